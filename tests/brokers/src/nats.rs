@@ -1,0 +1,154 @@
+//! `nats-server`, alone or as a JetStream cluster.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::server::Server;
+use crate::{cache, free_port, http};
+
+const VERSION: &str = "2.15.3";
+const JETSTREAM: &str = "jetstream { store_dir: \"data\" }";
+
+/// A running `nats-server`. It starts in milliseconds, so each test can have its own.
+#[derive(Debug)]
+pub struct Nats {
+    server: Server,
+    name: String,
+    port: u16,
+}
+
+impl Nats {
+    /// Starts a server with JetStream.
+    pub fn start() -> Self {
+        Self::with_config("")
+    }
+
+    /// Starts a server with JetStream and more configuration, such as `max_payload: 1024`.
+    ///
+    /// Files that the configuration names need absolute paths.
+    pub fn with_config(config: &str) -> Self {
+        Self::launch("n0", &format!("{JETSTREAM}\n{config}"))
+    }
+
+    /// Starts a server that offers Core only.
+    pub fn without_jetstream() -> Self {
+        Self::launch("n0", "")
+    }
+
+    /// Starts a JetStream cluster of servers named `n0`, `n1` and so on, and waits for its leader.
+    pub fn cluster(size: usize) -> Vec<Self> {
+        assert!(size > 1, "a cluster needs at least two servers");
+        let ports: Vec<(u16, u16)> = (0..size).map(|_| (free_port(), free_port())).collect();
+        let routes: Vec<String> = ports
+            .iter()
+            .map(|(route, _)| format!("nats://127.0.0.1:{route}"))
+            .collect();
+
+        let mut nodes = Vec::new();
+        for (index, (route, monitor)) in ports.iter().enumerate() {
+            let config = format!(
+                "{JETSTREAM}\nhttp: \"127.0.0.1:{monitor}\"\n\
+                 cluster {{ name: test, listen: \"127.0.0.1:{route}\", routes: {routes:?} }}"
+            );
+            nodes.push(Self::launch(&format!("n{index}"), &config));
+        }
+        for (node, &(_, monitor)) in nodes.iter().zip(&ports) {
+            let healthy = || get(monitor, "/healthz").is_some();
+            node.server.wait_until("join its cluster", healthy);
+        }
+        // A leader that has not heard from every peer refuses to place a replicated stream.
+        nodes[0].server.wait_until("find a leader", || {
+            let mut monitors = ports.iter().map(|&(_, monitor)| monitor);
+            monitors.any(|monitor| followers(monitor) == Some(size - 1))
+        });
+        nodes
+    }
+
+    fn launch(name: &str, config: &str) -> Self {
+        let port = free_port();
+        let config = format!("server_name: {name}\nlisten: \"127.0.0.1:{port}\"\n{config}\n");
+        let nats = Self {
+            server: Server::new(executable(), vec!["-c".into(), "config".into()], &config),
+            name: name.to_owned(),
+            port,
+        };
+        nats.restart();
+        nats
+    }
+
+    /// The address for clients: `nats://127.0.0.1:PORT`.
+    pub fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+
+    /// The port for clients.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The server's name, as JetStream reports it for leaders and replicas.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The server's process id. Panics after [`kill`](Self::kill) or [`stop`](Self::stop).
+    pub fn pid(&self) -> u32 {
+        self.server.pid()
+    }
+
+    /// What the server has logged since it last started.
+    pub fn log(&self) -> String {
+        self.server.log()
+    }
+
+    /// Ends the server with SIGKILL and waits until it is gone.
+    pub fn kill(&self) {
+        self.server.kill();
+    }
+
+    /// Ends the server with SIGTERM and waits until it is gone.
+    pub fn stop(&self) {
+        self.server.terminate();
+    }
+
+    /// Starts the server again with the same port and data, killing it first if it is running.
+    ///
+    /// Returns once it accepts clients. A member of a cluster may still be catching up then.
+    pub fn restart(&self) {
+        self.server.spawn();
+        // The log tells whatever TLS and authorization the configuration demands of a client.
+        let ready = || self.log().contains("Server is ready");
+        self.server.wait_until("accept clients", ready);
+    }
+}
+
+fn executable() -> PathBuf {
+    cache::path_from_env("NATS_SERVER_BIN").unwrap_or_else(|| {
+        let advice = "Install Go, or set NATS_SERVER_BIN to a nats-server executable.";
+        let folder = cache::folder(&format!("nats-{VERSION}"), advice, |folder| {
+            let mut go = Command::new("go");
+            go.arg("install")
+                .arg(format!("github.com/nats-io/nats-server/v2@v{VERSION}"))
+                .env("GOBIN", folder);
+            go
+        });
+        folder.join("nats-server")
+    })
+}
+
+/// How many peers are up to date with this server. Only the cluster's leader knows.
+fn followers(monitor: u16) -> Option<usize> {
+    let report = get(monitor, "/jsz")?;
+    let peers = report["meta_cluster"]["replicas"].as_array()?;
+    let following = |peer: &&Value| peer["current"] == true && peer["offline"] != true;
+    Some(peers.iter().filter(following).count())
+}
+
+fn get(monitor: u16, path: &str) -> Option<Value> {
+    match http::request(monitor, None, "GET", path, "") {
+        Ok((200, body)) => serde_json::from_str(&body).ok(),
+        _ => None,
+    }
+}
