@@ -1,0 +1,35 @@
+//! Callboard's actors: a supervisor, a consumer per subscription, and a timer per Core subject.
+//!
+//! Messages are never owned by an actor. They live in the subscription's mailbox and its queue of
+//! pending copies, so an actor can die or be blocked and lose nothing.
+//!
+//! Applications import the `callboard` crate, which re-exports what they need from here.
+
+mod consumer;
+mod control;
+mod crew;
+mod events;
+mod guard;
+mod health;
+mod job;
+mod letters;
+mod mailbox;
+mod pending;
+mod settler;
+mod shutdown;
+mod subscription;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod timer;
+mod watch;
+
+pub use control::Control;
+pub use events::{Event, EventKind, Events};
+pub use health::{Counts, Health, Status, SubscriptionHealth};
+pub use job::{Instance, Job, job};
+pub use pending::{Change, CopyStore};
+pub use subscription::{Observer, Settings};
+pub use supervisor::{Config, Mounted, supervise};
+pub use threads::{Threads, spawn_system};

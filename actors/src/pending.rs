@@ -1,0 +1,131 @@
+//! The retry copies of one Core subscription that are not yet published.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use callboard_core::{MAX_DELAY, Packed, TimerQueue, after};
+use tokio::time::Instant;
+
+/// Keeps pending copies across restarts.
+pub trait CopyStore: Send + Sync {
+    /// Notes changes, to be written soon. It must not block.
+    fn record(&self, changes: Vec<Change>);
+}
+
+/// A change to the pending copies.
+#[derive(Debug)]
+pub enum Change {
+    /// A copy began to wait.
+    Add {
+        /// Its number within the subscription.
+        id: u64,
+        /// When it falls due.
+        due: SystemTime,
+        /// The message.
+        copy: Packed,
+    },
+    /// The copy with this number is with the broker or another replica.
+    Remove(u64),
+}
+
+pub(crate) struct Copy {
+    id: u64,
+    pub(crate) packed: Packed,
+}
+
+impl Copy {
+    fn weight(packed: &Packed) -> usize {
+        packed.as_bytes().len() + 80
+    }
+}
+
+/// A copy counts as pending from [`add`](Self::add) to [`release`](Self::release), also while it
+/// is out of the queue to be published.
+pub(crate) struct Pending {
+    pub(crate) queue: TimerQueue<Copy>,
+    store: Option<Arc<dyn CopyStore>>,
+    added: u64,
+    count: usize,
+    bytes: usize,
+}
+
+impl Pending {
+    pub(crate) fn new(store: Option<Arc<dyn CopyStore>>) -> Self {
+        Self {
+            queue: TimerQueue::default(),
+            store,
+            added: 0,
+            count: 0,
+            bytes: 0,
+        }
+    }
+
+    /// Returns whether the earliest due time moved.
+    pub(crate) fn add(&mut self, copies: Vec<(Duration, Packed)>) -> bool {
+        let earliest = self.queue.next_due();
+        let (now, today) = (Instant::now(), SystemTime::now());
+        let mut changes = Vec::new();
+        for (delay, packed) in copies {
+            self.added += 1;
+            self.count += 1;
+            self.bytes += Copy::weight(&packed);
+            let id = self.added;
+            if self.store.is_some() {
+                let due = today + delay.min(MAX_DELAY);
+                changes.push(Change::Add {
+                    id,
+                    due,
+                    copy: packed.clone(),
+                });
+            }
+            self.queue.push(after(now, delay), Copy { id, packed });
+        }
+        self.record(changes);
+        self.queue.next_due() != earliest
+    }
+
+    /// Forgets copies that were taken from the queue and have arrived elsewhere.
+    pub(crate) fn release(&mut self, copies: impl IntoIterator<Item = Copy>) {
+        let changes = copies.into_iter().map(|copy| {
+            self.count -= 1;
+            self.bytes -= Copy::weight(&copy.packed);
+            Change::Remove(copy.id)
+        });
+        let changes = changes.collect();
+        self.record(changes);
+    }
+
+    /// Takes the earliest copies that are due by `by`, as many as make one good write to a socket.
+    pub(crate) fn take_batch(&mut self, by: Instant) -> Vec<(Instant, Copy)> {
+        let mut batch = Vec::new();
+        let mut bytes = 0;
+        while bytes < 256 * 1024 && self.queue.next_due().is_some_and(|due| due <= by) {
+            batch.extend(
+                self.queue
+                    .pop()
+                    .inspect(|(_, copy)| bytes += Copy::weight(&copy.packed)),
+            );
+        }
+        batch
+    }
+
+    fn record(&self, changes: Vec<Change>) {
+        if let Some(store) = self.store.as_ref().filter(|_| !changes.is_empty()) {
+            store.record(changes);
+        }
+    }
+
+    pub(crate) fn is_saved(&self) -> bool {
+        self.store.is_some()
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+}

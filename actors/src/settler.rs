@@ -1,0 +1,289 @@
+//! Carries out what `decide` says of each outcome. Any thread may do it.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, SystemTime},
+};
+
+use callboard_core::{
+    Cause, DeadLetter, Escalation, Outcome, Packed, Position, after, one_line,
+    settle::{Action, decide},
+    transport::{Concern, Delivery, Order, Settlement, Verdict},
+};
+use tokio::time::Instant;
+
+use crate::{
+    events::EventKind,
+    health::Counts,
+    letters::Letter,
+    mailbox::{Ending, Finished},
+    subscription::Subscription,
+    supervisor::Shutdown,
+};
+
+/// Failures logged one by one in each summary interval.
+const LINES_PER_INTERVAL: u64 = 10;
+/// The attempt from which health names a message that keeps failing.
+const PERSISTENT: u32 = 5;
+
+/// What the watch needs to know of recent failures.
+#[derive(Default)]
+pub(crate) struct Failures {
+    lines: u64,
+    /// Until when health names a message that keeps failing.
+    pub(crate) named_until: Option<Instant>,
+}
+
+impl Failures {
+    /// Starts a new interval, and says how many lines the last one left out.
+    pub(crate) fn take_unlogged(&mut self) -> u64 {
+        std::mem::take(&mut self.lines).saturating_sub(LINES_PER_INTERVAL)
+    }
+}
+
+/// What one round of settling sends on.
+#[derive(Default)]
+struct Round {
+    settlements: Vec<Settlement>,
+    copies: Vec<(Duration, Packed)>,
+    copy_bytes: usize,
+    counts: Counts,
+}
+
+impl Round {
+    #[inline]
+    fn settle(&mut self, delivery: Delivery, verdict: Verdict) {
+        self.settlements.push(Settlement { delivery, verdict });
+    }
+
+    fn copy(&mut self, delivery: Delivery, retries: u32, delay: Duration) {
+        let packed = Packed::new(&delivery.message, retries);
+        self.copy_bytes += packed.as_bytes().len();
+        self.copies.push((delay, packed));
+        self.settle(delivery, Verdict::Ack);
+    }
+
+    /// A copy that stands for the same attempt, since no handler finished with it.
+    fn postpone(&mut self, delivery: Delivery, delay: Duration) {
+        self.counts.handed_back += 1;
+        let retries = delivery.attempt.saturating_sub(1);
+        self.copy(delivery, retries, delay);
+    }
+}
+
+impl Subscription {
+    /// Settles finished calls, leaving `finished` empty.
+    pub(crate) fn settle(&self, finished: &mut Vec<Finished>) {
+        let mut round = Round {
+            settlements: Vec::with_capacity(finished.len()),
+            ..Round::default()
+        };
+        for Finished { delivery, ending } in finished.drain(..) {
+            let policy = &self.settings.policy;
+            let mut action = decide(
+                &ending.outcome,
+                delivery.attempt,
+                policy,
+                &self.abilities,
+                fastrand::f64,
+            );
+            if matches!(action, Action::Copy(_)) && !self.has_room_for_copies(&round) {
+                action = Action::DeadLetter(Cause::RetriesFull);
+            }
+            if let Some(observer) = &self.observer {
+                observer(&self.name, &delivery, &ending.outcome, action);
+            }
+            if action == Action::Ack {
+                round.counts.acked += 1;
+                round.settle(delivery, Verdict::Ack);
+            } else {
+                self.note(&delivery, &ending.outcome, action, &mut round.counts);
+                self.act(delivery, &ending, action, &mut round);
+            }
+        }
+        self.send(round);
+    }
+
+    fn act(&self, delivery: Delivery, ending: &Ending, action: Action, round: &mut Round) {
+        let verdict = match action {
+            Action::Ack => Verdict::Ack,
+            Action::Discard => Verdict::Terminate,
+            Action::Delay(delay) => Verdict::Retry(delay),
+            Action::Expire => Verdict::Redeliver(Duration::ZERO),
+            Action::Refuse { ack_timeout, .. } => {
+                let held = ending.since.map_or(Duration::ZERO, |since| since.elapsed());
+                Verdict::Redeliver(ack_timeout.saturating_sub(held))
+            }
+            Action::Copy(delay) => {
+                round.counts.retried += 1;
+                let retries = delivery.attempt;
+                return round.copy(delivery, retries, delay);
+            }
+            Action::DeadLetter(cause) => {
+                return self.give_up(delivery, cause, ending.outcome.error());
+            }
+        };
+        match verdict {
+            Verdict::Terminate => round.counts.discarded += 1,
+            _ => round.counts.retried += 1,
+        }
+        round.settle(delivery, verdict);
+    }
+
+    /// Lets go of deliveries that no handler finished with, so that they run later or elsewhere.
+    pub(crate) fn give_back(&self, deliveries: Vec<Delivery>) {
+        let mut round = Round::default();
+        for delivery in deliveries {
+            if self.abilities.can_hand_back(delivery.attempt) {
+                round.counts.handed_back += 1;
+                round.settle(delivery, Verdict::HandBack);
+            } else if self.abilities.keeps {
+                self.give_up(delivery, Cause::LastDelivery, None);
+            } else {
+                round.postpone(delivery, Duration::ZERO);
+            }
+        }
+        self.send(round);
+    }
+
+    /// Deals with what a full Core mailbox refused, leaving `refused` empty.
+    pub(crate) fn overflow(&self, refused: &mut Vec<Delivery>) {
+        let mut round = Round::default();
+        for delivery in refused.drain(..) {
+            // A retry was accepted once already, so it waits instead.
+            if delivery.attempt > 1 && self.has_room_for_copies(&round) {
+                round.postpone(delivery, Duration::from_millis(fastrand::u64(100..1000)));
+            } else {
+                round.counts.dropped += 1;
+                round.settle(delivery, Verdict::Terminate);
+            }
+        }
+        self.send(round);
+    }
+
+    /// Settles the source of a letter that is now stored.
+    pub(crate) fn letter_stored(&self, Letter { delivery, letter }: Letter) {
+        let (cause, message) = (letter.cause, letter.message.label());
+        if self.may_log() {
+            // Not the error: a decoder's can quote the payload.
+            tracing::error!(subscription = &*self.name, %cause, "{message} is now a dead letter");
+        }
+        let mut round = Round::default();
+        round.counts.dead_lettered += 1;
+        round.settle(delivery, Verdict::Terminate);
+        self.send(round);
+        self.announce(EventKind::DeadLettered { cause, message });
+    }
+
+    fn has_room_for_copies(&self, round: &Round) -> bool {
+        self.pending.lock().bytes() + round.copy_bytes < self.settings.retry_bytes
+    }
+
+    fn send(
+        &self,
+        Round {
+            settlements,
+            copies,
+            counts,
+            ..
+        }: Round,
+    ) {
+        if settlements.is_empty() {
+            return;
+        }
+        let settled = settlements.len();
+        self.schedule(copies);
+        self.counts.lock().add(&counts);
+        self.order(Order::Settle(settlements));
+        self.unsettled.fetch_sub(settled, Relaxed);
+        self.progress.notify_waiters();
+    }
+
+    fn give_up(&self, delivery: Delivery, cause: Cause, error: Option<String>) {
+        let id = match delivery.message.position {
+            Position::Nowhere => format!("{:032x}", fastrand::u128(..)),
+            // The time tells a stream from a later one of the same name.
+            Position::Stream {
+                sequence,
+                stored_at,
+            } => format!("{sequence}-{stored_at}"),
+            position @ Position::Entry { .. } => position.to_string(),
+        };
+        let letter = DeadLetter {
+            message: delivery.message.clone(),
+            cause,
+            error: one_line(&error.unwrap_or_default(), DeadLetter::MAX_ERROR_BYTES),
+            handler: self.name.clone(),
+            source: self.source.clone(),
+            attempts: delivery.attempt,
+            time: SystemTime::now(),
+            id,
+        };
+        self.letters_waiting.fetch_add(1, Relaxed);
+        self.letter_bytes
+            .fetch_add(letter.message.weight(), Relaxed);
+        // The receiver outlives everything that settles.
+        let _ = self.letters.send(Letter { delivery, letter });
+        self.order(Order::Recheck);
+    }
+
+    /// Logs, counts and announces an attempt that did not succeed.
+    fn note(&self, delivery: &Delivery, outcome: &Outcome, action: Action, counts: &mut Counts) {
+        let (subscription, attempt) = (&*self.name, delivery.attempt);
+        if let Some(refusal) = action.refusal().filter(|_| self.may_log()) {
+            tracing::error!(subscription, "{}: {refusal}", delivery.message.label());
+        }
+        if !matches!(outcome, Outcome::Failed(_)) && !outcome.is_crash() {
+            return;
+        }
+        let message = delivery.message.label();
+        let cause = one_line(&outcome.error().unwrap_or_default(), 512);
+        counts.failures += 1;
+        if self.may_log() {
+            tracing::warn!(subscription, attempt, "{message} failed: {cause}");
+        }
+        if attempt >= PERSISTENT && !matches!(action, Action::DeadLetter(_)) {
+            // Past the next attempt, which renews it if it fails too.
+            let wait = self.settings.policy.backoff.delay(attempt, 0.0);
+            let until = after(Instant::now(), wait.saturating_add(Duration::from_secs(30)));
+            self.failures.lock().named_until = Some(until);
+            let cause = format!("{message} keeps failing ({attempt} attempts): {cause}");
+            self.set_trouble(Concern::Failures, Some(cause));
+        }
+        if outcome.is_crash() {
+            counts.crashes += 1;
+            self.announce(EventKind::Crashed {
+                cause: cause.clone(),
+                message,
+            });
+            self.spend_budget(delivery, &cause);
+        }
+    }
+
+    fn spend_budget(&self, delivery: &Delivery, cause: &str) {
+        // A handler that needs the broker crashes through no fault of its own while that is down.
+        if self.troubles.lock().contains_key(&Concern::Connection) {
+            return;
+        }
+        let Some(escalation) = self.budget.lock().spend(&delivery.message, Instant::now()) else {
+            return;
+        };
+        let cause = format!(
+            "`{}` has spent its crash budget; the last crash: {cause}",
+            self.name
+        );
+        self.set_trouble(Concern::Budget, Some(cause.clone()));
+        self.set_paused(true);
+        if escalation == Escalation::StopApp {
+            self.supervisor.do_send(Shutdown {
+                failure: Some(cause),
+            });
+        }
+    }
+
+    fn may_log(&self) -> bool {
+        let mut failures = self.failures.lock();
+        failures.lines += 1;
+        failures.lines <= LINES_PER_INTERVAL
+    }
+}

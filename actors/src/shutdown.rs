@@ -1,0 +1,198 @@
+//! The order of a shutdown.
+
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use actix::Addr;
+use callboard_core::{
+    MAX_DELAY, after,
+    transport::{Order, Outlet},
+};
+use futures_util::future::join_all;
+use tokio::{
+    sync::{oneshot, watch},
+    time::{Instant, timeout, timeout_at},
+};
+
+use crate::{
+    events::EventKind,
+    subscription::Subscription,
+    supervisor::{Dismiss, Stop, Supervisor, Tasks},
+};
+
+/// How long a step that needs the broker may take. It matters only when the broker is away.
+const GRACE: Duration = Duration::from_millis(1500);
+/// How long cancelled calls get to drop their values. It matters only on a blocked thread.
+const CANCEL: Duration = Duration::from_millis(200);
+
+pub(crate) struct Parts {
+    pub(crate) index: usize,
+    pub(crate) supervisor: Addr<Supervisor>,
+    pub(crate) subscription: Arc<Subscription>,
+    pub(crate) outlet: Rc<dyn Outlet>,
+    pub(crate) tasks: Tasks,
+}
+
+pub(crate) fn run(
+    parts: Vec<Parts>,
+    stopping: watch::Sender<bool>,
+    limit: Duration,
+    hurry: watch::Receiver<bool>,
+) -> impl Future<Output = Result<(), String>> {
+    let deadline = after(Instant::now(), limit);
+    // No call starts that could as well be handed back, even if `stopping` ends the running ones.
+    let were_paused: Vec<_> = parts.iter().map(|it| hold(&it.subscription)).collect();
+    stopping.send_replace(true);
+    async move {
+        // One subscription's copies may be for another, so all are in before any stops listening.
+        let landed = parts.iter().map(|it| copies_landed(&it.subscription));
+        let _ = timeout(GRACE, join_all(landed)).await;
+        let each = parts.into_iter().zip(were_paused);
+        let each = each.map(|(parts, was_paused)| stop(parts, was_paused, deadline, hurry.clone()));
+        join_all(each).await.into_iter().collect()
+    }
+}
+
+fn hold(subscription: &Subscription) -> bool {
+    let mut mailbox = subscription.mailbox.lock();
+    let was_paused = mailbox.is_paused();
+    mailbox.set_paused(was_paused || subscription.abilities.keeps);
+    was_paused
+}
+
+async fn copies_landed(subscription: &Subscription) {
+    let all_queued = || {
+        let pending = subscription.pending.lock();
+        pending.count() == pending.queue.len()
+    };
+    subscription.until(all_queued).await;
+}
+
+async fn stop(
+    parts: Parts,
+    was_paused: bool,
+    deadline: Instant,
+    mut hurry: watch::Receiver<bool>,
+) -> Result<(), String> {
+    let Parts {
+        index,
+        supervisor,
+        subscription,
+        outlet,
+        tasks,
+    } = parts;
+    let all_settled = || subscription.until(|| subscription.unsettled.load(Relaxed) == 0);
+
+    // Intake stops first, or what is handed back would come straight here again.
+    let (done, intake_stopped) = oneshot::channel();
+    subscription.order(Order::StopIntake(done));
+    let _ = timeout(GRACE, intake_stopped).await;
+    subscription.give_back(subscription.with_mailbox(|mailbox| {
+        mailbox.set_paused(was_paused);
+        mailbox.take_queued(|it| was_paused || subscription.abilities.can_hand_back(it.attempt))
+    }));
+
+    tokio::select! {
+        _ = timeout_at(deadline, all_settled()) => {}
+        _ = hurry.wait_for(|hurry| *hurry) => {}
+    }
+
+    let (mut finished, left) = subscription.with_mailbox(|mailbox| {
+        mailbox.set_paused(true);
+        let mut left = mailbox.take_running();
+        left.extend(mailbox.take_queued(|_| true));
+        (mailbox.take_finished(Vec::new()), left)
+    });
+    if let Ok(consumer) = supervisor.send(Dismiss(index)).await {
+        let _ = timeout(CANCEL, consumer.send(Stop)).await;
+    }
+    subscription.settle(&mut finished);
+    if !left.is_empty() {
+        let count = left.len();
+        tracing::warn!(
+            subscription = &*subscription.name,
+            "stopping with {count} messages unfinished; they will run again"
+        );
+        subscription.give_back(left);
+    }
+
+    let _ = timeout(GRACE, all_settled()).await;
+    drop(tasks.stop_letters);
+    let unstored = tasks
+        .letters
+        .await
+        .map(|letters| letters.into_unstored())
+        .unwrap_or_default();
+    let abilities = &subscription.abilities;
+    let is_stranded = |attempt| abilities.keeps && !abilities.can_hand_back(attempt);
+    let (stranded, unstored): (Vec<_>, _) =
+        unstored.into_iter().partition(|it| is_stranded(it.attempt));
+    subscription.give_back(unstored);
+
+    offer_copies(&subscription, &*outlet).await;
+    subscription.order(Order::Close);
+    let mut feed = tasks.feed;
+    if timeout(GRACE, &mut feed).await.is_err() {
+        feed.abort();
+        tracing::warn!(
+            subscription = &*subscription.name,
+            "the broker did not confirm the last settlements"
+        );
+    }
+    subscription.announce(EventKind::Stopped);
+    match stranded.first() {
+        None => Ok(()),
+        Some(first) => Err(format!(
+            "`{}` could not store {} dead letters that the broker will not deliver again, the first being {}",
+            subscription.name,
+            stranded.len(),
+            first.message.label(),
+        )),
+    }
+}
+
+/// Gives pending copies to a live replica if there is one, since this one's disk may not outlive it.
+async fn offer_copies(subscription: &Subscription, outlet: &dyn Outlet) {
+    let (count, is_saved) = {
+        let pending = subscription.pending.lock();
+        (pending.count(), pending.is_saved())
+    };
+    if !is_saved {
+        if count > 0 {
+            tracing::warn!(
+                subscription = &*subscription.name,
+                "{count} pending retries end with this process"
+            );
+        }
+        return;
+    }
+    loop {
+        let now = Instant::now();
+        let batch = subscription
+            .pending
+            .lock()
+            .take_batch(after(now, MAX_DELAY));
+        let offer = batch
+            .iter()
+            .map(|(due, copy)| (due.saturating_duration_since(now), copy.packed.clone()));
+        let offer: Vec<_> = offer.collect();
+        let taken = timeout(GRACE, outlet.offer_copies(&offer))
+            .await
+            .unwrap_or_default();
+        if !taken.contains(&true) {
+            return;
+        }
+        // Those that were not taken stay in the store.
+        let gone = batch
+            .into_iter()
+            .zip(taken)
+            .filter(|(_, is_taken)| *is_taken);
+        subscription
+            .pending
+            .lock()
+            .release(gone.map(|((_, copy), _)| copy));
+    }
+}

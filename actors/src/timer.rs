@@ -1,0 +1,149 @@
+//! The timer actor: it publishes one Core subscription's retry copies as they fall due.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use actix::prelude::*;
+use callboard_core::transport::{Concern, Outlet};
+use tokio::time::Instant;
+
+use crate::{
+    pending::Copy,
+    subscription::Subscription,
+    supervisor::{Lifeline, Stop},
+};
+
+/// Enough to keep publishing on time while confirmations travel, and no flood after an outage.
+const MAX_UNCONFIRMED_BATCHES: usize = 16;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+
+pub(crate) struct Timer {
+    subscription: Arc<Subscription>,
+    outlet: Rc<dyn Outlet>,
+    /// One for all copies: actix polls every pending `run_later` on each wake.
+    alarm: Option<SpawnHandle>,
+    unconfirmed: usize,
+    not_before: Instant,
+    _lifeline: Lifeline,
+}
+
+/// Copies were added, and the earliest due time has moved.
+pub(crate) struct Schedule;
+
+impl Timer {
+    pub(crate) fn new(
+        subscription: Arc<Subscription>,
+        outlet: Rc<dyn Outlet>,
+        lifeline: Lifeline,
+    ) -> Self {
+        let not_before = Instant::now();
+        Self {
+            subscription,
+            outlet,
+            alarm: None,
+            unconfirmed: 0,
+            not_before,
+            _lifeline: lifeline,
+        }
+    }
+
+    /// Publishes what is due, and sets the alarm for the rest.
+    fn fire(&mut self, ctx: &mut Context<Self>) {
+        if let Some(alarm) = self.alarm.take() {
+            ctx.cancel_future(alarm);
+        }
+        let now = Instant::now();
+        // A copy published during shutdown would find its owner gone.
+        while self.unconfirmed < MAX_UNCONFIRMED_BATCHES && !self.subscription.is_stopping() {
+            let mut pending = self.subscription.pending.lock();
+            let Some(due) = pending.queue.next_due() else {
+                return;
+            };
+            let wait = due.max(self.not_before).saturating_duration_since(now);
+            if !wait.is_zero() {
+                self.alarm = Some(ctx.run_later(wait, Self::fire));
+                return;
+            }
+            let copies = pending.take_batch(now);
+            drop(pending);
+            self.publish(
+                Batch {
+                    subscription: self.subscription.clone(),
+                    copies,
+                },
+                ctx,
+            );
+        }
+    }
+
+    fn publish(&mut self, mut batch: Batch, ctx: &mut Context<Self>) {
+        self.unconfirmed += 1;
+        let outlet = self.outlet.clone();
+        let publishing = async move {
+            let messages = batch.copies.iter().map(|(_, copy)| copy.packed.unpack());
+            outlet.publish_copies(messages.collect()).await?;
+            let copies = batch.copies.drain(..).map(|(_, copy)| copy);
+            batch.subscription.pending.lock().release(copies);
+            Ok(())
+        };
+        ctx.spawn(
+            publishing
+                .into_actor(self)
+                .map(|result: Result<(), String>, timer, ctx| {
+                    timer.unconfirmed -= 1;
+                    if result.is_err() {
+                        timer.not_before = Instant::now() + PAUSE_AFTER_FAILURE;
+                    }
+                    let cause = result
+                        .err()
+                        .map(|cause| format!("retries are due and waiting: {cause}"));
+                    timer.subscription.set_trouble(Concern::Copies, cause);
+                    timer.fire(ctx);
+                }),
+        );
+    }
+}
+
+/// Copies on their way to the broker. Unless it confirms them they go back to the queue, also when
+/// the actor dies.
+struct Batch {
+    subscription: Arc<Subscription>,
+    copies: Vec<(Instant, Copy)>,
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        let mut pending = self.subscription.pending.lock();
+        for (due, copy) in self.copies.drain(..) {
+            pending.queue.push(due, copy);
+        }
+        self.subscription.progress.notify_waiters();
+    }
+}
+
+impl Actor for Timer {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.fire(ctx);
+    }
+}
+
+impl Message for Schedule {
+    type Result = ();
+}
+
+impl Handler<Schedule> for Timer {
+    type Result = ();
+
+    fn handle(&mut self, _: Schedule, ctx: &mut Context<Self>) {
+        self.fire(ctx);
+    }
+}
+
+impl Handler<Stop> for Timer {
+    type Result = ();
+
+    fn handle(&mut self, _: Stop, ctx: &mut Context<Self>) {
+        ctx.stop();
+    }
+}

@@ -1,0 +1,183 @@
+//! The supervisor's regular look at a subscription, from a thread that no handler can block.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use actix::Addr;
+use callboard_core::{
+    Message,
+    transport::{Concern, Order},
+};
+use tokio::{
+    sync::oneshot::{self, error::TryRecvError},
+    time::Instant,
+};
+
+use crate::{
+    consumer::{Consumer, Ping},
+    subscription::Subscription,
+};
+
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+/// How long a thread may go without answering before health calls it blocked.
+const BLOCKED_AFTER: Duration = Duration::from_secs(1);
+/// How long all workers may be busy with the same calls before health mentions it.
+const SLOW_AFTER: Duration = Duration::from_secs(60);
+const SUMMARY_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) struct Watch {
+    started: u64,
+    /// When a worker was last seen free, or starting a call.
+    moved_at: Instant,
+    ping: Option<(Instant, oneshot::Receiver<()>)>,
+    /// The oldest call, remembered past its timeout for as long as it may be blocking the thread.
+    suspect: Option<Arc<Message>>,
+    summarised_at: Instant,
+    dropped: u64,
+}
+
+impl Watch {
+    pub(crate) fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            started: 0,
+            moved_at: now,
+            ping: None,
+            suspect: None,
+            summarised_at: now,
+            dropped: 0,
+        }
+    }
+
+    pub(crate) fn look(&mut self, subscription: &Subscription, consumer: &Addr<Consumer>) {
+        let now = Instant::now();
+        let mut mailbox = subscription.mailbox.lock();
+        // A call on a blocked thread cannot time itself out.
+        mailbox.age_calls(now, subscription.time_limit, TICK * 2);
+        let (started, running, queued) = (mailbox.started(), mailbox.running(), mailbox.queued());
+        let (oldest, is_paused) = (mailbox.oldest_call(), mailbox.is_paused());
+        drop(mailbox);
+
+        let has_moved = std::mem::replace(&mut self.started, started) != started;
+        let blocked_for = self.ping(consumer, now, !has_moved && running + queued > 0);
+        let is_full = running >= subscription.settings.workers || (is_paused && queued > 0);
+        let is_stuck = !has_moved && (is_full || blocked_for.is_some());
+        if is_stuck {
+            self.hand_back(subscription, now);
+        } else {
+            self.moved_at = now;
+            if subscription.is_stalled.swap(false, Relaxed) {
+                subscription.order(Order::Recheck);
+            }
+        }
+        subscription.set_trouble(
+            Concern::Stall,
+            self.stall(blocked_for, oldest, is_stuck, now),
+        );
+        self.summarise(subscription, now);
+    }
+
+    /// How long the consumer has left a ping unanswered, if it has.
+    fn ping(
+        &mut self,
+        consumer: &Addr<Consumer>,
+        now: Instant,
+        is_wanted: bool,
+    ) -> Option<Duration> {
+        if let Some((sent_at, answer)) = &mut self.ping
+            && answer.try_recv() == Err(TryRecvError::Empty)
+        {
+            return Some(now - *sent_at);
+        }
+        self.ping = is_wanted.then(|| {
+            let (ping, answer) = oneshot::channel();
+            consumer.do_send(Ping(ping));
+            (now, answer)
+        });
+        None
+    }
+
+    /// After a whole lease with no worker free, other replicas are a better place for the queue.
+    fn hand_back(&mut self, subscription: &Subscription, now: Instant) {
+        let abilities = &subscription.abilities;
+        if abilities
+            .lease
+            .is_some_and(|lease| now - self.moved_at >= lease)
+        {
+            self.moved_at = now;
+            subscription.is_stalled.store(true, Relaxed);
+            let queued = subscription
+                .mailbox
+                .lock()
+                .take_queued(|it| abilities.can_hand_back(it.attempt));
+            subscription.give_back(queued);
+        }
+    }
+
+    fn stall(
+        &mut self,
+        blocked_for: Option<Duration>,
+        oldest: Option<(Instant, Arc<Message>)>,
+        is_stuck: bool,
+        now: Instant,
+    ) -> Option<String> {
+        if oldest.is_some() || blocked_for.is_none() {
+            self.suspect = oldest.as_ref().map(|(_, message)| message.clone());
+        }
+        if let Some(blocked_for) = blocked_for.filter(|time| *time >= BLOCKED_AFTER) {
+            let culprit = match &self.suspect {
+                Some(message) => format!("while it handles {}", message.label()),
+                None => "by another handler, or by a task that one spawned".to_owned(),
+            };
+            let seconds = blocked_for.as_secs();
+            return Some(format!(
+                "the handler's thread has been blocked for {seconds} s {culprit}"
+            ));
+        }
+        let (since, message) =
+            oldest.filter(|(since, _)| is_stuck && now - *since >= SLOW_AFTER)?;
+        let (seconds, message) = ((now - since).as_secs(), message.label());
+        Some(format!(
+            "every worker is busy, and one call has run for {seconds} s on {message}"
+        ))
+    }
+
+    fn summarise(&mut self, subscription: &Subscription, now: Instant) {
+        let dropped = subscription.counts.lock().dropped;
+        let overflow = (dropped > self.dropped).then(|| {
+            format!("the mailbox is full and has dropped {dropped} messages; raise `workers` or `mailbox`")
+        });
+        if overflow.is_some() {
+            subscription.set_trouble(Concern::Overflow, overflow.clone());
+        }
+        if now - self.summarised_at < SUMMARY_INTERVAL {
+            return;
+        }
+        self.summarised_at = now;
+        let name = &*subscription.name;
+        match dropped - std::mem::replace(&mut self.dropped, dropped) {
+            0 => subscription.set_trouble(Concern::Overflow, None),
+            count => tracing::warn!(
+                subscription = name,
+                "dropped {count} messages in {SUMMARY_INTERVAL:?}"
+            ),
+        }
+        let mut failures = subscription.failures.lock();
+        let unlogged = failures.take_unlogged();
+        if unlogged > 0 {
+            tracing::warn!(
+                subscription = name,
+                "{unlogged} more failures and dead letters in {SUMMARY_INTERVAL:?}"
+            );
+        }
+        if failures
+            .named_until
+            .take_if(|until| *until <= now)
+            .is_some()
+        {
+            subscription.set_trouble(Concern::Failures, None);
+        }
+    }
+}

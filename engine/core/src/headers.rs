@@ -1,0 +1,93 @@
+use std::borrow::Cow;
+
+/// How many times a Core message has been retried. Absent on the original, `1` on its first copy.
+pub const RETRY_COUNT_HEADER: &str = "x-callboard-retry-count";
+
+/// A message's headers (on Pulsar, its properties).
+///
+/// Look-ups ignore ASCII case. Names keep the case they came with, and may repeat.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Headers(Vec<(Cow<'static, str>, String)>);
+
+impl Headers {
+    /// No headers.
+    pub const fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    /// The first value of a header.
+    pub fn get_str(&self, name: &str) -> Option<&str> {
+        self.position(name).map(|at| self.0[at].1.as_str())
+    }
+
+    /// Every value of a header.
+    pub fn get_all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.iter()
+            .filter(move |(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
+    }
+
+    /// Adds a value, keeping any others of that name.
+    pub fn append(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<String>) {
+        self.0.push((name.into(), value.into()));
+    }
+
+    /// Sets a header's only value.
+    pub fn insert(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<String>) {
+        let name = name.into();
+        self.remove(&name);
+        self.append(name, value);
+    }
+
+    /// Removes every value of a header, and returns the first.
+    pub fn remove(&mut self, name: &str) -> Option<String> {
+        let (_, first) = self.0.remove(self.position(name)?);
+        self.0
+            .retain(|(other, _)| !other.eq_ignore_ascii_case(name));
+        Some(first)
+    }
+
+    /// Gives a header the name that `rename` returns for it, if it returns one.
+    pub fn rename(&mut self, rename: impl Fn(&str) -> Option<String>) {
+        for (name, _) in &mut self.0 {
+            if let Some(new) = rename(name) {
+                *name = new.into();
+            }
+        }
+    }
+
+    /// Every name and value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (&**name, &**value))
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        self.iter()
+            .position(|(other, _)| other.eq_ignore_ascii_case(name))
+    }
+}
+
+impl<N: Into<Cow<'static, str>>, V: Into<String>> FromIterator<(N, V)> for Headers {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
+        let pairs = pairs.into_iter();
+        Self(pairs.map(|(n, v)| (n.into(), v.into())).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Headers;
+
+    #[test]
+    fn look_up_ignores_case_and_keeps_repeats() {
+        let mut headers = Headers::from_iter([("Tag", "a"), ("Other", "x"), ("TAG", "b")]);
+        assert_eq!(headers.get_all("tag").collect::<Vec<_>>(), ["a", "b"]);
+        headers.insert("tag", "c");
+        assert_eq!(headers, Headers::from_iter([("Other", "x"), ("tag", "c")]));
+    }
+}

@@ -1,0 +1,135 @@
+use std::{fmt, sync::Arc};
+
+use bytes::Bytes;
+
+use crate::{Headers, one_line};
+
+/// A message as a broker carries it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// The concrete subject or topic.
+    pub subject: Arc<str>,
+    /// The undecoded body.
+    pub payload: Bytes,
+    /// Its headers or properties.
+    pub headers: Headers,
+    /// Where the broker keeps it.
+    pub position: Position,
+    /// What few messages have, boxed to keep the others small.
+    pub details: Option<Box<Details>>,
+}
+
+/// The optional parts of a [`Message`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Details {
+    /// Where a NATS requester waits for an answer.
+    pub reply: Option<String>,
+    /// Pulsar's partition key.
+    pub key: Option<String>,
+    /// Whether `key` is bytes in base64.
+    pub key_is_base64: bool,
+    /// Pulsar's ordering key.
+    pub ordering_key: Option<Bytes>,
+    /// Pulsar's event time, in milliseconds since the Unix epoch.
+    pub event_time: Option<u64>,
+    /// Whether the producer sent no value, as opposed to an empty one.
+    pub null_value: bool,
+}
+
+/// A message's place at the broker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Position {
+    /// The broker does not keep it.
+    #[default]
+    Nowhere,
+    /// In a JetStream stream.
+    Stream {
+        /// The stream sequence.
+        sequence: u64,
+        /// When it was stored, in nanoseconds since the Unix epoch.
+        stored_at: u64,
+    },
+    /// In a Pulsar topic.
+    Entry {
+        /// The ledger.
+        ledger: u64,
+        /// The entry within the ledger.
+        entry: u64,
+        /// The partition, or -1.
+        partition: i32,
+        /// The place within a producer batch, or -1.
+        index: i32,
+    },
+}
+
+impl Message {
+    /// A message with no headers.
+    pub fn new(subject: impl Into<Arc<str>>, payload: impl Into<Bytes>) -> Self {
+        Self {
+            subject: subject.into(),
+            payload: payload.into(),
+            headers: Headers::new(),
+            position: Position::Nowhere,
+            details: None,
+        }
+    }
+
+    /// Replaces the headers.
+    #[must_use]
+    pub fn with_headers(mut self, headers: Headers) -> Self {
+        self.headers = headers;
+        self
+    }
+
+    /// Where a NATS requester waits for an answer.
+    pub fn reply(&self) -> Option<&str> {
+        self.details.as_ref()?.reply.as_deref()
+    }
+
+    /// The optional parts, made if there are none yet.
+    pub fn details_mut(&mut self) -> &mut Details {
+        self.details.get_or_insert_default()
+    }
+
+    /// Roughly the memory that it takes, in bytes.
+    #[inline]
+    pub fn weight(&self) -> usize {
+        const PER_MESSAGE: usize = 192;
+        const PER_HEADER: usize = 96;
+        let headers = self.headers.iter();
+        let headers = headers.map(|(name, value)| PER_HEADER + name.len() + value.len());
+        let details = self.details.as_ref().map_or(0, |_| PER_MESSAGE);
+        PER_MESSAGE + self.subject.len() + self.payload.len() + headers.sum::<usize>() + details
+    }
+
+    /// Names the message for a log line or for health, without its content.
+    pub fn label(&self) -> String {
+        let subject = one_line(&self.subject, 256);
+        match self.position {
+            Position::Nowhere => format!("a message on `{subject}`"),
+            position => format!("message {position} on `{subject}`"),
+        }
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Nowhere => f.write_str("none"),
+            Self::Stream { sequence, .. } => write!(f, "{sequence}"),
+            Self::Entry {
+                ledger,
+                entry,
+                partition,
+                index,
+            } => {
+                write!(f, "{ledger}:{entry}:{partition}")?;
+                if index >= 0 {
+                    write!(f, ":{index}")?;
+                }
+                Ok(())
+            }
+        }
+    }
+}

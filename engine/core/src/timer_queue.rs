@@ -1,0 +1,135 @@
+use std::{cmp::Ordering, collections::BinaryHeap, time::Duration};
+
+use tokio::time::Instant;
+
+/// The longest wait: ten years. Longer ones would overflow a clock, ours or a broker's.
+pub const MAX_DELAY: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// `now + delay`, for any delay.
+pub fn after(now: Instant, delay: Duration) -> Instant {
+    now + delay.min(MAX_DELAY)
+}
+
+/// Items that each fall due at some time. Items due together come out in the order they went in.
+#[derive(Debug)]
+pub struct TimerQueue<T> {
+    heap: BinaryHeap<Entry<T>>,
+    pushed: u64,
+}
+
+#[derive(Debug)]
+struct Entry<T> {
+    due: Instant,
+    order: u64,
+    item: T,
+}
+
+impl<T> TimerQueue<T> {
+    /// Adds an item.
+    pub fn push(&mut self, due: Instant, item: T) {
+        self.pushed += 1;
+        self.heap.push(Entry {
+            due,
+            order: self.pushed,
+            item,
+        });
+    }
+
+    /// When the earliest item falls due.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.heap.peek().map(|entry| entry.due)
+    }
+
+    /// Takes the earliest item if it is due.
+    pub fn pop_due(&mut self, now: Instant) -> Option<T> {
+        if self.next_due()? > now {
+            return None;
+        }
+        self.pop().map(|(_, item)| item)
+    }
+
+    /// Takes the earliest item, due or not.
+    pub fn pop(&mut self) -> Option<(Instant, T)> {
+        let entry = self.heap.pop()?;
+        // A burst must not hold its memory for good.
+        if self.heap.capacity() > 4096.max(self.heap.len() * 8) {
+            self.heap.shrink_to(self.heap.len() * 2);
+        }
+        Some((entry.due, entry.item))
+    }
+
+    /// How many items wait.
+    pub fn len(&self) -> usize {
+        self.heap.len()
+    }
+
+    /// Whether none wait.
+    pub fn is_empty(&self) -> bool {
+        self.heap.is_empty()
+    }
+}
+
+impl<T> Default for TimerQueue<T> {
+    fn default() -> Self {
+        Self {
+            heap: BinaryHeap::new(),
+            pushed: 0,
+        }
+    }
+}
+
+impl<T> Ord for Entry<T> {
+    /// Reversed, since the heap gives its greatest first.
+    fn cmp(&self, other: &Self) -> Ordering {
+        (other.due, other.order).cmp(&(self.due, self.order))
+    }
+}
+
+impl<T> PartialOrd for Entry<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> PartialEq for Entry<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.order == other.order
+    }
+}
+
+impl<T> Eq for Entry<T> {}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn items_come_out_once_in_order_and_never_early(steps in vec((0..50_u64, 0..9_u64), 0..200)) {
+            let mut now = Instant::now();
+            let mut queue = TimerQueue::default();
+            let mut model = Vec::new();
+            for (item, (delay, pause)) in steps.into_iter().enumerate() {
+                let due = after(now, Duration::from_millis(delay));
+                queue.push(due, item);
+                model.push((due, item));
+                model.sort();
+                now += Duration::from_millis(pause);
+                let expected: Vec<_> = model.extract_if(.., |(due, _)| *due <= now).map(|(_, item)| item).collect();
+                let fired: Vec<_> = std::iter::from_fn(|| queue.pop_due(now)).collect();
+                prop_assert_eq!(fired, expected);
+                prop_assert_eq!(queue.next_due(), model.first().map(|(due, _)| *due));
+            }
+        }
+    }
+
+    #[test]
+    fn the_longest_delay_does_not_overflow() {
+        let now = Instant::now();
+        assert_eq!(after(now, Duration::MAX) - now, MAX_DELAY);
+    }
+}

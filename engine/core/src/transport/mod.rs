@@ -1,0 +1,142 @@
+//! The contract between the actors and a broker.
+//!
+//! A transport opens one [`Feed`] per subscription. The feed runs on the engine's own thread, where
+//! no handler can block it, and talks to the actors through a [`Port`].
+
+mod port;
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::oneshot;
+
+pub use self::port::{Demand, Intake, Port};
+use crate::{DeadLetter, Message, Outcome, Packed, settle::Abilities};
+
+/// One subscription, open at its broker.
+pub trait Feed {
+    /// What the broker does for it.
+    fn abilities(&self) -> Abilities;
+
+    /// Where its dead letters and copies go.
+    fn outlet(&self) -> Rc<dyn Outlet>;
+
+    /// Delivers messages and carries out [`Order`]s, until [`Order::Close`].
+    ///
+    /// It recovers from every broker fault by itself, and [reports](Intake::report) them meanwhile.
+    fn run(self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()>;
+}
+
+/// The publishing that a subscription needs. An error is a sentence for health; the caller keeps
+/// what it sent and tries again.
+pub trait Outlet {
+    /// Returns `Ok` only once something durable has confirmed that it holds the letter.
+    fn store_letter<'a>(&'a self, letter: &'a DeadLetter)
+    -> LocalBoxFuture<'a, Result<(), String>>;
+
+    /// Publishes retry copies, and returns `Ok` once the broker has them. Only called on a feed
+    /// that does not [keep](Abilities::keeps) messages.
+    fn publish_copies(&self, _copies: Vec<Message>) -> LocalBoxFuture<'_, Result<(), String>> {
+        Box::pin(async { Err("this broker takes no retry copies".to_owned()) })
+    }
+
+    /// Offers pending copies, each with the time it has left, to another replica. Says for each
+    /// whether one took it.
+    fn offer_copies<'a>(
+        &'a self,
+        copies: &'a [(Duration, Packed)],
+    ) -> LocalBoxFuture<'a, Vec<bool>> {
+        Box::pin(async { vec![false; copies.len()] })
+    }
+}
+
+/// A message on its way to a handler. Each one comes back to its feed in exactly one
+/// [`Settlement`].
+#[derive(Debug)]
+pub struct Delivery {
+    /// The message.
+    pub message: Arc<Message>,
+    /// How the feed recognises this delivery.
+    pub receipt: u64,
+    /// Which delivery of the message this is, from 1.
+    pub attempt: u32,
+    /// Set when the feed already knows that no handler can take it.
+    pub defect: Option<Box<Outcome>>,
+}
+
+impl Delivery {
+    /// A delivery with no defect.
+    #[inline]
+    pub fn new(message: impl Into<Arc<Message>>, receipt: u64, attempt: u32) -> Self {
+        Self {
+            message: message.into(),
+            receipt,
+            attempt,
+            defect: None,
+        }
+    }
+}
+
+/// The end of a [`Delivery`].
+#[derive(Debug)]
+pub struct Settlement {
+    /// The delivery, handed back so that its memory is freed by the thread that allocated it.
+    pub delivery: Delivery,
+    /// What to tell the broker.
+    pub verdict: Verdict,
+}
+
+/// What a broker is told about a delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It was handled.
+    Ack,
+    /// It was dropped on purpose, or its dead letter is stored.
+    Terminate,
+    /// Deliver it again after this delay, as the next attempt.
+    Retry(Duration),
+    /// Leave it unsettled for this long, then have the broker deliver it again, to any replica.
+    Redeliver(Duration),
+    /// No handler finished with it. Let any replica have it, as soon as possible.
+    HandBack,
+}
+
+/// What the actors ask of a feed.
+#[derive(Debug)]
+pub enum Order {
+    /// Tell the broker, in this order.
+    Settle(Vec<Settlement>),
+    /// [`Port::room`] may have changed.
+    Recheck,
+    /// Take no more messages. Answer, or drop the sender, once those on their way are delivered.
+    StopIntake(oneshot::Sender<()>),
+    /// Make sure that the broker has every settlement, give back what is still held, and return.
+    Close,
+}
+
+/// A part of a subscription that can be in trouble. Each has at most one cause at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Concern {
+    /// The broker cannot be reached.
+    Connection,
+    /// The broker is there, and does not serve the subscription.
+    Subscription,
+    /// The broker's permissions deny something.
+    Permission,
+    /// The broker serves the subscription, but something holds messages up.
+    Flow,
+    /// A call blocks its thread, or none has ended for a long time.
+    Stall,
+    /// A message keeps failing.
+    Failures,
+    /// The mailbox is full and drops messages.
+    Overflow,
+    /// Dead letters cannot be stored.
+    DeadLetters,
+    /// Retry copies cannot be published.
+    Copies,
+    /// Pending retries cannot be saved.
+    StateFolder,
+    /// The crash budget is spent.
+    Budget,
+}

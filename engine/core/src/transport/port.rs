@@ -1,0 +1,127 @@
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::mpsc, time::Instant};
+
+use super::{Concern, Delivery, Order};
+use crate::{Packed, prefetch::Prefetch};
+
+/// The receiving side of a subscription.
+pub trait Intake: Send + Sync {
+    /// Puts deliveries into the mailbox, leaving `deliveries` empty.
+    fn deliver(&self, deliveries: &mut Vec<Delivery>);
+
+    /// What the subscription can take at present.
+    fn demand(&self) -> Demand;
+
+    /// Tells health what is wrong, or with `None` that it no longer is. Only the start and the
+    /// end of a trouble are logged.
+    fn report(&self, concern: Concern, cause: Option<String>);
+
+    /// Takes over the pending copies of a replica that is stopping, all or none.
+    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool;
+}
+
+/// What a subscription can take.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    /// Whether it wants nothing for now.
+    pub paused: bool,
+    /// Calls that can run at once.
+    pub workers: usize,
+    /// How many messages may wait for a worker.
+    pub max_queued: usize,
+    /// How much memory unsettled messages may take.
+    pub max_bytes: usize,
+    /// Unsettled messages that need no worker, and so must not hold up others.
+    pub set_aside: usize,
+}
+
+/// A feed's end of its subscription. It keeps the count of what is out, and so knows how much more
+/// to fetch.
+pub struct Port {
+    intake: Arc<dyn Intake>,
+    orders: mpsc::UnboundedReceiver<Order>,
+    prefetch: Prefetch,
+    unsettled: usize,
+    typical_weight: usize,
+    stopped: bool,
+}
+
+impl Port {
+    /// Joins a feed to its subscription.
+    pub fn new(intake: Arc<dyn Intake>, orders: mpsc::UnboundedReceiver<Order>) -> Self {
+        let prefetch = Prefetch::new(Instant::now());
+        Self {
+            intake,
+            orders,
+            prefetch,
+            unsettled: 0,
+            typical_weight: 1,
+            stopped: false,
+        }
+    }
+
+    /// The subscription, for reports.
+    pub fn intake(&self) -> &Arc<dyn Intake> {
+        &self.intake
+    }
+
+    /// Puts deliveries into the mailbox, leaving `deliveries` empty.
+    pub fn deliver(&mut self, deliveries: &mut Vec<Delivery>) {
+        // A sample is enough, and leaves most messages untouched until their handler reads them.
+        let sample = deliveries.iter().step_by(16);
+        let Some(heaviest) = sample.map(|delivery| delivery.message.weight()).max() else {
+            return;
+        };
+        // It rises at once and falls slowly, since guessing low is what costs memory.
+        self.typical_weight = heaviest.max(self.typical_weight - self.typical_weight / 4);
+        self.unsettled += deliveries.len();
+        self.intake.deliver(deliveries);
+    }
+
+    /// The next order. Safe to cancel.
+    pub async fn next_order(&mut self) -> Order {
+        let order = self.orders.recv().await.unwrap_or(Order::Close);
+        match &order {
+            Order::Settle(settlements) => {
+                self.unsettled = self.unsettled.saturating_sub(settlements.len());
+                let handled = settlements
+                    .iter()
+                    .filter(|s| s.verdict != super::Verdict::HandBack);
+                self.prefetch.settled(handled.count(), Instant::now());
+            }
+            Order::StopIntake(_) | Order::Close => self.stopped = true,
+            Order::Recheck => {}
+        }
+        order
+    }
+
+    /// How many more messages to ask the broker for; the feed subtracts what it has already asked
+    /// for. It stays at zero until there is room for a worthwhile batch, and rises only after an
+    /// order.
+    pub fn room(&mut self) -> usize {
+        let demand = self.intake.demand();
+        if demand.paused || self.stopped {
+            return 0;
+        }
+        let ahead = self.prefetch.ahead(Instant::now()).min(demand.max_queued);
+        let wanted = demand
+            .workers
+            .saturating_add(ahead)
+            .saturating_add(demand.set_aside);
+        let affordable = (demand.max_bytes / self.typical_weight).max(1);
+        let room = wanted.min(affordable).saturating_sub(self.unsettled);
+        let spare = ahead.min(affordable.saturating_sub(demand.workers));
+        if room * 2 >= spare { room } else { 0 }
+    }
+
+    /// Deliveries that have not been settled.
+    pub fn unsettled(&self) -> usize {
+        self.unsettled
+    }
+
+    /// Forgets the measured rate, so that fetching starts small again.
+    pub fn slow_start(&mut self) {
+        self.prefetch = Prefetch::new(Instant::now());
+    }
+}

@@ -1,0 +1,65 @@
+//! Callboard's macros. Use them through the `callboard` crate.
+
+mod from_ref;
+mod subscriber;
+
+use proc_macro::TokenStream;
+use quote::quote;
+use syn::{DeriveInput, Error, Expr, ItemFn, parse_macro_input};
+
+/// Makes an `async fn` a handler for the source in the attribute, ready for `include`.
+///
+/// The source is any expression, evaluated at `include`. The first argument is the payload, by
+/// reference. Any others are `State<T>` or `&mut Context`. The function returns `()`,
+/// `HandlerOutcome`, or a `Result` of one of them.
+#[proc_macro_attribute]
+pub fn subscriber(source: TokenStream, function: TokenStream) -> TokenStream {
+    if source.is_empty() {
+        let help = "name what the handler reads, as in `#[subscriber(\"orders.placed\")]`";
+        return Error::new(proc_macro2::Span::call_site(), help)
+            .into_compile_error()
+            .into();
+    }
+    let source = parse_macro_input!(source as Expr);
+    let function = parse_macro_input!(function as ItemFn);
+    subscriber::expand(&source, function)
+        .unwrap_or_else(Error::into_compile_error)
+        .into()
+}
+
+/// Writes `main` for a function that returns an app.
+///
+/// That `main` logs to standard error (filtered by `RUST_LOG`), runs the app until SIGINT or
+/// SIGTERM, and exits with 1 if it fails. The function stays as it is, for tests to call.
+#[proc_macro_attribute]
+pub fn app(arguments: TokenStream, function: TokenStream) -> TokenStream {
+    parse_macro_input!(arguments as syn::parse::Nothing);
+    let function = parse_macro_input!(function as ItemFn);
+    let signature = &function.sig;
+    let name = &signature.ident;
+    if signature.asyncness.is_some() || !signature.inputs.is_empty() || name == "main" {
+        let help = "write it as `fn app() -> impl App`; async set-up belongs in `on_startup`";
+        return Error::new_spanned(signature, help)
+            .into_compile_error()
+            .into();
+    }
+    quote! {
+        #function
+
+        fn main() -> ::std::process::ExitCode {
+            ::callboard::main(#name)
+        }
+    }
+    .into()
+}
+
+/// Lets a handler take any field of this state as `State<T>`.
+///
+/// Mark a field `#[from_ref(skip)]` if it is not `Clone`, or if another has the same type.
+#[proc_macro_derive(FromRef, attributes(from_ref))]
+pub fn from_ref(state: TokenStream) -> TokenStream {
+    let state = parse_macro_input!(state as DeriveInput);
+    from_ref::expand(&state)
+        .unwrap_or_else(Error::into_compile_error)
+        .into()
+}

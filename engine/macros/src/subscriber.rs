@@ -1,0 +1,111 @@
+//! Turns `async fn name(..)` into a type `name` that implements `Handle`, and a function `name`
+//! that pairs it with its source. A unit struct would do for both, but would then capture every
+//! variable of that name in the user's module.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote, quote_spanned};
+use syn::{
+    Error, Expr, FnArg, GenericArgument, ItemFn, PathArguments, Result, Type, Visibility,
+    ext::IdentExt, spanned::Spanned,
+};
+
+pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream> {
+    let visibility = std::mem::replace(&mut function.vis, Visibility::Inherited);
+    let docs: Vec<_> = function
+        .attrs
+        .extract_if(.., |a| a.path().is_ident("doc"))
+        .collect();
+    let signature = &function.sig;
+    if signature.asyncness.is_none() {
+        return Err(Error::new_spanned(
+            signature.fn_token,
+            "a handler is an `async fn`",
+        ));
+    }
+    if signature.generics.type_params().next().is_some() {
+        let help = "a `#[subscriber]` cannot be generic; implement `Handle` instead";
+        return Err(Error::new_spanned(&signature.generics, help));
+    }
+    let types = signature.inputs.iter().map(|input| match input {
+        FnArg::Typed(argument) => Ok(&*argument.ty),
+        FnArg::Receiver(_) => Err(Error::new_spanned(input, "for `self`, implement `Handle`")),
+    });
+    let types = types.collect::<Result<Vec<_>>>()?;
+    let help = "a handler first takes its message by reference, as in `order: &Order`";
+    let payload = match types.first() {
+        Some(Type::Reference(reference)) if reference.mutability.is_none() => &reference.elem,
+        Some(other) => return Err(Error::new_spanned(other, help)),
+        None => return Err(Error::new_spanned(signature, help)),
+    };
+
+    let named_state = types[1..].iter().find_map(|ty| context_state(ty).flatten());
+    let (generics, state) = match named_state {
+        Some(state) => (quote!(), quote!(#state)),
+        None => (quote!(<__S: ::core::marker::Sync>), quote!(__S)),
+    };
+    let (mut bounds, mut extracts, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, ty) in types[1..].iter().enumerate() {
+        arguments.push(match context_state(ty) {
+            Some(Some(_)) => quote!(__ctx),
+            Some(None) => quote!(&mut __ctx.without_state()),
+            None => {
+                let value = format_ident!("__argument{index}");
+                let extract = quote_spanned!(ty.span()=> ::callboard::Extract<#state>);
+                bounds.push(quote!(#ty: #extract));
+                extracts.push(quote!(let #value = <#ty as #extract>::extract(__ctx)?;));
+                quote!(#value)
+            }
+        });
+    }
+
+    let name = &signature.ident;
+    let label = name.unraw().to_string();
+    let into_outcome =
+        quote_spanned!(signature.output.span()=> ::callboard::IntoOutcome::into_outcome);
+    Ok(quote! {
+        #[doc(hidden)]
+        #[allow(non_camel_case_types)]
+        #visibility struct #name {}
+
+        #(#docs)*
+        #visibility fn #name() -> ::callboard::Subscriber<#name, #payload> {
+            ::callboard::subscriber(#source, #name {}).name(#label).build()
+        }
+
+        impl #generics ::callboard::Handle<#payload, (), (), (), #state> for #name
+        where
+            #(#bounds,)*
+        {
+            #[inline]
+            async fn handle(
+                &self,
+                __input: &#payload,
+                _: &(),
+                __ctx: &mut ::callboard::Context<'_, (), #state>,
+            ) -> ::core::result::Result<(), ::callboard::HandlerOutcome> {
+                #function
+                #(#extracts)*
+                let __call = #name(__input, #(#arguments),*).await;
+                #into_outcome(__call)
+            }
+        }
+    })
+}
+
+/// For a reference to a `Context`, the state that it names, if it names one.
+fn context_state(ty: &Type) -> Option<Option<&Type>> {
+    let Type::Reference(reference) = ty else {
+        return None;
+    };
+    let Type::Path(path) = &*reference.elem else {
+        return None;
+    };
+    let PathArguments::AngleBracketed(generics) = &path.path.segments.last()?.arguments else {
+        return Some(None);
+    };
+    let mut types = generics.args.iter().filter_map(|argument| match argument {
+        GenericArgument::Type(ty) => Some(ty),
+        _ => None,
+    });
+    Some(types.nth(1))
+}

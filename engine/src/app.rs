@@ -1,0 +1,187 @@
+//! Building an app.
+
+use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+
+use crate::{
+    Broker, Error, Mounts, Problem, RunningApp, boot,
+    mount::{AnyState, Mount},
+    signals::Signals,
+};
+
+/// Which app this is. Its name also names its state folder and its dead-letter stream.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AppInfo {
+    /// The same in every replica and release.
+    pub name: String,
+    /// For logs.
+    pub version: String,
+}
+
+impl AppInfo {
+    /// An app's name and version.
+    pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            version: version.into(),
+        }
+    }
+}
+
+/// An app: its brokers, its handlers and their shared state `S`. Run it through [`App`].
+#[must_use = "an app does nothing until it is run or started"]
+pub struct Engine<S = ()> {
+    pub(crate) blueprint: Blueprint,
+    state: BoxFuture<'static, Result<S, Error>>,
+}
+
+/// An app without its state.
+pub(crate) struct Blueprint {
+    pub(crate) info: AppInfo,
+    pub(crate) brokers: Vec<(Broker, Vec<Mount>)>,
+    pub(crate) shutdown_timeout: Duration,
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) keeps_copies: bool,
+}
+
+impl Engine {
+    /// An app with no state and no brokers.
+    pub fn new(info: AppInfo) -> Self {
+        let blueprint = Blueprint {
+            info,
+            brokers: Vec::new(),
+            shutdown_timeout: Duration::from_secs(25),
+            state_dir: None,
+            keeps_copies: true,
+        };
+        Self {
+            blueprint,
+            state: Box::pin(async { Ok(()) }),
+        }
+    }
+}
+
+impl<S: Send + Sync + 'static> Engine<S> {
+    /// Makes the state that handlers share, from the state so far (at first `()`).
+    ///
+    /// It runs on the caller's runtime, after the configuration is checked and before any message
+    /// is taken. Call it before [`with_broker`](Self::with_broker).
+    pub fn on_startup<T, E, F, Fut>(self, hook: F) -> Engine<T>
+    where
+        F: FnOnce(S) -> Fut + Send + 'static,
+        Fut: Future<Output = Result<T, E>> + Send,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        let state = self.state;
+        let state = async move {
+            let earlier = state.await?;
+            hook(earlier)
+                .await
+                .map_err(|error| Error::Hook(error.into()))
+        };
+        Engine {
+            blueprint: self.blueprint,
+            state: Box::pin(state),
+        }
+    }
+
+    /// Adds a broker, and the handlers that `mount` includes on it.
+    pub fn with_broker(
+        mut self,
+        broker: impl Into<Broker>,
+        mount: impl FnOnce(&mut Mounts<S>),
+    ) -> Self {
+        let mut mounts = Mounts::new();
+        mount(&mut mounts);
+        self.blueprint.brokers.push((broker.into(), mounts.mounts));
+        self
+    }
+
+    /// How long shutdown waits for handlers before it cancels them and hands their messages back.
+    /// The default is 25 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.blueprint.shutdown_timeout = timeout;
+        self
+    }
+
+    /// The state folder, instead of `CALLBOARD_STATE_DIR`, `STATE_DIRECTORY` or the platform's.
+    pub fn state_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.blueprint.state_dir = Some(folder.into());
+        self
+    }
+
+    /// Keeps pending Core retries in memory alone, so that they are lost when the process exits.
+    pub fn in_memory_only(mut self) -> Self {
+        self.blueprint.keeps_copies = false;
+        self
+    }
+
+    pub(crate) fn into_parts(
+        self,
+    ) -> (
+        Blueprint,
+        impl Future<Output = Result<AnyState, Error>> + Send,
+    ) {
+        (self.blueprint, async {
+            Ok(Arc::new(self.state.await?) as AnyState)
+        })
+    }
+}
+
+/// The ways to run an [`Engine`]. A function that builds one can return `impl App`.
+pub trait App: Sized + Send {
+    /// What `on_startup` makes.
+    type State: Send + Sync + 'static;
+
+    /// The engine, to add to it.
+    fn into_engine(self) -> Engine<Self::State>;
+
+    /// Starts the app on threads of its own, and returns once every subscription is open.
+    fn start(self) -> impl Future<Output = Result<RunningApp, Error>> + Send {
+        boot::on_own_threads(self.into_engine())
+    }
+
+    /// Runs the app until `stop` resolves or the app stops itself, and shuts it down.
+    fn run_until(self, stop: impl Future + Send) -> impl Future<Output = Result<(), Error>> + Send {
+        async {
+            let app = self.start().await?;
+            tokio::select! {
+                _ = stop => {}
+                _ = app.stopped() => {}
+            }
+            app.shutdown().await
+        }
+    }
+
+    /// Runs the app until SIGINT or SIGTERM. A second signal ends the wait for handlers.
+    fn run(self) -> impl Future<Output = Result<(), Error>> + Send {
+        async {
+            let signals = Signals::listen();
+            let mut signals = signals
+                .map_err(|error| Problem::general(format!("cannot listen for signals: {error}")))?;
+            let app = tokio::select! {
+                app = self.start() => app?,
+                () = signals.next() => return Ok(()),
+            };
+            let mut stopped = pin!(app.stopped());
+            tokio::select! {
+                result = &mut stopped => return result,
+                () = signals.next() => tracing::info!("shutting down"),
+            }
+            tokio::select! {
+                result = app.shutdown() => result,
+                () = signals.next() => app.shutdown_now().await,
+            }
+        }
+    }
+}
+
+impl<S: Send + Sync + 'static> App for Engine<S> {
+    type State = S;
+
+    fn into_engine(self) -> Self {
+        self
+    }
+}

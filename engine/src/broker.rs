@@ -1,0 +1,76 @@
+//! What start-up needs from a broker.
+
+use std::rc::Rc;
+
+use callboard_core::transport::Feed;
+use futures_util::future::LocalBoxFuture;
+
+use crate::{mount::Plan, state::StateFolder};
+
+/// Any broker that [`with_broker`](crate::Engine::with_broker) takes.
+pub struct Broker(pub(crate) Box<dyn Transport>);
+
+/// Which sources a broker can serve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code, reason = "each broker is a feature")]
+pub(crate) enum Family {
+    Nats,
+    Pulsar,
+    Memory,
+}
+
+/// The running app, as its transports see it.
+#[allow(dead_code, reason = "each broker is a feature")]
+pub(crate) struct Identity {
+    pub(crate) app: String,
+    /// Tells this run from every other.
+    pub(crate) instance: String,
+    pub(crate) state: StateFolder,
+    /// Whether pending Core retries outlive the process.
+    pub(crate) keeps_copies: bool,
+}
+
+/// A broker that is not yet connected. Errors here are sentences for the start-up report.
+pub(crate) trait Transport: Send {
+    fn family(&self) -> Family;
+
+    /// Where it is, without credentials.
+    fn address(&self) -> String;
+
+    /// Runs on the engine's thread, as everything after it does. It must not hang.
+    fn connect(
+        self: Box<Self>,
+        identity: Rc<Identity>,
+    ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>>;
+
+    #[cfg(feature = "testing")]
+    fn as_memory(&self) -> Option<&crate::MemoryBroker> {
+        None
+    }
+}
+
+pub(crate) trait Connection {
+    /// What its pending copies are saved under, so that they are only ever published to the same
+    /// broker. `None` if there is no point in saving them.
+    fn address(&self) -> Option<&str> {
+        None
+    }
+
+    /// What would keep `plan` from opening. It changes nothing at the broker.
+    fn check<'a>(&'a self, _plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {
+        Box::pin(async { Vec::new() })
+    }
+
+    /// Subscribes. Whatever is published after this returns reaches the feed. `siblings` are all
+    /// the plans on this broker.
+    fn open<'a>(
+        &'a self,
+        plan: &'a Plan,
+        siblings: &'a [Plan],
+    ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>>;
+
+    /// Called last, once every feed has closed.
+    fn close(&self) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}

@@ -1,0 +1,133 @@
+//! The start-up checks that need no broker.
+
+use std::collections::HashSet;
+
+use crate::{
+    Problem, PulsarSubscription,
+    broker::Family,
+    copies::Route,
+    mount::Plan,
+    source::{Core, Kind},
+};
+
+/// Gives bare sources their meaning on this broker, and Core sources their routes.
+pub(crate) fn resolve(plans: &mut [Plan], family: Family, app: &str, instance: &str) {
+    for plan in plans.iter_mut() {
+        let Kind::Bare(name) = &plan.source else {
+            continue;
+        };
+        plan.source = match family {
+            Family::Pulsar => Kind::Pulsar(PulsarSubscription::new(name, app)),
+            Family::Memory if plan.out_retry.is_none() => continue,
+            Family::Memory | Family::Nats => Kind::Core(Core::bare(name.clone())),
+        };
+    }
+    for index in 0..plans.len() {
+        plans[index].route = Route::of(&plans[index], plans, instance);
+    }
+}
+
+/// What is wrong with one mount.
+pub(crate) fn mistakes(plan: &Plan, family: Family) -> Vec<String> {
+    let mut mistakes = plan.source.mistakes();
+    mistakes.extend(wrong_broker(&plan.source, family));
+    if plan.name.trim() != &*plan.name
+        || plan.name.is_empty()
+        || plan.name.contains(char::is_control)
+    {
+        mistakes
+            .push("a name must be visible text on one line; set another with `.name(..)`".into());
+    }
+
+    let settings = &plan.settings;
+    let counts = [
+        ("workers", Some(settings.workers)),
+        ("mailbox", settings.mailbox),
+        ("mailbox_bytes", settings.mailbox_bytes),
+        ("retry_bytes", Some(settings.retry_bytes)),
+        (
+            "max_attempts",
+            settings.policy.max_attempts.map(|n| n as usize),
+        ),
+    ];
+    for (setting, _) in counts.iter().filter(|(_, count)| *count == Some(0)) {
+        mistakes.push(format!("{setting}(0) lets nothing run; use 1 or more"));
+    }
+    if settings.timeout.is_some_and(|limit| limit.is_zero()) {
+        mistakes.push("timeout(0) cancels every call; use a longer one".into());
+    }
+    mistakes.extend(retry_mistake(plan));
+    mistakes.extend(dead_letter_mistake(plan));
+    mistakes
+}
+
+fn wrong_broker(source: &Kind, family: Family) -> Option<String> {
+    let (its, needed) = match (source, family) {
+        (Kind::Pulsar(_), Family::Nats) => ("NatsBroker", "PulsarBroker"),
+        (Kind::Core(_) | Kind::JetStream(_), Family::Pulsar) => ("PulsarBroker", "NatsBroker"),
+        _ => return None,
+    };
+    Some(format!(
+        "a {its} cannot read {:?}; mount it on a {needed}",
+        source.to_string()
+    ))
+}
+
+fn retry_mistake(plan: &Plan) -> Option<String> {
+    match (&plan.source, &plan.out_retry) {
+        (Kind::Core(_), Some(subject)) => plan
+            .source
+            .destination_mistake("out_retry subject", subject),
+        (Kind::Core(source), None) if source.is_wildcard => Some(format!(
+            "the wildcard {:?} reads many subjects, so a retry has none to go to; \
+             name one on the mount with `.out_retry(\"some.subject\")`",
+            source.subject
+        )),
+        (_, Some(subject)) => Some(format!(
+            "out_retry({subject:?}) is for Core subjects, and this broker holds retries itself; remove it"
+        )),
+        (_, None) => None,
+    }
+}
+
+fn dead_letter_mistake(plan: &Plan) -> Option<String> {
+    let destination = plan.dead_letter.as_ref()?;
+    plan.source
+        .destination_mistake("dead_letter destination", destination)
+        .or_else(|| {
+            plan.source.reads(destination).then(|| {
+            format!(
+                "dead_letter({destination:?}) would be read again by this subscription, on {:?}; \
+                 choose a destination outside that",
+                plan.source.to_string()
+            )
+        })
+        })
+}
+
+/// Names used twice in the app, and durables used twice on a broker.
+pub(crate) fn clashes<'a>(brokers: impl Iterator<Item = &'a [Plan]>) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let mut names = HashSet::new();
+    for plans in brokers {
+        let mut durables = HashSet::new();
+        for plan in plans {
+            if !names.insert(&plan.name) {
+                let text = "two subscriptions have this name; give one another with `.name(..)`";
+                problems.push(Problem::of(&plan.name, text));
+            }
+            if let Some(durable) = plan
+                .source
+                .durable()
+                .filter(|it| !durables.insert(it.clone()))
+            {
+                let text = format!(
+                    "another handler of this app reads {durable}, so each would get a part of the \
+                     messages; give this one its own"
+                );
+                problems.push(Problem::of(&plan.name, text));
+            }
+        }
+    }
+    problems
+}

@@ -1,0 +1,136 @@
+//! How a Core retry copy finds the one subscription that is to handle it.
+
+use std::sync::Arc;
+
+use callboard_core::{DeadLetter, Headers, Message, RETRY_COUNT_HEADER, transport::Delivery};
+
+use crate::{
+    mount::Plan,
+    source::{Core, Kind},
+    subject,
+};
+
+const OWNER: &str = "x-callboard-owner";
+const SUBJECT: &str = "x-callboard-subject";
+/// Replaces `Nats-`. It must not contain that, as old servers find headers by substring.
+const ESCAPED: &str = "x-callboard-kept-";
+
+/// One Core subscription's view of copies: where it sends its own, and which it takes.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub(crate) source: Core,
+    /// This subscription, as an owner header names it.
+    name: String,
+    pub(crate) destination: Arc<str>,
+    /// Who handles the copies that this subscription makes.
+    owner: String,
+}
+
+impl Route {
+    pub(crate) fn of(plan: &Plan, siblings: &[Plan], instance: &str) -> Option<Self> {
+        let Kind::Core(source) = &plan.source else {
+            return None;
+        };
+        let name_of = |plan: &Plan, source: &Core| match &source.group {
+            Some(group) => format!("group {group}"),
+            None => format!("{instance} {}", plan.name),
+        };
+        let name = name_of(plan, source);
+        let destination = plan.out_retry.as_ref().unwrap_or(&source.subject);
+        let heir = siblings.iter().find_map(|other| match &other.source {
+            Kind::Core(its) if its.subject == *destination && source.subject != *destination => {
+                Some(name_of(other, its))
+            }
+            _ => None,
+        });
+        Some(Self {
+            source: source.clone(),
+            destination: destination.as_str().into(),
+            owner: heir.unwrap_or_else(|| name.clone()),
+            name,
+        })
+    }
+
+    /// Where the subscription must listen, besides its own subject, to get its copies back.
+    pub(crate) fn extra_subject(&self) -> Option<&str> {
+        let is_needed =
+            self.owner == self.name && !subject::covers(&self.source.subject, &self.destination);
+        is_needed.then_some(&*self.destination)
+    }
+
+    /// Makes a pending copy ready to publish.
+    pub(crate) fn stamp(&self, mut copy: Message) -> Message {
+        escape(&mut copy.headers, |name| name != "Nats-Msg-Id");
+        copy.headers.insert(OWNER, self.owner.clone());
+        if copy.subject != self.destination {
+            copy.headers.insert(SUBJECT, &*copy.subject);
+            copy.subject = self.destination.clone();
+        }
+        copy
+    }
+
+    /// The delivery that an arriving message makes, unless it is not for this subscription.
+    #[inline]
+    pub(crate) fn accept(&self, mut message: Message, on_extra_subject: bool) -> Option<Delivery> {
+        match message.headers.get_str(OWNER) {
+            Some(owner) if owner == self.name => unstamp(&mut message),
+            Some(_) => return None,
+            None if on_extra_subject || self.is_protocol_traffic(&message.subject) => return None,
+            None => {}
+        }
+        Some(delivery(message))
+    }
+
+    /// Reading it would turn the traffic of storing one dead letter into more dead letters.
+    fn is_protocol_traffic(&self, subject: &str) -> bool {
+        self.source.is_wildcard
+            && self.source.subject.starts_with(['*', '>'])
+            && subject.starts_with(['_', '$'])
+    }
+}
+
+#[inline]
+pub(crate) fn delivery(message: Message) -> Delivery {
+    // Anyone can write the header, so what is no count is taken as none.
+    let retries = message
+        .headers
+        .get_str(RETRY_COUNT_HEADER)
+        .and_then(|count| count.parse::<u128>().ok());
+    let attempt = u32::try_from(retries.unwrap_or(0))
+        .unwrap_or(u32::MAX)
+        .saturating_add(1);
+    Delivery::new(message, 0, attempt)
+}
+
+/// Renames the server's control headers, which would act again on a copy or a dead letter.
+fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
+    headers.rename(|name| {
+        Some(format!(
+            "{ESCAPED}{}",
+            name.strip_prefix("Nats-").filter(|_| is_wanted(name))?
+        ))
+    });
+}
+
+/// Undoes [`Route::stamp`].
+pub(crate) fn unstamp(copy: &mut Message) {
+    copy.headers.remove(OWNER);
+    copy.headers
+        .rename(|name| Some(format!("Nats-{}", name.strip_prefix(ESCAPED)?)));
+    if let Some(subject) = copy.headers.remove(SUBJECT) {
+        copy.subject = subject.into();
+    }
+}
+
+/// A dead letter as a NATS message. It has no retry count, so whoever reads it starts afresh.
+pub(crate) fn letter_message(letter: &DeadLetter) -> Message {
+    let mut message = Message::new(
+        letter.message.subject.clone(),
+        letter.message.payload.clone(),
+    );
+    message.headers = letter.message.headers.clone();
+    message.headers.remove(RETRY_COUNT_HEADER);
+    escape(&mut message.headers, |_| true);
+    letter.describe(&mut message.headers);
+    message
+}

@@ -1,0 +1,97 @@
+//! Message handlers as supervised actors on NATS Core, JetStream and Apache Pulsar.
+//!
+//! A handler may crash, hang or fall behind, and no message is lost or silently stuck.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! use callboard::prelude::*;
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Payment {
+//!     settled: bool,
+//! }
+//!
+//! #[subscriber(JetStreamSubject::new("payments.stored", "PAYMENTS").durable("reconciler"))]
+//! async fn reconcile(payment: &Payment) -> HandlerOutcome {
+//!     if payment.settled {
+//!         HandlerOutcome::ack()
+//!     } else {
+//!         HandlerOutcome::retry_after(Duration::from_secs(30))
+//!     }
+//! }
+//!
+//! #[callboard::app]
+//! fn app() -> impl App {
+//!     Engine::new(AppInfo::new("payments", "0.1.0"))
+//!         .with_broker(NatsBroker::new("nats://localhost:4222"), |b| {
+//!             b.include(reconcile).workers(16).max_attempts(5);
+//!         })
+//! }
+//! ```
+//!
+//! Start with [`Engine`] for the app, [`Mount`] for a subscription's settings, and
+//! [`HandlerOutcome`] for what a handler can ask for.
+
+mod app;
+mod boot;
+mod broker;
+mod checks;
+mod copies;
+#[cfg(feature = "macros")]
+mod entry;
+mod error;
+mod handler;
+mod memory;
+mod mount;
+#[cfg(feature = "nats")]
+mod nats;
+mod running;
+mod signals;
+mod source;
+mod state;
+mod subject;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+/// The NATS client that [`NatsBroker`] is built on, for its `ConnectOptions` and `Client`.
+#[cfg(feature = "nats")]
+pub use async_nats;
+pub use callboard_actors::{Counts, Event, EventKind, Events, Health, Status, SubscriptionHealth};
+pub use callboard_core::{
+    Backoff, Cause, Context, DeadLetter, Details, Extract, FromRef, Handle, HandlerOutcome,
+    Headers, IntoOutcome, Message, Outcome, Payload, Position, RETRY_COUNT_HEADER, Raw, State,
+    Supervision,
+};
+#[cfg(feature = "macros")]
+pub use callboard_macros::{FromRef, app, subscriber};
+
+#[cfg(feature = "macros")]
+#[doc(hidden)]
+pub use self::entry::main;
+#[cfg(feature = "nats")]
+pub use self::nats::NatsBroker;
+pub use self::{
+    app::{App, AppInfo, Engine},
+    broker::Broker,
+    error::{Error, Problem},
+    handler::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
+    memory::{MemoryBroker, PublishError},
+    mount::{Mount, Mounts},
+    running::RunningApp,
+    source::{
+        CoreSubject, CoreWildcard, JetStreamSubject, PulsarSubscription, Source, SubscriptionType,
+    },
+};
+
+/// What most services import.
+pub mod prelude {
+    #[cfg(feature = "nats")]
+    pub use crate::NatsBroker;
+    pub use crate::{
+        App, AppInfo, Backoff, Context, CoreSubject, CoreWildcard, Engine, FromRef, Handle,
+        HandlerOutcome, Headers, JetStreamSubject, MemoryBroker, PulsarSubscription,
+        RETRY_COUNT_HEADER, Raw, RunningApp, State, SubscriptionType, Supervision, subscriber,
+        subscriber_from,
+    };
+}

@@ -1,0 +1,163 @@
+//! The memory broker's queues, and which of them a subject reaches.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use callboard_core::{DeadLetter, Headers, Message, TimerQueue};
+use tokio::sync::Notify;
+
+use super::PublishError;
+use crate::{source::Kind, subject};
+
+pub(super) const MAX_BACKLOG: usize = 1 << 25;
+const MAX_CACHED_ROUTES: usize = 16 * 1024;
+
+#[derive(Default)]
+pub(super) struct Bus {
+    queues: BTreeMap<u64, Queue>,
+    queues_made: u64,
+    routes: HashMap<Arc<str>, Vec<Choice>>,
+    pub(super) letters: Vec<DeadLetter>,
+    /// What was published, while a test is watching.
+    pub(super) record: Option<Vec<Arc<Message>>>,
+}
+
+/// Queues that take turns: a queue group's members, or a single queue.
+struct Choice {
+    queues: Vec<u64>,
+    turn: usize,
+}
+
+pub(super) struct Queue {
+    source: Kind,
+    also_reads: Option<String>,
+    /// Each message with the attempt that it is due for.
+    pub(super) ready: VecDeque<(Arc<Message>, u32)>,
+    pub(super) delayed: TimerQueue<(Arc<Message>, u32)>,
+    pub(super) changed: Arc<Notify>,
+    /// Whether a reader has found it empty, and so needs to hear of the next message.
+    pub(super) is_awaited: bool,
+}
+
+impl Queue {
+    fn group(&self) -> Option<&str> {
+        match &self.source {
+            Kind::Core(core) => core.group.as_deref(),
+            _ => None,
+        }
+    }
+}
+
+impl Bus {
+    /// A new queue, or the durable one that `source` names.
+    pub(super) fn open(&mut self, source: &Kind, also_reads: Option<&str>) -> u64 {
+        self.routes.clear();
+        if let Some(durable) = source.durable()
+            && let Some((id, queue)) = self
+                .queues
+                .iter_mut()
+                .find(|(_, it)| it.source.durable().as_ref() == Some(&durable))
+        {
+            queue.source = source.clone();
+            return *id;
+        }
+        self.queues_made += 1;
+        let queue = Queue {
+            source: source.clone(),
+            also_reads: also_reads.map(str::to_owned),
+            ready: VecDeque::new(),
+            delayed: TimerQueue::default(),
+            changed: Arc::default(),
+            is_awaited: false,
+        };
+        self.queues.insert(self.queues_made, queue);
+        self.queues_made
+    }
+
+    pub(super) fn queue(&mut self, id: u64) -> Option<&mut Queue> {
+        self.queues.get_mut(&id)
+    }
+
+    /// Removes a queue unless it is durable.
+    pub(super) fn leave(&mut self, id: u64) {
+        if self
+            .queues
+            .get(&id)
+            .is_some_and(|queue| queue.source.durable().is_none())
+        {
+            self.routes.clear();
+            self.queues.remove(&id);
+        }
+    }
+
+    pub(super) fn publish(
+        &mut self,
+        subject: &str,
+        headers: Headers,
+        payload: Bytes,
+    ) -> Result<(), PublishError> {
+        let subject = match self.routes.get_key_value(subject) {
+            Some((known, _)) => known.clone(),
+            None => self.add_route(subject)?,
+        };
+        let choices = self
+            .routes
+            .get_mut(&subject)
+            .map_or(&mut [][..], |choices| choices);
+        for choice in choices.iter_mut() {
+            choice.turn = (choice.turn + 1) % choice.queues.len();
+            let queue = &self.queues[&choice.queues[choice.turn]];
+            if queue.ready.len() >= MAX_BACKLOG {
+                return Err(PublishError::Full(queue.source.to_string()));
+            }
+        }
+        let message = Arc::new(Message::new(subject, payload).with_headers(headers));
+        for choice in choices {
+            let Some(queue) = self.queues.get_mut(&choice.queues[choice.turn]) else {
+                continue;
+            };
+            queue.ready.push_back((message.clone(), 1));
+            if std::mem::take(&mut queue.is_awaited) {
+                queue.changed.notify_waiters();
+            }
+        }
+        if let Some(record) = &mut self.record {
+            record.push(message);
+        }
+        Ok(())
+    }
+
+    fn add_route(&mut self, subject: &str) -> Result<Arc<str>, PublishError> {
+        let refusal = |fault| PublishError::Subject {
+            subject: callboard_core::one_line(subject, 120),
+            fault,
+        };
+        subject::check_literal(subject).map_err(refusal)?;
+        let mut choices: Vec<Choice> = Vec::new();
+        for (id, queue) in &self.queues {
+            if !queue.source.reads(subject) && queue.also_reads.as_deref() != Some(subject) {
+                continue;
+            }
+            let is_its_group = |choice: &&mut Choice| {
+                queue.group().is_some() && self.queues[&choice.queues[0]].group() == queue.group()
+            };
+            match choices.iter_mut().find(is_its_group) {
+                Some(choice) => choice.queues.push(*id),
+                // A random first turn, or a group's first member would get every new subject.
+                None => choices.push(Choice {
+                    queues: vec![*id],
+                    turn: fastrand::usize(..1024),
+                }),
+            }
+        }
+        if self.routes.len() >= MAX_CACHED_ROUTES {
+            self.routes.clear();
+        }
+        let subject = Arc::<str>::from(subject);
+        self.routes.insert(subject.clone(), choices);
+        Ok(subject)
+    }
+}

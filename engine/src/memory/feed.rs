@@ -1,0 +1,236 @@
+//! One subscription on the memory broker.
+
+use std::{future::pending, rc::Rc, sync::Arc};
+
+use callboard_core::{
+    DeadLetter, Message, after,
+    settle::Abilities,
+    transport::{Delivery, Feed, Order, Outlet, Port, Settlement, Verdict},
+};
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use super::bus::Bus;
+use crate::{
+    copies::{self, Route},
+    mount::Plan,
+    source::Kind,
+};
+
+pub(super) struct MemoryFeed {
+    outlet: Rc<MemoryOutlet>,
+    queue: u64,
+    abilities: Abilities,
+    /// Whether a message that is handed back has used up a delivery, as on JetStream.
+    counts_hand_backs: bool,
+    /// In a test, messages that would wait for an `ack_timeout`.
+    unsettled: Option<Vec<Delivery>>,
+}
+
+struct MemoryOutlet {
+    bus: Arc<Mutex<Bus>>,
+    route: Option<Route>,
+    dead_letter: Option<String>,
+}
+
+impl MemoryFeed {
+    pub(super) fn open(bus: Arc<Mutex<Bus>>, plan: &Plan) -> Self {
+        let queue = bus.lock().open(
+            &plan.source,
+            plan.route.as_ref().and_then(Route::extra_subject),
+        );
+        let is_test = bus.lock().record.is_some();
+        let abilities = match &plan.source {
+            Kind::Core(_) => Abilities::FORGETS,
+            Kind::Bare(_) | Kind::JetStream(_) => Abilities::KEEPS,
+            Kind::Pulsar(source) if is_test => Abilities {
+                default_timeout: None,
+                ..source.abilities()
+            },
+            Kind::Pulsar(source) => source.abilities(),
+        };
+        Self {
+            outlet: Rc::new(MemoryOutlet {
+                bus,
+                route: plan.route.clone(),
+                dead_letter: plan.dead_letter.clone(),
+            }),
+            queue,
+            abilities,
+            counts_hand_backs: matches!(plan.source, Kind::JetStream(_)),
+            unsettled: is_test.then(Vec::new),
+        }
+    }
+
+    async fn feed(&mut self, mut port: Port) {
+        let changed = self
+            .outlet
+            .bus
+            .lock()
+            .queue(self.queue)
+            .map(|queue| queue.changed.clone())
+            .unwrap_or_default();
+        let mut batch = Vec::new();
+        loop {
+            let change = changed.notified();
+            let next_due = self.deliver(&mut port, &mut batch);
+            let due = async {
+                match next_due {
+                    Some(due) => sleep_until(due).await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                order = port.next_order() => match order {
+                    Order::Settle(settlements) => self.settle(settlements),
+                    Order::Recheck => {}
+                    Order::StopIntake(_done) if self.abilities.keeps => {}
+                    Order::StopIntake(_done) => {
+                        let mut bus = self.outlet.bus.lock();
+                        self.take(&mut bus, usize::MAX, &mut batch);
+                        bus.leave(self.queue);
+                        drop(bus);
+                        port.deliver(&mut batch);
+                    }
+                    Order::Close => return,
+                },
+                () = change => {}
+                () = due => {}
+            }
+        }
+    }
+
+    /// Delivers what there is room for, and says when a delayed message next falls due.
+    fn deliver(&self, port: &mut Port, batch: &mut Vec<Delivery>) -> Option<Instant> {
+        let room = if self.abilities.keeps {
+            port.room()
+        } else {
+            usize::MAX
+        };
+        if room == 0 {
+            return None;
+        }
+        let next_due = self.take(&mut self.outlet.bus.lock(), room, batch);
+        port.deliver(batch);
+        next_due
+    }
+
+    fn take(&self, bus: &mut Bus, room: usize, batch: &mut Vec<Delivery>) -> Option<Instant> {
+        let queue = bus.queue(self.queue)?;
+        let now = Instant::now();
+        let due = std::iter::from_fn(|| queue.delayed.pop_due(now)).take(room);
+        batch.extend(due.map(|(message, attempt)| Delivery::new(message, 0, attempt)));
+        let fresh = queue
+            .ready
+            .drain(..queue.ready.len().min(room - batch.len()));
+        match &self.outlet.route {
+            None => {
+                batch.extend(fresh.map(|(message, attempt)| Delivery::new(message, 0, attempt)))
+            }
+            Some(route) => batch.extend(fresh.filter_map(|(message, _)| {
+                let on_extra_subject = route.extra_subject() == Some(&message.subject);
+                route.accept(Arc::unwrap_or_clone(message), on_extra_subject)
+            })),
+        }
+        if queue.ready.is_empty() {
+            queue.is_awaited = true;
+            queue.ready.shrink_to(16 * 1024);
+        }
+        queue.delayed.next_due()
+    }
+
+    fn settle(&mut self, mut settlements: Vec<Settlement>) {
+        // Finished messages are freed here, outside the lock that publishers need.
+        settlements.retain(|it| !matches!(it.verdict, Verdict::Ack | Verdict::Terminate));
+        if settlements.is_empty() {
+            return;
+        }
+        let mut bus = self.outlet.bus.lock();
+        let Some(queue) = bus.queue(self.queue) else {
+            return;
+        };
+        let now = Instant::now();
+        let mut handed_back = Vec::new();
+        for Settlement { delivery, verdict } in settlements {
+            let next_attempt = delivery.attempt.saturating_add(1);
+            match (verdict, &mut self.unsettled) {
+                (Verdict::Redeliver(wait), Some(unsettled)) if !wait.is_zero() => {
+                    unsettled.push(delivery)
+                }
+                (Verdict::Retry(delay) | Verdict::Redeliver(delay), _) => {
+                    queue
+                        .delayed
+                        .push(after(now, delay), (delivery.message, next_attempt));
+                }
+                _ if self.counts_hand_backs => handed_back.push((delivery.message, next_attempt)),
+                _ => handed_back.push((delivery.message, delivery.attempt)),
+            }
+        }
+        handed_back
+            .into_iter()
+            .rev()
+            .for_each(|it| queue.ready.push_front(it));
+        queue.changed.notify_waiters();
+    }
+}
+
+impl Drop for MemoryFeed {
+    fn drop(&mut self) {
+        let unsettled = self.unsettled.take().unwrap_or_default().into_iter();
+        self.settle(
+            unsettled
+                .map(|delivery| Settlement {
+                    delivery,
+                    verdict: Verdict::HandBack,
+                })
+                .collect(),
+        );
+        self.outlet.bus.lock().leave(self.queue);
+    }
+}
+
+impl Feed for MemoryFeed {
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    fn outlet(&self) -> Rc<dyn Outlet> {
+        self.outlet.clone()
+    }
+
+    fn run(mut self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()> {
+        Box::pin(async move { self.feed(port).await })
+    }
+}
+
+impl Outlet for MemoryOutlet {
+    fn store_letter<'a>(
+        &'a self,
+        letter: &'a DeadLetter,
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
+        Box::pin(async {
+            let mut bus = self.bus.lock();
+            if let Some(destination) = &self.dead_letter {
+                let message = copies::letter_message(letter);
+                bus.publish(destination, message.headers, message.payload)
+                    .map_err(|error| error.to_string())?;
+            }
+            bus.letters.push(letter.clone());
+            Ok(())
+        })
+    }
+
+    fn publish_copies(&self, copies: Vec<Message>) -> LocalBoxFuture<'_, Result<(), String>> {
+        Box::pin(async {
+            let route = self.route.as_ref().ok_or("only Core makes copies")?;
+            let mut bus = self.bus.lock();
+            let mut copies = copies.into_iter().map(|copy| route.stamp(copy));
+            copies.try_for_each(|copy| {
+                bus.publish(&copy.subject, copy.headers, copy.payload)
+                    .map_err(|error| error.to_string())
+            })
+        })
+    }
+}

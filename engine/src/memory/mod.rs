@@ -1,0 +1,150 @@
+//! A broker inside the process.
+
+mod bus;
+mod feed;
+
+use std::{rc::Rc, sync::Arc};
+
+use bytes::Bytes;
+use callboard_core::{DeadLetter, Headers, transport::Feed};
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
+
+use self::{bus::Bus, feed::MemoryFeed};
+use crate::{
+    broker::{Broker, Connection, Family, Identity, Transport},
+    mount::Plan,
+};
+
+/// A broker inside the process, with wildcards, groups, acknowledgements and delays. Clones share
+/// it, also between apps.
+///
+/// It serves every kind of [`Source`](crate::Source) as its own broker would. A message goes to
+/// the subscriptions that exist when it is published; a durable one goes on collecting while no
+/// app reads it. Nothing outlives the process.
+#[derive(Clone, Default)]
+pub struct MemoryBroker {
+    bus: Arc<Mutex<Bus>>,
+}
+
+/// Why [`MemoryBroker`] refused a message. No subscription got it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PublishError {
+    /// The subject cannot be published to.
+    #[error("the subject {subject:?} {fault}")]
+    Subject {
+        /// The subject.
+        subject: String,
+        /// What is wrong with it.
+        fault: &'static str,
+    },
+    /// A subscription is too far behind.
+    #[error("{0} already has {max} messages waiting", max = bus::MAX_BACKLOG)]
+    Full(String),
+}
+
+impl MemoryBroker {
+    /// An empty broker.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Publishes a message with no headers.
+    pub fn publish(&self, subject: &str, payload: impl Into<Bytes>) -> Result<(), PublishError> {
+        self.publish_with_headers(subject, Headers::new(), payload)
+    }
+
+    /// Publishes a message.
+    pub fn publish_with_headers(
+        &self,
+        subject: &str,
+        headers: Headers,
+        payload: impl Into<Bytes>,
+    ) -> Result<(), PublishError> {
+        let payload = payload.into();
+        self.bus.lock().publish(subject, headers, payload)
+    }
+
+    /// Every dead letter so far, oldest first.
+    pub fn dead_letters(&self) -> Vec<DeadLetter> {
+        self.bus.lock().letters.clone()
+    }
+
+    /// Removes and returns the dead letters, which are otherwise kept for good.
+    pub fn take_dead_letters(&self) -> Vec<DeadLetter> {
+        std::mem::take(&mut self.bus.lock().letters)
+    }
+}
+
+#[cfg(feature = "testing")]
+impl MemoryBroker {
+    /// From now on it keeps what is published, and lets no `ack_timeout` run out.
+    pub(crate) fn begin_test(&self) {
+        self.bus.lock().record = Some(Vec::new());
+    }
+
+    /// Publishes without recording.
+    pub(crate) fn inject(&self, message: callboard_core::Message) -> Result<(), PublishError> {
+        let mut bus = self.bus.lock();
+        let record = bus.record.take();
+        let result = bus.publish(&message.subject, message.headers, message.payload);
+        bus.record = record;
+        result
+    }
+
+    pub(crate) fn recorded(&self) -> Vec<Arc<callboard_core::Message>> {
+        self.bus.lock().record.clone().unwrap_or_default()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.bus, &other.bus)
+    }
+}
+
+impl From<MemoryBroker> for Broker {
+    fn from(broker: MemoryBroker) -> Self {
+        Self(Box::new(Imitation {
+            broker,
+            family: Family::Memory,
+        }))
+    }
+}
+
+/// A memory broker that takes the sources of `family`.
+pub(crate) struct Imitation {
+    pub(crate) broker: MemoryBroker,
+    pub(crate) family: Family,
+}
+
+impl Transport for Imitation {
+    fn family(&self) -> Family {
+        self.family
+    }
+
+    fn address(&self) -> String {
+        "memory".to_owned()
+    }
+
+    fn connect(
+        self: Box<Self>,
+        _: Rc<Identity>,
+    ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>> {
+        Box::pin(async { Ok(Box::new(self.broker) as _) })
+    }
+
+    #[cfg(feature = "testing")]
+    fn as_memory(&self) -> Option<&MemoryBroker> {
+        Some(&self.broker)
+    }
+}
+
+impl Connection for MemoryBroker {
+    fn open<'a>(
+        &'a self,
+        plan: &'a Plan,
+        _: &'a [Plan],
+    ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>> {
+        Box::pin(async { Ok(Box::new(MemoryFeed::open(self.bus.clone(), plan)) as _) })
+    }
+}

@@ -1,0 +1,159 @@
+//! JetStream's request API.
+//!
+//! Configurations stay JSON, so that an update sends back every field it read, also those that
+//! this release has never heard of.
+
+use std::{fmt, rc::Rc};
+
+use async_nats::{HeaderMap, Request, RequestErrorKind};
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::link::Link;
+use crate::subject;
+
+pub(super) const CONSUMER_NOT_FOUND: u64 = 10014;
+pub(super) const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
+pub(super) const MESSAGE_TOO_LARGE: u64 = 10054;
+pub(super) const STREAM_NAME_IN_USE: u64 = 10058;
+pub(super) const STREAM_NOT_FOUND: u64 = 10059;
+pub(super) const MAX_ACK_PENDING_TOO_HIGH: u64 = 10121;
+
+#[derive(Clone)]
+pub(super) struct Api {
+    pub(super) link: Rc<Link>,
+    prefix: Rc<str>,
+}
+
+#[derive(Debug)]
+pub(super) enum ApiError {
+    /// Nothing listens on the subject.
+    Unserved,
+    /// The server said no, with this code and text.
+    Refused(u64, String),
+    /// There was no usable answer.
+    Failed(String),
+}
+
+impl ApiError {
+    pub(super) fn is(&self, code: u64) -> bool {
+        matches!(self, Self::Refused(its, _) if *its == code)
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unserved => {
+                f.write_str("JetStream does not answer; is it enabled (`nats-server -js`)?")
+            }
+            Self::Refused(code, text) => write!(f, "{text} (JetStream error {code})"),
+            Self::Failed(text) => f.write_str(text),
+        }
+    }
+}
+
+impl Api {
+    pub(super) fn new(link: Rc<Link>, domain: Option<&str>) -> Result<Self, String> {
+        let prefix = match domain {
+            Some(domain) => {
+                subject::check_name(domain)
+                    .map_err(|fault| format!("the JetStream domain {domain:?} {fault}"))?;
+                format!("$JS.{domain}.API")
+            }
+            None => "$JS.API".to_owned(),
+        };
+        Ok(Self {
+            link,
+            prefix: prefix.into(),
+        })
+    }
+
+    pub(super) fn subject(&self, operation: &str) -> String {
+        format!("{}.{operation}", self.prefix)
+    }
+
+    /// Calls an operation such as `STREAM.INFO.ORDERS`. `Value::Null` is no body.
+    pub(super) async fn call(&self, operation: &str, body: &Value) -> Result<Value, ApiError> {
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
+        self.request(&self.subject(operation), HeaderMap::new(), body.into())
+            .await
+    }
+
+    /// Sends a request that JetStream answers in JSON: an operation, or a message for a stream.
+    pub(super) async fn request(
+        &self,
+        subject: &str,
+        headers: HeaderMap,
+        payload: Bytes,
+    ) -> Result<Value, ApiError> {
+        let (link, client) = (&self.link, &self.link.client);
+        if !link.is_up() {
+            return Err(ApiError::Failed(format!(
+                "not connected to {}",
+                link.address
+            )));
+        }
+        // An inbox of its own, since the client's shared one never forgets an unanswered request.
+        let inbox = client.new_inbox();
+        let request = Request::new()
+            .inbox(inbox.clone())
+            .timeout(None)
+            .headers(headers)
+            .payload(payload);
+        let answer = async {
+            match client.send_request(subject.to_owned(), request).await {
+                Err(error) if error.kind() == RequestErrorKind::NoResponders => Ok(None),
+                answer => answer.map(Some).map_err(|error| error.to_string()),
+            }
+        };
+        let answer = link
+            .unless_denied(&[subject, &inbox], answer)
+            .await
+            .map_err(ApiError::Failed)?;
+        let answer: Value = serde_json::from_slice(&answer.ok_or(ApiError::Unserved)?.payload)
+            .map_err(|_| {
+                ApiError::Failed(format!(
+                    "something other than JetStream answered on {subject:?}"
+                ))
+            })?;
+        match answer.get("error") {
+            Some(error) => {
+                let text = error["description"].as_str().unwrap_or_default().to_owned();
+                Err(ApiError::Refused(
+                    error["err_code"].as_u64().unwrap_or(0),
+                    text,
+                ))
+            }
+            None => Ok(answer),
+        }
+    }
+
+    /// `None` if there is no such stream.
+    pub(super) async fn stream(&self, name: &str) -> Result<Option<Value>, ApiError> {
+        match self
+            .call(&format!("STREAM.INFO.{name}"), &Value::Null)
+            .await
+        {
+            Err(error) if error.is(STREAM_NOT_FOUND) => Ok(None),
+            info => info.map(Some),
+        }
+    }
+
+    /// Another replica making the same stream first is no error.
+    pub(super) async fn create_stream(
+        &self,
+        name: &str,
+        mut config: Value,
+    ) -> Result<(), ApiError> {
+        config["name"] = name.into();
+        match self.call(&format!("STREAM.CREATE.{name}"), &config).await {
+            Err(error) if !error.is(STREAM_NAME_IN_USE) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

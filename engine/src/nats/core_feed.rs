@@ -1,0 +1,262 @@
+//! One Core subscription, and the publishing of its retry copies.
+
+use std::{cell::RefCell, future::pending, rc::Rc, time::Duration};
+
+use async_nats::{Subscriber, client::traits::Publisher};
+use bytes::Bytes;
+use callboard_core::{
+    DeadLetter, Message, Packed,
+    settle::Abilities,
+    transport::{Delivery, Feed, Order, Outlet, Port},
+};
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture};
+use tokio::{sync::Notify, task::unconstrained};
+
+use super::{
+    handover::Handover,
+    letters::LetterStore,
+    link::Link,
+    wire::{self, Reader},
+};
+use crate::{
+    broker::Identity,
+    copies::{self, Route},
+    mount::Plan,
+};
+
+/// A payload is a slice of a 64 KiB read buffer, and keeps all of it alive. Behind this many
+/// unsettled messages it will wait long enough for that to matter, so it is copied out.
+const COPY_BEHIND: usize = 1024;
+/// The consumer can start on the first of a burst while the rest is converted.
+const CHUNK: usize = 512;
+
+pub(super) struct CoreFeed {
+    outlet: Rc<CoreOutlet>,
+    messages: Subscriber,
+    /// Its own copies, where they go to a subject that it does not read anyway.
+    copies: Option<Subscriber>,
+    offers: Option<Subscriber>,
+    reader: Reader,
+}
+
+struct CoreOutlet {
+    link: Rc<Link>,
+    route: Route,
+    letters: Rc<LetterStore>,
+    dead_letter: Option<String>,
+    handover: Option<Handover>,
+    /// Copies that their extra headers made too large to publish, which skip the broker.
+    oversize: RefCell<Vec<Delivery>>,
+    has_oversize: Notify,
+}
+
+impl CoreFeed {
+    pub(super) async fn open(
+        link: Rc<Link>,
+        letters: Rc<LetterStore>,
+        plan: &Plan,
+        route: &Route,
+        identity: &Identity,
+    ) -> Result<Self, String> {
+        let subscribe = async |subject: &str| {
+            let subscriber = match &route.source.group {
+                Some(group) => {
+                    link.client
+                        .queue_subscribe(subject.to_owned(), group.clone())
+                        .await
+                }
+                None => link.client.subscribe(subject.to_owned()).await,
+            };
+            subscriber.map_err(|error| format!("cannot subscribe to {subject:?}: {error}"))
+        };
+        let handover = Handover::of(&link, route, identity);
+        let subscribe_to_all = async {
+            let mut optional = [None, None];
+            let subjects = [
+                route.extra_subject(),
+                handover.as_ref().map(Handover::subject),
+            ];
+            for (subscriber, subject) in optional.iter_mut().zip(subjects) {
+                if let Some(subject) = subject {
+                    *subscriber = Some(subscribe(subject).await?);
+                }
+            }
+            Ok((subscribe(&route.source.subject).await?, optional))
+        };
+        // Handing over is a bonus, so a user who may not is not stopped.
+        let (messages, [copies, offers]) = link.confirmed(&needed(route), subscribe_to_all).await?;
+        let outlet = CoreOutlet {
+            link,
+            route: route.clone(),
+            letters,
+            dead_letter: plan.dead_letter.clone(),
+            handover,
+            oversize: RefCell::default(),
+            has_oversize: Notify::new(),
+        };
+        Ok(Self {
+            outlet: Rc::new(outlet),
+            messages,
+            copies,
+            offers,
+            reader: Reader::default(),
+        })
+    }
+
+    async fn feed(mut self, mut port: Port) {
+        let outlet = self.outlet.clone();
+        let subjects = needed(&outlet.route).into_iter().map(str::to_owned);
+        outlet
+            .link
+            .keep_informed(port.intake().clone(), subjects.collect());
+        let mut batch = Vec::new();
+        loop {
+            tokio::select! {
+                biased;
+                order = port.next_order() => match order {
+                    Order::Settle(_) | Order::Recheck => {}
+                    Order::StopIntake(_done) => break self.stop(&mut port, &mut batch).await,
+                    Order::Close => return,
+                },
+                () = outlet.has_oversize.notified() => port.deliver(&mut outlet.oversize.take()),
+                Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, &**port.intake()).await,
+                Some(first) = next(&mut self.copies) => self.receive(Some(first), true, &mut port, &mut batch),
+                Some(first) = self.messages.next() => self.receive(Some(first), false, &mut port, &mut batch),
+            }
+        }
+        drop(self);
+        while !matches!(port.next_order().await, Order::Close) {}
+    }
+
+    /// Takes all that has arrived, since the client's queue has no bound in bytes.
+    fn receive(
+        &mut self,
+        mut first: Option<async_nats::Message>,
+        are_copies: bool,
+        port: &mut Port,
+        batch: &mut Vec<Delivery>,
+    ) {
+        let subscriber = self
+            .copies
+            .as_mut()
+            .filter(|_| are_copies)
+            .unwrap_or(&mut self.messages);
+        while let Some(message) = first
+            .take()
+            .or_else(|| unconstrained(subscriber.next()).now_or_never()?)
+        {
+            let (mut message, reply) = self.reader.read(message);
+            if let Some(reply) = reply {
+                message.details_mut().reply = Some(reply.into_string());
+            }
+            if port.unsettled() > COPY_BEHIND {
+                message.payload = Bytes::copy_from_slice(&message.payload);
+            }
+            batch.extend(self.outlet.route.accept(message, are_copies));
+            if batch.len() == CHUNK {
+                port.deliver(batch);
+            }
+        }
+        port.deliver(batch);
+    }
+
+    async fn stop(&mut self, port: &mut Port, batch: &mut Vec<Delivery>) {
+        let subscribers = [
+            Some(&mut self.messages),
+            self.copies.as_mut(),
+            self.offers.as_mut(),
+        ];
+        self.outlet
+            .link
+            .quiesce(subscribers.into_iter().flatten())
+            .await;
+        self.receive(None, false, port, batch);
+        if self.copies.is_some() {
+            self.receive(None, true, port, batch);
+        }
+        port.deliver(&mut self.outlet.oversize.take());
+    }
+}
+
+fn needed(route: &Route) -> Vec<&str> {
+    [Some(&*route.source.subject), route.extra_subject()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+async fn next(subscriber: &mut Option<Subscriber>) -> Option<async_nats::Message> {
+    match subscriber {
+        Some(subscriber) => subscriber.next().await,
+        None => pending().await,
+    }
+}
+
+impl Feed for CoreFeed {
+    fn abilities(&self) -> Abilities {
+        Abilities::FORGETS
+    }
+
+    fn outlet(&self) -> Rc<dyn Outlet> {
+        self.outlet.clone()
+    }
+
+    fn run(self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()> {
+        Box::pin(self.feed(port))
+    }
+}
+
+impl Outlet for CoreOutlet {
+    fn store_letter<'a>(
+        &'a self,
+        letter: &'a DeadLetter,
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
+        Box::pin(
+            self.letters
+                .store_anywhere(letter, self.dead_letter.as_deref()),
+        )
+    }
+
+    fn publish_copies(&self, copies: Vec<Message>) -> LocalBoxFuture<'_, Result<(), String>> {
+        Box::pin(async {
+            let client = &self.link.client;
+            let send = async {
+                let mut oversize = Vec::new();
+                for copy in copies {
+                    let mut copy = self.route.stamp(copy);
+                    if wire::size(&copy) > client.max_payload() {
+                        copies::unstamp(&mut copy);
+                        oversize.push(copies::delivery(copy));
+                        continue;
+                    }
+                    client
+                        .publish_message(wire::outbound(copy)?)
+                        .await
+                        .map_err(|error| error.to_string())?;
+                }
+                Ok(oversize)
+            };
+            let mut oversize = self
+                .link
+                .confirmed(&[&self.route.destination], unconstrained(send))
+                .await?;
+            if !oversize.is_empty() {
+                self.oversize.borrow_mut().append(&mut oversize);
+                self.has_oversize.notify_one();
+            }
+            Ok(())
+        })
+    }
+
+    fn offer_copies<'a>(
+        &'a self,
+        copies: &'a [(Duration, Packed)],
+    ) -> LocalBoxFuture<'a, Vec<bool>> {
+        Box::pin(async {
+            match &self.handover {
+                Some(handover) => handover.offer(copies).await,
+                None => Vec::new(),
+            }
+        })
+    }
+}

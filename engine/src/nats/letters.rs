@@ -1,0 +1,291 @@
+//! Where dead letters from NATS are stored.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use async_nats::{HeaderMap, client::traits::Publisher};
+use bytes::Bytes;
+use callboard_core::{DeadLetter, Headers, Message, Packed};
+use serde_json::{Value, json};
+use tokio::{sync::Mutex, time::Instant};
+
+use super::{
+    api::{Api, ApiError, MESSAGE_TOO_LARGE, NOT_ENABLED_FOR_ACCOUNT},
+    wire,
+};
+use crate::{broker::Identity, copies, subject};
+
+/// The default stream's size limit, and smaller ones for a server that cannot reserve as much.
+const STREAM_BYTES: [u64; 3] = [1 << 30, 128 << 20, 8 << 20];
+/// What a stream allows, less room for headers that the server adds.
+const MAX_HEADER_BYTES: usize = 60 * 1024;
+/// How long it is remembered whether a stream retains a subject.
+const REMEMBER: Duration = Duration::from_secs(2);
+
+pub(super) struct LetterStore {
+    pub(super) api: Api,
+    /// The default store.
+    pub(super) stream: String,
+    identity: Rc<Identity>,
+    /// Held while the stream is made, so that a storm of letters makes it once.
+    making: Mutex<()>,
+    stream_exists: Cell<bool>,
+    retained: RefCell<HashMap<String, (Instant, bool)>>,
+}
+
+/// What came of a mount's own destination.
+enum Named<'a> {
+    Stored,
+    /// The default store is needed. The subject is where listeners have yet to hear of the letter.
+    NotStored {
+        listeners: Option<&'a str>,
+    },
+}
+
+impl LetterStore {
+    pub(super) fn new(api: Api, identity: Rc<Identity>) -> Self {
+        let stream = format!("CALLBOARD_DEAD_{}", subject::token(&identity.app));
+        Self {
+            api,
+            stream,
+            identity,
+            making: Mutex::new(()),
+            stream_exists: Cell::new(false),
+            retained: RefCell::default(),
+        }
+    }
+
+    /// A subject of the default store.
+    pub(super) fn subject(&self, rest: &str) -> String {
+        format!(
+            "_CALLBOARD.dead.{}.{rest}",
+            subject::token(&self.identity.app)
+        )
+    }
+
+    /// Stores a letter in the stream that retains `destination`, or else in the default one.
+    pub(super) async fn store(
+        &self,
+        letter: &DeadLetter,
+        destination: Option<&str>,
+        replicas: u64,
+    ) -> Result<(), String> {
+        if let Named::NotStored { listeners } = self
+            .store_if_retained(letter, destination, replicas)
+            .await?
+        {
+            self.store_by_default(letter, replicas).await?;
+            self.tell_listeners(letter, listeners).await;
+        }
+        Ok(())
+    }
+
+    /// Like [`store`](Self::store), for a message that no broker keeps meanwhile: the state folder
+    /// stands in for a default stream that cannot be had.
+    pub(super) async fn store_anywhere(
+        &self,
+        letter: &DeadLetter,
+        destination: Option<&str>,
+    ) -> Result<(), String> {
+        let Named::NotStored { listeners } = self.store_if_retained(letter, destination, 1).await?
+        else {
+            return Ok(());
+        };
+        if let Err(no_stream) = self.store_by_default(letter, 1).await {
+            let time = letter
+                .time
+                .duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_millis();
+            let name = format!("{time}-{}", letter.id);
+            let (folder, packed) = (
+                self.identity.state.clone(),
+                Packed::new(&copies::letter_message(letter), 0),
+            );
+            let stored =
+                tokio::task::spawn_blocking(move || folder.store_letter(&name, &packed)).await;
+            stored
+                .unwrap_or_else(|error| Err(error.to_string()))
+                .map_err(|no_file| format!("{no_stream}; {no_file}"))?;
+        }
+        self.tell_listeners(letter, listeners).await;
+        Ok(())
+    }
+
+    async fn store_if_retained<'a>(
+        &self,
+        letter: &DeadLetter,
+        destination: Option<&'a str>,
+        replicas: u64,
+    ) -> Result<Named<'a>, String> {
+        const NOT_STORED: Named = Named::NotStored { listeners: None };
+        let Some(destination) = destination else {
+            return Ok(NOT_STORED);
+        };
+        let is_retained = self.is_retained(destination).await;
+        if is_retained == Some(false) {
+            return Ok(Named::NotStored {
+                listeners: Some(destination),
+            });
+        }
+        let (headers, payload) = self.fit(letter, replicas).await?;
+        match self.api.request(destination, headers, payload).await {
+            Ok(receipt) if receipt["seq"].is_u64() => Ok(Named::Stored),
+            Err(error) if error.is(MESSAGE_TOO_LARGE) => Ok(NOT_STORED),
+            Err(ApiError::Unserved) => Ok(NOT_STORED),
+            Err(error @ ApiError::Refused(..)) => Err(format!("{destination:?}: {error}")),
+            Err(error) if is_retained.is_some() => Err(format!("{destination:?}: {error}")),
+            // No stream was known to be there, and none has confirmed.
+            Ok(_) | Err(_) => Ok(NOT_STORED),
+        }
+    }
+
+    /// `None` if the server will not say.
+    async fn is_retained(&self, subject: &str) -> Option<bool> {
+        let known = self.retained.borrow().get(subject).copied();
+        if let Some((_, is_retained)) = known.filter(|(since, _)| since.elapsed() < REMEMBER) {
+            return Some(is_retained);
+        }
+        let is_retained = match self
+            .api
+            .call("STREAM.NAMES", &json!({ "subject": subject }))
+            .await
+        {
+            Ok(answer) => match answer["streams"][0].as_str() {
+                // An interest stream confirms a message that it drops at once for lack of consumers.
+                Some(name) => self
+                    .api
+                    .stream(name)
+                    .await
+                    .ok()?
+                    .is_some_and(|it| it["config"]["retention"] != "interest"),
+                None => false,
+            },
+            Err(error)
+                if matches!(error, ApiError::Unserved) || error.is(NOT_ENABLED_FOR_ACCOUNT) =>
+            {
+                false
+            }
+            Err(_) => return None,
+        };
+        self.retained
+            .borrow_mut()
+            .insert(subject.to_owned(), (Instant::now(), is_retained));
+        Some(is_retained)
+    }
+
+    async fn store_by_default(&self, letter: &DeadLetter, replicas: u64) -> Result<(), String> {
+        let (headers, payload) = self.fit(letter, replicas).await?;
+        let subject = self.subject(&format!("letter.{}", subject::token(&letter.handler)));
+        self.keep(&subject, headers, payload, replicas)
+            .await
+            .map(drop)
+            .map_err(|error| self.explain(&error))
+    }
+
+    /// Best effort, as the letter is safe already.
+    async fn tell_listeners(&self, letter: &DeadLetter, destination: Option<&str>) {
+        let Some(destination) = destination.filter(|_| self.api.link.is_up()) else {
+            return;
+        };
+        let mut message = copies::letter_message(letter);
+        message.subject = destination.into();
+        if wire::size(&message) > self.api.link.client.max_payload() {
+            message.headers = Headers::new();
+        }
+        if let Ok(message) = wire::outbound(message) {
+            let _ = self.api.link.client.publish_message(message).await;
+        }
+    }
+
+    /// The letter as one message. If it is too large for that, its payload and original headers
+    /// are first stored apart in the default stream, and the message gives their sequences.
+    async fn fit(&self, letter: &DeadLetter, replicas: u64) -> Result<(HeaderMap, Bytes), String> {
+        let max_payload = self.api.link.client.max_payload();
+        let id = format!(
+            "{} {} {} {}",
+            self.identity.app, letter.handler, letter.source, letter.id
+        );
+        let mut message = copies::letter_message(letter);
+        message.headers.insert("Nats-Msg-Id", id.clone());
+        if wire::size(&message) > max_payload
+            || wire::header_bytes(&message.headers) > MAX_HEADER_BYTES
+        {
+            let original = &letter.message;
+            let lines: String = original
+                .headers
+                .iter()
+                .map(|(name, value)| format!("{name}:{value}\n"))
+                .collect();
+            message = Message::new("", Bytes::new());
+            letter.describe(&mut message.headers);
+            message.headers.insert("Nats-Msg-Id", id);
+            for (header, part) in [
+                ("x-callboard-payload-at", original.payload.clone()),
+                ("x-callboard-headers-at", lines.into()),
+            ] {
+                let stored = self
+                    .keep(&self.subject("part"), HeaderMap::new(), part, replicas)
+                    .await;
+                message.headers.insert(
+                    header,
+                    stored.map_err(|error| self.explain(&error))?["seq"].to_string(),
+                );
+            }
+        }
+        Ok((wire::header_map(&message.headers)?, message.payload))
+    }
+
+    /// Stores a message in the default stream, which is made if need be. Returns the receipt.
+    pub(super) async fn keep(
+        &self,
+        subject: &str,
+        headers: HeaderMap,
+        payload: Bytes,
+        replicas: u64,
+    ) -> Result<Value, ApiError> {
+        self.make_stream(replicas).await?;
+        let receipt = self.api.request(subject, headers, payload).await;
+        let receipt = receipt.and_then(|it| {
+            if it["seq"].is_u64() {
+                Ok(it)
+            } else {
+                Err(ApiError::Unserved)
+            }
+        });
+        if matches!(receipt, Err(ApiError::Unserved | ApiError::Failed(_))) {
+            // It may have been deleted.
+            self.stream_exists.set(false);
+        }
+        receipt
+    }
+
+    async fn make_stream(&self, replicas: u64) -> Result<(), ApiError> {
+        let _alone = self.making.lock().await;
+        if self.stream_exists.get() {
+            return Ok(());
+        }
+        if self.api.stream(&self.stream).await?.is_none() {
+            let mut made = Ok(());
+            for max_bytes in STREAM_BYTES {
+                // When it is full it refuses new letters, whose sources are then kept.
+                let config = json!({ "subjects": [self.subject(">")], "max_bytes": max_bytes, "discard": "new", "num_replicas": replicas });
+                made = self.api.create_stream(&self.stream, config).await;
+                if !matches!(made, Err(ApiError::Refused(..))) {
+                    break;
+                }
+            }
+            made?;
+        }
+        self.stream_exists.set(true);
+        Ok(())
+    }
+
+    fn explain(&self, error: &ApiError) -> String {
+        format!("stream {}: {error}", self.stream)
+    }
+}

@@ -1,0 +1,141 @@
+//! The one pull request that a feed has open at a time.
+
+use std::time::Duration;
+
+use async_nats::{Message, StatusCode};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::consumer::Consumer;
+
+/// Short, since an open pull keeps asking for what the handler's speed called for when it was sent.
+const EXPIRY: Duration = Duration::from_secs(10);
+/// The server disconnects a client that falls 64 MiB behind.
+const MAX_BYTES: u64 = 16 << 20;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(500);
+
+pub(super) struct Pulls {
+    inbox: String,
+    sent: u64,
+    open: Option<Open>,
+    not_before: Instant,
+}
+
+struct Open {
+    messages: usize,
+    bytes: u64,
+    has_delivered: bool,
+    heard_at: Instant,
+}
+
+/// What a status message means for the feed.
+pub(super) enum News {
+    /// The consumer is there and serves pulls.
+    Served,
+    /// This pull is void, and the consumer may be gone.
+    Doubt,
+    /// The server will not serve the pull as it is.
+    Refused(String),
+    Stale,
+}
+
+impl Pulls {
+    pub(super) fn new(inbox: String) -> Self {
+        Self {
+            inbox,
+            sent: 0,
+            open: None,
+            not_before: Instant::now(),
+        }
+    }
+
+    /// What to subscribe to. Each pull has its own reply subject, to tell stale answers by.
+    pub(super) fn subscription(&self) -> String {
+        format!("{}.*", self.inbox)
+    }
+
+    fn reply(&self) -> String {
+        format!("{}.{}", self.inbox, self.sent)
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    pub(super) fn may_open(&self) -> bool {
+        self.open.is_none() && Instant::now() >= self.not_before
+    }
+
+    /// The reply subject and body of a pull for up to `messages`, within the consumer's limits.
+    pub(super) fn open(
+        &mut self,
+        messages: usize,
+        consumer: &Consumer,
+        max_payload: usize,
+    ) -> (String, String) {
+        let within = |field, wanted: u64| {
+            consumer
+                .limit(field)
+                .map_or(wanted, |limit| limit.min(wanted))
+        };
+        let messages = within("max_batch", messages as u64);
+        let bytes = within("max_bytes", MAX_BYTES.max(2 * max_payload as u64));
+        let expires = within("max_expires", EXPIRY.as_nanos() as u64);
+        let heartbeat = (HEARTBEAT.as_nanos() as u64).min(expires / 2);
+        self.sent += 1;
+        self.open = Some(Open {
+            messages: messages as usize,
+            bytes,
+            has_delivered: false,
+            heard_at: Instant::now(),
+        });
+        let body = json!({ "batch": messages, "max_bytes": bytes, "expires": expires, "idle_heartbeat": heartbeat });
+        (self.reply(), body.to_string())
+    }
+
+    /// Counts arrived messages. A pull that is used up ends without a word from the server.
+    pub(super) fn delivered(&mut self, messages: usize, bytes: u64) {
+        self.open.take_if(|open| {
+            open.messages = open.messages.saturating_sub(messages);
+            open.bytes = open.bytes.saturating_sub(bytes);
+            (open.has_delivered, open.heard_at) = (true, Instant::now());
+            open.messages == 0 || open.bytes == 0
+        });
+    }
+
+    pub(super) fn status(&mut self, message: &Message) -> News {
+        let is_current = *message.subject == self.reply();
+        let (Some(status), Some(open), true) = (message.status, &mut self.open, is_current) else {
+            return News::Stale;
+        };
+        if status == StatusCode::IDLE_HEARTBEAT {
+            open.heard_at = Instant::now();
+            return News::Served;
+        }
+        let text = message.description.as_deref().unwrap_or_default();
+        let has_delivered = open.has_delivered;
+        self.open = None;
+        let news = match (status.as_u16(), text) {
+            (404 | 408, _) | (409, "Batch Completed") => return News::Served,
+            (409, "Message Size Exceeds MaxBytes") if has_delivered => return News::Served,
+            (503, _) | (409, "Consumer Deleted" | "Leadership Change" | "Server Shutdown") => {
+                News::Doubt
+            }
+            (code, text) => News::Refused(format!("the server refuses to deliver: {code} {text}")),
+        };
+        self.not_before = Instant::now() + PAUSE_AFTER_REFUSAL;
+        news
+    }
+
+    /// Gives up a pull whose heartbeats have stopped, and says whether there was one.
+    pub(super) fn abandon_if_silent(&mut self) -> bool {
+        self.open
+            .take_if(|open| open.heard_at.elapsed() > HEARTBEAT * 5 / 2)
+            .is_some()
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.open = None;
+    }
+}

@@ -1,0 +1,121 @@
+//! Finding the message that kills the process.
+//!
+//! A delivery count also rises while a message only waits in a mailbox, or runs beside the one that
+//! kills the process. So a message that arrives over its cap is run alone, and each such run is
+//! noted at the server first. Notes that were never cleared are runs that the process did not survive.
+
+use std::{collections::VecDeque, rc::Rc};
+
+use async_nats::HeaderMap;
+use bytes::Bytes;
+use callboard_core::{Outcome, Position, transport::Delivery};
+use serde_json::json;
+
+use super::letters::LetterStore;
+
+/// More than one, since a single death could be another subscription's doing, or an operator's.
+const FATAL_RUNS: u64 = 2;
+
+pub(super) struct Trials {
+    store: Rc<LetterStore>,
+    consumer: String,
+    replicas: u64,
+    pub(super) waiting: VecDeque<Delivery>,
+    /// What an open pull brought while a message was running alone.
+    pub(super) bystanders: Vec<Delivery>,
+    /// The receipt of the message that is running alone, and the subject of its notes.
+    current: Option<(u64, String)>,
+}
+
+impl Trials {
+    pub(super) fn new(store: Rc<LetterStore>, consumer: String, replicas: u64) -> Self {
+        Self {
+            store,
+            consumer,
+            replicas,
+            waiting: VecDeque::new(),
+            bystanders: Vec::new(),
+            current: None,
+        }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.current.is_some()
+    }
+
+    /// Whether other messages must stay away.
+    pub(super) fn is_busy(&self) -> bool {
+        self.current.is_some() || !self.waiting.is_empty()
+    }
+
+    /// The next message to run alone, with a defect if it has had its runs.
+    pub(super) fn begin(&mut self) -> Option<impl Future<Output = Delivery> + use<>> {
+        if self.current.is_some() {
+            return None;
+        }
+        let mut delivery = self.waiting.pop_front()?;
+        let Position::Stream {
+            sequence,
+            stored_at,
+        } = delivery.message.position
+        else {
+            unreachable!("every JetStream message has a position");
+        };
+        let subject = self
+            .store
+            .subject(&format!("trial.{}.{sequence}-{stored_at}", self.consumer));
+        self.current = Some((delivery.receipt, subject.clone()));
+        let (store, replicas) = (self.store.clone(), self.replicas);
+        Some(async move {
+            match note(&store, &subject, replicas).await {
+                Ok(deaths) if deaths >= FATAL_RUNS => {
+                    delivery.defect = Some(Box::new(Outcome::KilledProcess(deaths as u32)))
+                }
+                Ok(_) => {}
+                // With no evidence against it, it runs.
+                Err(cause) => tracing::warn!(
+                    "cannot note the run of {}: {cause}",
+                    delivery.message.label()
+                ),
+            }
+            delivery
+        })
+    }
+
+    /// Ends the current trial if it is of this message, or with `None` of any. The future clears
+    /// its notes.
+    pub(super) fn end(&mut self, receipt: Option<u64>) -> Option<impl Future<Output = ()> + use<>> {
+        let (_, subject) = self
+            .current
+            .take_if(|(current, _)| receipt.is_none_or(|it| it == *current))?;
+        let store = self.store.clone();
+        Some(async move {
+            let _ = store
+                .api
+                .call(
+                    &format!("STREAM.PURGE.{}", store.stream),
+                    &json!({ "filter": subject }),
+                )
+                .await;
+        })
+    }
+}
+
+/// Notes one more run, and returns how many were noted before.
+async fn note(store: &LetterStore, subject: &str, replicas: u64) -> Result<u64, String> {
+    // The round trips also carry the acknowledgements of all that ran before.
+    store
+        .keep(subject, HeaderMap::new(), Bytes::new(), replicas)
+        .await
+        .map_err(|error| error.to_string())?;
+    let filter = json!({ "subjects_filter": subject });
+    let info = store
+        .api
+        .call(&format!("STREAM.INFO.{}", store.stream), &filter)
+        .await
+        .map_err(|error| error.to_string())?;
+    Ok(info["state"]["subjects"][subject]
+        .as_u64()
+        .unwrap_or(0)
+        .saturating_sub(1))
+}

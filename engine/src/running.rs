@@ -1,0 +1,75 @@
+use std::sync::Arc;
+
+use callboard_actors::{Control, Events, Health};
+
+use crate::Error;
+
+/// A handle on a started app. Clone it freely; dropping the last one begins a shutdown.
+#[derive(Clone)]
+#[must_use = "dropping the last handle shuts the app down"]
+pub struct RunningApp(Arc<Owner>);
+
+struct Owner(Control);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.begin_shutdown();
+    }
+}
+
+impl RunningApp {
+    pub(crate) fn new(control: Control) -> Self {
+        Self(Arc::new(Owner(control)))
+    }
+
+    fn control(&self) -> &Control {
+        &self.0.0
+    }
+
+    /// How each subscription is doing. It answers at once, whatever the handlers do.
+    pub fn health(&self) -> Health {
+        self.control().health()
+    }
+
+    /// What the supervisor has seen lately, and then what it sees.
+    pub fn events(&self) -> Events {
+        self.control().events()
+    }
+
+    /// Starts no more calls on the named subscription, and returns whether there is one. Running
+    /// calls finish.
+    #[must_use = "`false` means that no subscription has this name"]
+    pub fn pause(&self, subscription: &str) -> bool {
+        self.control().set_paused(subscription, true)
+    }
+
+    /// Undoes [`pause`](Self::pause), or the pause that a spent crash budget caused.
+    #[must_use = "`false` means that no subscription has this name"]
+    pub fn resume(&self, subscription: &str) -> bool {
+        self.control().set_paused(subscription, false)
+    }
+
+    /// Stops intake, lets running handlers finish, hands back or saves the rest, and returns once
+    /// the brokers have confirmed.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.control().begin_shutdown();
+        self.stopped().await
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but cancels running handlers at once.
+    pub async fn shutdown_now(&self) -> Result<(), Error> {
+        self.control().hurry_shutdown();
+        self.stopped().await
+    }
+
+    /// Waits until the app has stopped, without asking it to.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        self.control().stopped().await.map_err(Error::Stopped)
+    }
+}
+
+impl std::fmt::Debug for RunningApp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("RunningApp").field(&self.health()).finish()
+    }
+}

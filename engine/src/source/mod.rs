@@ -1,0 +1,104 @@
+//! What a subscription reads.
+
+mod nats;
+mod pulsar;
+
+use std::fmt;
+
+pub(crate) use self::nats::Core;
+pub use self::{
+    nats::{CoreSubject, CoreWildcard, JetStreamSubject},
+    pulsar::{PulsarSubscription, SubscriptionType},
+};
+use crate::subject;
+
+/// What a subscription reads: a [`CoreSubject`], [`CoreWildcard`], [`JetStreamSubject`],
+/// [`PulsarSubscription`] or a bare string.
+///
+/// A bare string is a Core subject on NATS, a topic on Pulsar (read by a subscription named after
+/// the app), and a subject with acknowledgements on [`MemoryBroker`](crate::MemoryBroker).
+#[derive(Clone, Debug)]
+pub struct Source(pub(crate) Kind);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    Bare(String),
+    Core(Core),
+    JetStream(JetStreamSubject),
+    Pulsar(PulsarSubscription),
+}
+
+impl Kind {
+    /// Whether a message published to `destination` comes to this source.
+    pub(crate) fn reads(&self, destination: &str) -> bool {
+        match self {
+            Self::Bare(pattern) => subject::covers(pattern, destination),
+            Self::Core(core) => subject::covers(&core.subject, destination),
+            Self::JetStream(source) => subject::covers(&source.subject, destination),
+            Self::Pulsar(source) => source.reads(destination),
+        }
+    }
+
+    /// Names what the broker remembers of this source between runs, if it remembers anything.
+    pub(crate) fn durable(&self) -> Option<String> {
+        match self {
+            Self::Bare(_) | Self::Core(_) => None,
+            Self::JetStream(source) => Some(format!(
+                "durable {:?} of stream {:?}",
+                source.durable.as_ref()?,
+                source.stream
+            )),
+            Self::Pulsar(source) => Some(source.to_string()),
+        }
+    }
+
+    /// What is wrong with the source itself.
+    pub(crate) fn mistakes(&self) -> Vec<String> {
+        match self {
+            Self::Bare(pattern) => {
+                Vec::from_iter(mistake("subject", pattern, subject::check_pattern))
+            }
+            Self::Core(source) => source.mistakes(),
+            Self::JetStream(source) => source.mistakes(),
+            Self::Pulsar(source) => source.mistakes(),
+        }
+    }
+
+    /// What is wrong with `destination` as a place to publish on this source's broker.
+    pub(crate) fn destination_mistake(&self, setting: &str, destination: &str) -> Option<String> {
+        match self {
+            Self::Pulsar(_) => mistake(setting, destination, pulsar::check_topic),
+            _ => mistake(setting, destination, subject::check_literal),
+        }
+    }
+}
+
+fn mistake(what: &str, value: &str, check: fn(&str) -> Result<(), &'static str>) -> Option<String> {
+    let fault = check(value).err()?;
+    Some(format!(
+        "the {what} {:?} {fault}",
+        callboard_core::one_line(value, 120)
+    ))
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bare(subject) | Self::Core(Core { subject, .. }) => f.write_str(subject),
+            Self::JetStream(source) => write!(f, "{} in stream {}", source.subject, source.stream),
+            Self::Pulsar(source) => source.fmt(f),
+        }
+    }
+}
+
+impl From<&str> for Source {
+    fn from(name: &str) -> Self {
+        name.to_owned().into()
+    }
+}
+
+impl From<String> for Source {
+    fn from(name: String) -> Self {
+        Self(Kind::Bare(name))
+    }
+}

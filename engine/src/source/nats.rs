@@ -1,0 +1,187 @@
+use std::time::Duration;
+
+use super::{Kind, Source, mistake};
+use crate::subject;
+
+/// One NATS Core subject. Core keeps nothing: a retry is a copy, published here after its delay.
+#[derive(Clone, Debug)]
+pub struct CoreSubject(Core);
+
+/// The NATS Core subjects that match a pattern. Its mount must name where retries go, with
+/// [`out_retry`](crate::Mount::out_retry).
+///
+/// A pattern that begins with a wildcard skips the protocol's own subjects, which begin with `_`
+/// or `$`.
+#[derive(Clone, Debug)]
+pub struct CoreWildcard(Core);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Core {
+    pub(crate) subject: String,
+    pub(crate) is_wildcard: bool,
+    pub(crate) group: Option<String>,
+}
+
+impl CoreSubject {
+    /// Reads `subject`.
+    pub fn new(subject: impl Into<String>) -> Self {
+        Self(Core {
+            subject: subject.into(),
+            is_wildcard: false,
+            group: None,
+        })
+    }
+
+    /// Shares the messages among the group's members. Without one, each replica gets them all.
+    #[must_use]
+    pub fn queue_group(mut self, group: impl Into<String>) -> Self {
+        self.0.group = Some(group.into());
+        self
+    }
+}
+
+impl CoreWildcard {
+    /// Reads what matches `pattern`, where `*` stands for one token and a final `>` for the rest.
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self(Core {
+            subject: pattern.into(),
+            is_wildcard: true,
+            group: None,
+        })
+    }
+
+    /// Shares the messages among the group's members. Without one, each replica gets them all.
+    #[must_use]
+    pub fn queue_group(mut self, group: impl Into<String>) -> Self {
+        self.0.group = Some(group.into());
+        self
+    }
+}
+
+impl Core {
+    pub(crate) fn bare(subject: String) -> Self {
+        Self {
+            is_wildcard: subject::has_wildcard(&subject),
+            subject,
+            group: None,
+        }
+    }
+
+    pub(super) fn mistakes(&self) -> Vec<String> {
+        let check = |subject: &str| {
+            subject::check_pattern(subject)?;
+            match subject::has_wildcard(subject) {
+                true => Err("has a wildcard; use `CoreWildcard::new` for it"),
+                false => Ok(()),
+            }
+        };
+        let subject = mistake(
+            "subject",
+            &self.subject,
+            if self.is_wildcard {
+                subject::check_pattern
+            } else {
+                check
+            },
+        );
+        let group = self
+            .group
+            .as_ref()
+            .and_then(|it| mistake("queue group", it, subject::check_literal));
+        subject.into_iter().chain(group).collect()
+    }
+}
+
+/// A subject of a JetStream stream, read through a pull consumer with explicit acknowledgements.
+#[derive(Clone, Debug)]
+pub struct JetStreamSubject {
+    pub(crate) subject: String,
+    pub(crate) stream: String,
+    pub(crate) durable: Option<String>,
+    pub(crate) ack_wait: Option<Duration>,
+    pub(crate) max_ack_pending: Option<u32>,
+    pub(crate) creates_stream: bool,
+}
+
+impl JetStreamSubject {
+    /// Reads the messages of `stream` that match `subject`, from the earliest.
+    pub fn new(subject: impl Into<String>, stream: impl Into<String>) -> Self {
+        Self {
+            subject: subject.into(),
+            stream: stream.into(),
+            durable: None,
+            ack_wait: None,
+            max_ack_pending: None,
+            creates_stream: false,
+        }
+    }
+
+    /// Names the consumer, so that the server keeps its place between runs and replicas share it.
+    /// Without a name, each run reads the stream from its start.
+    #[must_use]
+    pub fn durable(mut self, name: impl Into<String>) -> Self {
+        self.durable = Some(name.into());
+        self
+    }
+
+    /// How soon the server redelivers the messages of a service that died: 30 s unless set, and at
+    /// least 100 ms. It does not limit a handler, whose lease is renewed.
+    #[must_use]
+    pub fn ack_wait(mut self, wait: Duration) -> Self {
+        self.ack_wait = Some(wait);
+        self
+    }
+
+    /// Limits the unsettled messages of all replicas together, those that wait for a retry
+    /// included. A new consumer otherwise gets the highest limit that the server allows.
+    #[must_use]
+    pub fn max_ack_pending(mut self, messages: u32) -> Self {
+        self.max_ack_pending = Some(messages);
+        self
+    }
+
+    /// Makes the stream if it is missing, with the server's defaults and the subjects that this app
+    /// reads from it.
+    #[must_use]
+    pub fn create_stream(mut self) -> Self {
+        self.creates_stream = true;
+        self
+    }
+
+    pub(super) fn mistakes(&self) -> Vec<String> {
+        let too_short = self
+            .ack_wait
+            .filter(|wait| *wait < Duration::from_millis(100));
+        let mistakes = [
+            mistake("subject", &self.subject, subject::check_pattern),
+            mistake("stream name", &self.stream, subject::check_name),
+            self.durable
+                .as_ref()
+                .and_then(|it| mistake("durable name", it, subject::check_name)),
+            too_short.map(|wait| {
+                format!("ack_wait({wait:?}) leaves no time to renew a lease; use 100 ms or more")
+            }),
+            (self.max_ack_pending == Some(0))
+                .then(|| "max_ack_pending(0) lets nothing through; use 1 or more".into()),
+        ];
+        mistakes.into_iter().flatten().collect()
+    }
+}
+
+impl From<CoreSubject> for Source {
+    fn from(source: CoreSubject) -> Self {
+        Self(Kind::Core(source.0))
+    }
+}
+
+impl From<CoreWildcard> for Source {
+    fn from(source: CoreWildcard) -> Self {
+        Self(Kind::Core(source.0))
+    }
+}
+
+impl From<JetStreamSubject> for Source {
+    fn from(source: JetStreamSubject) -> Self {
+        Self(Kind::JetStream(source))
+    }
+}

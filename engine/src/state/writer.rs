@@ -1,0 +1,342 @@
+//! The thread that writes pending copies behind, and adopts those of instances that have ended.
+
+use std::{
+    collections::HashSet,
+    fs,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant, SystemTime},
+};
+
+use callboard_actors::{Change, Control, CopyStore};
+use callboard_core::transport::{Concern, Intake};
+use tokio::sync::oneshot;
+
+use super::{
+    StateFolder,
+    file::{self, CopyFile, EXTENSION, Edits},
+};
+use crate::broker::Identity;
+
+/// How long changes gather before they are written. A killed process loses this much, plus a write.
+const GATHER: Duration = Duration::from_millis(40);
+/// How often the folder is searched, and a failed write tried again. In a rolling deploy the old
+/// instance ends after the new one has started.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+
+enum Request {
+    Record(usize, Vec<Change>),
+    Close(oneshot::Sender<Result<(), String>>),
+}
+
+/// The writer before it starts.
+pub(crate) struct CopyWriter {
+    folder: StateFolder,
+    app: String,
+    instance: String,
+    /// Each subscription's name, and its table's.
+    lanes: Vec<(Arc<str>, String)>,
+    requests: mpsc::Sender<Request>,
+    inbox: mpsc::Receiver<Request>,
+}
+
+struct LaneStore(usize, mpsc::Sender<Request>);
+
+impl CopyStore for LaneStore {
+    fn record(&self, changes: Vec<Change>) {
+        let _ = self.1.send(Request::Record(self.0, changes));
+    }
+}
+
+impl CopyWriter {
+    pub(crate) fn new(identity: &Identity) -> Self {
+        let (requests, inbox) = mpsc::channel();
+        let (app, instance) = (identity.app.clone(), identity.instance.clone());
+        Self {
+            folder: identity.state.clone(),
+            app,
+            instance,
+            lanes: Vec::new(),
+            requests,
+            inbox,
+        }
+    }
+
+    pub(crate) fn lane(&mut self, subscription: &Arc<str>, address: &str) -> Arc<dyn CopyStore> {
+        self.lanes.push((
+            subscription.clone(),
+            format!("{}\n{address}\n{subscription}", self.app),
+        ));
+        Arc::new(LaneStore(self.lanes.len() - 1, self.requests.clone()))
+    }
+
+    /// A future that writes what is left and closes the file.
+    pub(crate) fn closer(&self) -> impl Future<Output = Result<(), String>> + use<> {
+        let requests = (!self.lanes.is_empty()).then(|| self.requests.clone());
+        async move {
+            let Some(requests) = requests else {
+                return Ok(());
+            };
+            let (answer, answered) = oneshot::channel();
+            let _ = requests.send(Request::Close(answer));
+            answered
+                .await
+                .unwrap_or_else(|_| Err("the state folder's writer is gone".to_owned()))
+        }
+    }
+
+    pub(crate) fn start(self, control: &Control) {
+        let lanes = self.lanes.into_iter();
+        let lanes = lanes.filter_map(|(name, table)| {
+            Some(Lane {
+                intake: control.intake(&name)?,
+                table,
+                edits: Edits::new(),
+            })
+        });
+        let lanes: Vec<_> = lanes.collect();
+        let intakes: Vec<_> = lanes.iter().map(|lane| lane.intake.clone()).collect();
+        if lanes.is_empty() {
+            return;
+        }
+        let writer = Writer {
+            folder: self.folder,
+            instance: self.instance,
+            lanes,
+            inbox: self.inbox,
+            file: None,
+            closing: None,
+            passed_over: HashSet::new(),
+            write_fault: None,
+            read_fault: None,
+        };
+        if let Err(error) = thread::Builder::new()
+            .name("callboard-state".into())
+            .spawn(|| writer.run())
+        {
+            let cause = format!("pending retries are in memory only: {error}");
+            intakes
+                .iter()
+                .for_each(|intake| intake.report(Concern::StateFolder, Some(cause.clone())));
+        }
+    }
+}
+
+struct Lane {
+    intake: Arc<dyn Intake>,
+    table: String,
+    /// What is not yet on disk.
+    edits: Edits,
+}
+
+struct Writer {
+    folder: StateFolder,
+    instance: String,
+    lanes: Vec<Lane>,
+    inbox: mpsc::Receiver<Request>,
+    file: Option<CopyFile>,
+    closing: Option<oneshot::Sender<Result<(), String>>>,
+    /// Files that hold nothing more for this instance.
+    passed_over: HashSet<PathBuf>,
+    write_fault: Option<String>,
+    read_fault: Option<(PathBuf, String)>,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let mut next_search = Instant::now();
+        while self.closing.is_none() {
+            if Instant::now() >= next_search {
+                self.save();
+                self.search();
+                next_search = Instant::now() + SEARCH_INTERVAL;
+            }
+            if let Ok(request) = self
+                .inbox
+                .recv_timeout(next_search.saturating_duration_since(Instant::now()))
+            {
+                self.take(request);
+                if self.closing.is_none() {
+                    thread::sleep(GATHER);
+                }
+                self.take_all();
+                if self.write_fault.is_none() {
+                    self.save();
+                }
+            }
+        }
+        self.save();
+        let unsaved = self
+            .lanes
+            .iter()
+            .flat_map(|lane| lane.edits.values().flatten())
+            .count();
+        if let Some(Err(error)) = self.file.take().map(CopyFile::close) {
+            tracing::warn!("{}", self.folder.explain(error));
+        }
+        let fault = self.write_fault.filter(|_| unsaved > 0);
+        let result = fault.map_or(Ok(()), |fault| {
+            Err(format!("{unsaved} pending retries are lost: {fault}"))
+        });
+        if let Some(closing) = self.closing {
+            let _ = closing.send(result);
+        }
+    }
+
+    fn take_all(&mut self) {
+        while let Ok(request) = self.inbox.try_recv() {
+            self.take(request);
+        }
+    }
+
+    fn take(&mut self, request: Request) {
+        let (lane, changes) = match request {
+            Request::Record(lane, changes) => (&mut self.lanes[lane], changes),
+            Request::Close(answer) => return self.closing = Some(answer),
+        };
+        for change in changes {
+            match change {
+                Change::Add { id, due, copy } => drop(lane.edits.insert(id, Some((due, copy)))),
+                // A copy that came and went between two writes never touches the disk.
+                Change::Remove(id) if lane.edits.remove(&id).is_some() => {}
+                Change::Remove(id) => drop(lane.edits.insert(id, None)),
+            }
+        }
+    }
+
+    fn save(&mut self) {
+        if self.lanes.iter().all(|lane| lane.edits.is_empty()) {
+            return;
+        }
+        // After an error the database must be opened anew, so only success puts it back.
+        let written = survive(|| {
+            let file = self
+                .file
+                .take()
+                .map_or_else(|| CopyFile::own(&self.folder, &self.instance), Ok)?;
+            file.write(self.lanes.iter().map(|lane| (&*lane.table, &lane.edits)))?;
+            self.file = Some(file);
+            self.lanes.iter_mut().for_each(|lane| lane.edits.clear());
+            Ok(())
+        });
+        let fault = written.err().map(|error| self.folder.explain(error));
+        if std::mem::replace(&mut self.write_fault, fault) != self.write_fault {
+            self.report();
+        }
+    }
+
+    fn report(&self) {
+        let write = self
+            .write_fault
+            .as_ref()
+            .map(|fault| format!("pending retries are in memory only: {fault}"));
+        let read = self.read_fault.as_ref().map(|(path, fault)| {
+            format!(
+                "the saved retries in {} cannot be read, and are left there: {fault}",
+                path.display()
+            )
+        });
+        let cause = write.or(read);
+        self.lanes
+            .iter()
+            .for_each(|lane| lane.intake.report(Concern::StateFolder, cause.clone()));
+    }
+
+    fn search(&mut self) {
+        if self
+            .read_fault
+            .take_if(|(path, _)| !path.exists())
+            .is_some()
+        {
+            self.report();
+        }
+        let entries = self
+            .folder
+            .path()
+            .and_then(fs::read_dir)
+            .into_iter()
+            .flatten()
+            .flatten();
+        for path in entries.map(|entry| entry.path()) {
+            let is_own = path.file_stem().is_some_and(|stem| *stem == *self.instance);
+            if is_own
+                || path.extension().is_none_or(|it| it != EXTENSION)
+                || self.passed_over.contains(&path)
+            {
+                continue;
+            }
+            if let Err(fault) = survive(|| self.adopt(&path)) {
+                self.passed_over.insert(path.clone());
+                self.read_fault = Some((path, fault.to_string()));
+                self.report();
+            }
+        }
+    }
+
+    fn adopt(&mut self, path: &Path) -> file::Result<()> {
+        let Some(file) = CopyFile::open(path)? else {
+            return Ok(());
+        };
+        let mut strangers = Vec::new();
+        for (table, count) in file.lanes()? {
+            match self.lanes.iter().position(|lane| lane.table == table) {
+                // It is full or stopping. The next search, or the next instance, goes on.
+                Some(lane) if !self.adopt_lane(&file, lane)? => return Ok(()),
+                Some(_) => {
+                    tracing::info!("adopted {count} pending retries of {}", describe(&table))
+                }
+                None => strangers.push(format!("{count} of {}", describe(&table))),
+            }
+        }
+        if !strangers.is_empty() {
+            self.passed_over.insert(path.to_owned());
+            tracing::warn!(
+                "{} holds pending retries for a subscription or broker address that this app does \
+                 not have, and they are left there: {}",
+                path.display(),
+                strangers.join(", ")
+            );
+        }
+        file.close()
+    }
+
+    /// Each copy is in this instance's file before it leaves the other.
+    fn adopt_lane(&mut self, file: &CopyFile, lane: usize) -> file::Result<bool> {
+        loop {
+            let copies = file.read(&self.lanes[lane].table)?;
+            if copies.is_empty() {
+                return Ok(true);
+            }
+            let removals: Edits = copies.iter().map(|(id, ..)| (*id, None)).collect();
+            let now = SystemTime::now();
+            let copies = copies
+                .into_iter()
+                .map(|(_, due, copy)| (due.duration_since(now).unwrap_or_default(), copy));
+            if !self.lanes[lane].intake.adopt(copies.collect()) {
+                return Ok(false);
+            }
+            self.take_all();
+            self.save();
+            if let Some(fault) = &self.write_fault {
+                return Err(fault.as_str().into());
+            }
+            file.write([(&*self.lanes[lane].table, &removals)])?;
+        }
+    }
+}
+
+fn describe(table: &str) -> String {
+    let mut lines = table.rsplit('\n');
+    let (subscription, address) = (
+        lines.next().unwrap_or_default(),
+        lines.next().unwrap_or_default(),
+    );
+    format!("{subscription:?} on {address:?}")
+}
+
+/// A damaged file can make the database panic.
+fn survive(work: impl FnOnce() -> file::Result<()>) -> file::Result<()> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the file is damaged".into()))
+}

@@ -1,0 +1,46 @@
+//! One set of promises, run against every transport.
+
+mod promises;
+mod worlds;
+
+/// Makes a test of each promise in each world.
+macro_rules! conform {
+    ($($module:ident: $world:ty,)*) => {$(
+        mod $module {
+            use crate::worlds::*;
+
+            conform! { @tests $world:
+                messages_are_handled_once_and_in_order,
+                the_handler_sees_subject_headers_and_payload,
+                retry_after_brings_a_message_back_no_sooner,
+                a_waiting_retry_holds_up_nothing,
+                retry_and_failure_wait_for_the_backoff,
+                a_panic_costs_one_attempt_and_nothing_else,
+                a_hung_call_is_cancelled_and_its_worker_freed,
+                the_cap_ends_in_one_dead_letter,
+                a_rejected_message_is_a_dead_letter_at_once,
+                bad_input_is_a_dead_letter_that_names_the_cause,
+                json_as_editors_save_it_is_read,
+                a_dropped_message_is_counted_and_not_kept,
+                workers_is_the_number_of_calls_at_once,
+                the_longest_delay_just_waits,
+                a_paused_subscription_loses_nothing,
+                shutdown_lets_a_running_call_finish,
+            }
+        }
+    )*};
+    (@tests $world:ty: $($promise:ident,)*) => {$(
+        #[tokio::test]
+        async fn $promise() {
+            crate::promises::$promise::<$world>().await;
+        }
+    )*};
+}
+
+conform! {
+    memory: Memory,
+    test_app_core: Simulated<Core>,
+    test_app_jetstream: Simulated<JetStream>,
+    nats_core: Real<Core>,
+    nats_jetstream: Real<JetStream>,
+}

@@ -1,0 +1,167 @@
+//! Each transport behind one interface. Every world has one subscription, which reads `jobs`.
+
+use std::marker::PhantomData;
+
+use bytes::Bytes;
+use callboard::{
+    DeadLetter, Message, Mount, Source, SubscriptionHealth, prelude::*, testing::TestApp,
+};
+use callboard_tests::{Job, Letter, Scripted, Server, Step, eventually, ms};
+
+pub trait World: Sized {
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self;
+    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes);
+    /// Every dead letter that is stored by now.
+    async fn letters(&self) -> Vec<Letter>;
+    fn app(&self) -> &RunningApp;
+
+    /// The subject or topic, as the handler sees it.
+    fn subject(&self) -> String {
+        "jobs".to_owned()
+    }
+
+    /// Lets time pass until the subscription's health satisfies `is_met`.
+    async fn until(&self, is_met: impl Fn(&SubscriptionHealth) -> bool) -> SubscriptionHealth {
+        callboard_tests::health(self.app(), is_met).await
+    }
+
+    async fn shutdown(&self) {
+        self.app().shutdown().await.unwrap();
+    }
+
+    async fn send(&self, id: u64, steps: &[Step]) {
+        self.publish(&[], Job::bytes(id, steps)).await;
+    }
+}
+
+pub trait NatsSource {
+    fn source() -> Source;
+}
+
+pub struct Core;
+pub struct JetStream;
+
+impl NatsSource for Core {
+    fn source() -> Source {
+        "jobs".into()
+    }
+}
+
+impl NatsSource for JetStream {
+    fn source() -> Source {
+        Server::jobs().create_stream().into()
+    }
+}
+
+fn engine() -> Engine {
+    Engine::new(AppInfo::new("test", "1"))
+}
+
+fn owned(headers: &[(&str, &str)]) -> Headers {
+    headers
+        .iter()
+        .map(|(name, value)| (name.to_string(), *value))
+        .collect()
+}
+
+fn stored(letters: Vec<DeadLetter>) -> Vec<Letter> {
+    let stored = letters.into_iter().map(|letter| {
+        let mut headers = letter.message.headers.clone();
+        letter.describe(&mut headers);
+        Letter {
+            payload: letter.message.payload.clone(),
+            headers,
+        }
+    });
+    stored.collect()
+}
+
+pub struct Memory(MemoryBroker, RunningApp);
+
+impl World for Memory {
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+        let broker = MemoryBroker::new();
+        let app =
+            engine().with_broker(broker.clone(), |b| configure(b.include(handler.on("jobs"))));
+        Self(broker, app.start().await.unwrap())
+    }
+
+    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
+        self.0
+            .publish_with_headers("jobs", owned(headers), payload)
+            .unwrap();
+    }
+
+    async fn letters(&self) -> Vec<Letter> {
+        stored(self.0.dead_letters())
+    }
+
+    fn app(&self) -> &RunningApp {
+        &self.1
+    }
+}
+
+pub struct Simulated<S>(TestApp, PhantomData<S>);
+
+impl<S: NatsSource> World for Simulated<S> {
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+        let broker = NatsBroker::new("nats://127.0.0.1:1");
+        let app = engine().with_broker(broker, |b| configure(b.include(handler.on(S::source()))));
+        Self(TestApp::start(app).await.unwrap(), PhantomData)
+    }
+
+    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
+        self.0
+            .publish_message(Message::new("jobs", payload).with_headers(owned(headers)))
+            .await;
+    }
+
+    async fn letters(&self) -> Vec<Letter> {
+        stored(self.0.dead_letters())
+    }
+
+    fn app(&self) -> &RunningApp {
+        self.0.running()
+    }
+
+    async fn until(&self, is_met: impl Fn(&SubscriptionHealth) -> bool) -> SubscriptionHealth {
+        eventually(async || {
+            self.0.advance(ms(1)).await;
+            let health = self.0.health().subscriptions.remove(0);
+            if is_met(&health) {
+                Ok(health)
+            } else {
+                Err(format!("{health:#?}"))
+            }
+        })
+        .await
+    }
+
+    async fn shutdown(&self) {
+        self.0.shutdown().await.unwrap();
+    }
+}
+
+pub struct Real<S>(Server, RunningApp, PhantomData<S>);
+
+impl<S: NatsSource> World for Real<S> {
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+        let server = Server::start().await;
+        let app = server
+            .run(|b| configure(b.include(handler.on(S::source()))))
+            .await;
+        Self(server, app, PhantomData)
+    }
+
+    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
+        self.0.send_with("jobs", headers, payload).await;
+    }
+
+    async fn letters(&self) -> Vec<Letter> {
+        self.0.stored(Server::DEFAULT_STORE).await
+    }
+
+    fn app(&self) -> &RunningApp {
+        &self.1
+    }
+}
