@@ -1,0 +1,44 @@
+//! Fills a job's Pulsar topic. A package apart, so that the other workloads need no `protoc`.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use common::{Orders, Source, job};
+use pulsar::{ProducerOptions, Pulsar, TokioExecutor};
+
+/// How many messages may await their receipts.
+const WINDOW: usize = 2_000;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let job = job();
+    let Source::Pulsar { batch } = job.source else {
+        bail!("not a Pulsar job");
+    };
+    let options = ProducerOptions {
+        batch_size: Some(batch),
+        // Only for a last batch that is short.
+        batch_timeout: (batch > 1).then_some(Duration::from_secs(1)),
+        block_queue_if_full: true,
+        ..ProducerOptions::default()
+    };
+    let client = Pulsar::builder(&job.url, TokioExecutor).build().await?;
+    let producer = client.producer().with_topic(&job.subject);
+    let mut producer = producer.with_options(options).build().await?;
+
+    let mut orders = Orders::new(job.body);
+    let mut receipts = VecDeque::new();
+    for number in 0..job.messages {
+        receipts.push_back(producer.send_non_blocking(orders.payload(number)).await?);
+        if receipts.len() > WINDOW
+            && let Some(oldest) = receipts.pop_front()
+        {
+            oldest.await?;
+        }
+    }
+    for receipt in receipts {
+        receipt.await?;
+    }
+    Ok(producer.close().await?)
+}

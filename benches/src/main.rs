@@ -1,0 +1,113 @@
+//! Runs Callboard, RustStream and plain client loops on the same workloads, and prints the medians
+//! as Markdown.
+//!
+//! ```text
+//! cargo run --release --manifest-path benches/Cargo.toml                           # everything
+//! cargo run --release --manifest-path benches/Cargo.toml -- memory core jetstream  # no Pulsar
+//! cargo run --release --manifest-path benches/Cargo.toml -- core-128 --only callboard,peer
+//! ```
+//!
+//! `--help` lists the flags. It needs Linux and fetches the brokers as the tests do. The Pulsar
+//! workloads also need `protoc` and the OpenSSL headers.
+//!
+//! # Method
+//!
+//! Each contestant is a program of its own, built alone: release, thin LTO, the system allocator.
+//! All decode the same JSON into the same type and do the same work with the same number of
+//! workers. Each run is a new process, and the contestants take turns. A run fails unless every
+//! numbered message was handled exactly once.
+//!
+//! CPU is that of the consumer's process, all threads, user and kernel. Peak memory is its highest
+//! resident size. `±` is half the range of the runs. Brokers and producers share the machine.
+//!
+//! | Workloads | Messages | The clock runs |
+//! |---|---|---|
+//! | `memory-*` | Backlogs of at most 2^20 messages or 128 MiB, published while the handler waits at a gate | From opening the gate to the last call, summed over the backlogs |
+//! | `core-128`, `core-1k` | Published as fast as they are handled, at most 32,768 ahead, so that none is dropped | From the first call to the last |
+//! | `core-retries` | Published at 100,000 a second. Each is retried once, after a delay long enough for all to be pending together | From the first call to the last retry |
+//! | `jetstream-*` | A stream on file storage, read by a new durable with explicit acks | From the first call until the server reports no pending acks |
+//! | `pulsar-*` | A filled topic, in producer batches of 100 or singly, read by a new Shared subscription after a round of warm-up | From the first call until the broker reports an empty backlog |
+//!
+//! - `w1` and `w64` are the workers; the other workloads have one. With `yield` the handler calls
+//!   `tokio::task::yield_now` once, and otherwise it never suspends.
+//! - `small` is 30 bytes. `memory-1k` is 1,024 bytes of nested objects, which load the decoder. On
+//!   the brokers most of a payload is one string, so that the transport shows.
+//! - The memory workloads do not time publishing, and their peak memory includes the backlog.
+//! - A pending retry's memory is the growth of the peak, divided by the messages. Callboard's state
+//!   folder is in use, and fresh for each run. Lateness runs from the due time to the second call.
+//! - RustStream reads a shorter backlog of Pulsar batches, which would otherwise take it minutes.
+//!
+//! # Tuning
+//!
+//! Callboard runs at its defaults. RustStream runs at its defaults and with the tunings that each
+//! workload lists, and its "best" is the best of all those, column by column. `--sweep` tries every
+//! candidate: either runtime, a dedicated thread, slice handlers of several sizes, no practical
+//! limit on JetStream's pending acks, and shorter waits for Pulsar's slices.
+
+mod consumer;
+mod contestant;
+mod metric;
+mod programs;
+mod race;
+mod rig;
+mod table;
+mod tuning;
+mod workload;
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use crate::contestant::Kind;
+use crate::programs::Programs;
+use crate::race::Race;
+use crate::workload::Workload;
+
+/// Runs Callboard, RustStream and plain client loops on the same workloads
+#[derive(Parser)]
+struct Options {
+    /// Workloads to run, by name or part of one [default: all]
+    filters: Vec<String>,
+    /// Runs per contestant [default: 3, and 1 for core-retries]
+    #[arg(long)]
+    runs: Option<NonZeroUsize>,
+    /// Multiplies the number of messages
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// Contestants to run, separated by commas
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "callboard,peer,tuned,plain"
+    )]
+    only: Vec<Kind>,
+    /// Tries every tuning of RustStream, not just those that won before
+    #[arg(long)]
+    sweep: bool,
+    /// Builds what these workloads and contestants need, and stops
+    #[arg(long)]
+    build_only: bool,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let scale = options.scale;
+    ensure!(
+        scale > 0.0 && scale <= 100.0,
+        "--scale must be above 0 and at most 100, not {scale}"
+    );
+    let workloads = workload::select(&options.filters)?;
+    let programs = Programs::build(&options.only, workloads.iter().any(Workload::is_pulsar))?;
+    if options.build_only {
+        return Ok(());
+    }
+
+    let mut races = Vec::new();
+    let outcome = workloads.into_iter().try_for_each(|workload| {
+        Race::run(workload, &options, &programs).map(|race| races.push(race))
+    });
+    // The workloads before a failure are still worth reading.
+    table::print(&races);
+    outcome
+}

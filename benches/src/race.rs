@@ -1,0 +1,103 @@
+//! One workload, run by every contestant in turn.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use common::{Job, Report, Source, Tuning};
+
+use crate::Options;
+use crate::contestant::Kind;
+use crate::programs::Programs;
+use crate::rig::{self, Rig};
+use crate::tuning;
+use crate::workload::Workload;
+
+/// One contestant's runs of one workload.
+pub struct Entry {
+    pub kind: Kind,
+    pub job: Job,
+    pub reports: Vec<Report>,
+}
+
+pub struct Race {
+    pub workload: Workload,
+    pub entries: Vec<Entry>,
+}
+
+impl Race {
+    pub fn run(workload: Workload, options: &Options, programs: &Programs) -> Result<Self> {
+        let rig = Rig::start(workload.source);
+        let mut entries = entries(&workload, options, &rig.url());
+        let mut filled = HashSet::new();
+        for entry in &entries {
+            if filled.insert(&entry.job.subject) {
+                rig.fill(&entry.job, programs)?;
+            }
+        }
+
+        // The JVM is slow until it has compiled the paths that a workload takes.
+        let warm_ups = usize::from(workload.is_pulsar());
+        let count = entries.len();
+        for round in 0..warm_ups + options.runs.map_or(workload.runs, usize::from) {
+            for turn in 0..count {
+                // Each round starts with another contestant, so that none always follows the same.
+                let entry = &mut entries[(round + turn) % count];
+                let label = format!("{}, {}", workload.name, entry.kind.label(entry.job.tuning));
+                entry.job.subscription = format!("run-{round}-{turn}");
+                let command = programs.command(entry.kind.package(), &entry.job)?;
+                let report = rig.run(&entry.job, command).context(label.clone())?;
+                eprintln!(
+                    "{label}: {:.2?}, CPU {:.2?}",
+                    report.usage.wall, report.usage.cpu
+                );
+                if round >= warm_ups {
+                    entry.reports.push(report);
+                }
+            }
+        }
+        Ok(Self { workload, entries })
+    }
+}
+
+fn entries(workload: &Workload, options: &Options, url: &str) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for &kind in &options.only {
+        let tunings = match kind {
+            Kind::Tuned if options.sweep => tuning::sweep(workload),
+            Kind::Tuned => workload.tunings.clone(),
+            _ => vec![Tuning::default()],
+        };
+        let divisor = if kind.is_peer() {
+            workload.peer_divisor
+        } else {
+            1
+        };
+        let messages = ((workload.messages / divisor) as f64 * options.scale).ceil() as usize;
+        let job = |tuning| Job {
+            source: workload.source,
+            url: url.to_owned(),
+            // Pulsar's workloads share a broker, and each needs a topic for each size of backlog.
+            subject: match workload.source {
+                Source::Pulsar { .. } => format!("{}-{messages}", workload.name),
+                _ => "orders".to_owned(),
+            },
+            subscription: String::new(),
+            messages,
+            body: workload.body,
+            workers: workload.workers,
+            yields: workload.yields,
+            retry_delay: match workload.source {
+                Source::CoreRetries => rig::retry_delay(messages),
+                _ => Duration::ZERO,
+            },
+            tuning,
+        };
+        entries.extend(tunings.into_iter().map(|tuning| Entry {
+            kind,
+            job: job(tuning),
+            reports: Vec::new(),
+        }));
+    }
+    entries
+}

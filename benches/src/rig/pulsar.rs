@@ -1,0 +1,38 @@
+//! A filled topic, which each run drains through a new Shared subscription.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use common::{Job, Report};
+use test_brokers::Pulsar;
+
+use crate::consumer::Consumer;
+use crate::programs::{FEEDER, Programs};
+
+const EARLIEST: &str = r#"{"ledgerId":-1,"entryId":-1}"#;
+
+pub fn fill(broker: &Pulsar, job: &Job, programs: &Programs) -> Result<()> {
+    // Nobody reads this subscription. It keeps the messages for the runs to come.
+    subscription(broker, "PUT", &job.subject, "keeper", EARLIEST)?;
+    let status = programs.command(FEEDER, job)?.status()?;
+    ensure!(status.success(), "the feeder ended with {status}");
+    Ok(())
+}
+
+pub fn drain(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
+    subscription(broker, "PUT", &job.subject, &job.subscription, EARLIEST)?;
+    let mut consumer = Consumer::start(contestant)?;
+    consumer.wait_for(job.messages)?;
+    super::wait_for_acks(|| Ok(broker.backlog(&job.subject, &job.subscription)))?;
+    let report = consumer.finish()?;
+    let forced = format!("{}?force=true", job.subscription);
+    subscription(broker, "DELETE", &job.subject, &forced, "")?;
+    Ok(report)
+}
+
+fn subscription(broker: &Pulsar, method: &str, topic: &str, name: &str, body: &str) -> Result<()> {
+    let path = format!("/admin/v2/persistent/public/default/{topic}/subscription/{name}");
+    let (status, answer) = broker.admin(method, &path, body);
+    ensure!(status == 204, "{method} {path}: {status} {answer}");
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The results, as Markdown.
+
+use common::Source;
+
+use crate::contestant::Kind;
+use crate::metric::{FOR_CONSUMING, FOR_RETRYING, Metric};
+use crate::race::Race;
+
+pub fn print(races: &[Race]) {
+    let (retrying, consuming): (Vec<_>, Vec<_>) = races
+        .iter()
+        .partition(|race| race.workload.source == Source::CoreRetries);
+    for (races, metrics) in [(consuming, FOR_CONSUMING), (retrying, FOR_RETRYING)] {
+        medians(&races, &metrics);
+        ratios(&races, &metrics);
+    }
+}
+
+fn medians(races: &[&Race], metrics: &[Metric]) {
+    let mut titles = Vec::from(["Workload", "Contestant", "Messages"].map(String::from));
+    titles.extend(metrics.iter().map(|metric| metric.title.to_owned()));
+    let mut rows = Vec::new();
+    for race in races {
+        for entry in &race.entries {
+            let mut row = vec![
+                race.workload.name.to_owned(),
+                entry.kind.label(entry.job.tuning),
+                entry.job.messages.to_string(),
+            ];
+            for metric in metrics {
+                let mut cell = format!("{:.*}", metric.decimals, metric.median(entry));
+                if entry.reports.len() > 1 {
+                    cell += &format!(" ±{:.0}%", metric.spread(entry) * 50.0);
+                }
+                row.push(cell);
+            }
+            rows.push(row);
+        }
+    }
+    markdown(&titles, &rows, 2);
+}
+
+fn ratios(races: &[&Race], metrics: &[Metric]) {
+    let mut titles = vec!["Callboard against RustStream's default / best".to_owned()];
+    titles.extend(metrics.iter().map(|metric| metric.advantage.to_owned()));
+    let mut rows = Vec::new();
+    for race in races {
+        let ours = race
+            .entries
+            .iter()
+            .find(|entry| entry.kind == Kind::Callboard);
+        let peers = race.entries.iter().filter(|entry| entry.kind.is_peer());
+        let (Some(ours), Some(_)) = (ours, peers.clone().next()) else {
+            continue;
+        };
+        let find = |kind| peers.clone().find(|entry| entry.kind == kind);
+        let mut row = vec![race.workload.name.to_owned()];
+        for metric in metrics {
+            let against = |peer| metric.ratio(ours, peer);
+            let default = find(Kind::Peer).map(against);
+            // The peer's best is chosen anew for each column, and may be its default.
+            let best = find(Kind::Tuned).and_then(|_| peers.clone().map(against).reduce(f64::min));
+            row.push(format!("{} / {}", times(default), times(best)));
+        }
+        rows.push(row);
+    }
+    markdown(&titles, &rows, 1);
+}
+
+fn times(ratio: Option<f64>) -> String {
+    ratio.map_or_else(|| "-".to_owned(), |ratio| format!("{ratio:.2}x"))
+}
+
+/// Prints a table whose first `text_columns` are aligned left, and the rest right.
+fn markdown(titles: &[String], rows: &[Vec<String>], text_columns: usize) {
+    if rows.is_empty() {
+        return;
+    }
+    let rule = |column| {
+        if column < text_columns {
+            "|---"
+        } else {
+            "|--:"
+        }
+    };
+    println!("\n| {} |", titles.join(" | "));
+    println!("{}|", (0..titles.len()).map(rule).collect::<String>());
+    for row in rows {
+        println!("| {} |", row.join(" | "));
+    }
+}
