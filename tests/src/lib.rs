@@ -2,6 +2,7 @@
 
 mod logs;
 mod nats;
+mod process;
 mod script;
 
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use callboard::{RunningApp, SubscriptionHealth};
 pub use self::{
     logs::Logs,
     nats::{Letter, Server},
+    process::Process,
     script::{Job, Scripted, Seen, Step},
 };
 

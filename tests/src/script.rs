@@ -40,6 +40,8 @@ pub enum Step {
     BlockAtGate,
     /// Acknowledges once shutdown begins.
     AwaitStop,
+    /// Kills the process.
+    Abort,
 }
 
 impl Job {
@@ -145,6 +147,7 @@ impl Handle<Job> for Scripted {
                     std::thread::sleep(ms(2));
                 }
             }
+            Step::Abort => std::process::abort(),
             Step::AwaitStop => ctx.stopping().await,
         }
         Ok(())

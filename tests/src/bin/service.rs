@@ -1,0 +1,52 @@
+//! The scripted handler as a service, for tests that signal or kill one. The environment sets it up.
+
+use std::{env, str::FromStr, time::Duration};
+
+use callboard::{Broker, Source, prelude::*};
+use callboard_tests::{Job, Scripted, Server, ms};
+
+struct Printing;
+
+impl Handle<Job> for Printing {
+    async fn handle(&self, job: &Job, _: &(), ctx: &mut Context<'_>) -> Result<(), HandlerOutcome> {
+        println!("call {} attempt {}", job.id, ctx.attempt());
+        Scripted::default().handle(job, &(), ctx).await?;
+        println!("done {}", job.id);
+        Ok(())
+    }
+}
+
+fn setting<T: FromStr>(name: &str) -> Option<T> {
+    env::var(name).ok()?.parse().ok()
+}
+
+#[callboard::app]
+fn app() -> impl App {
+    let url: String = setting("URL").unwrap();
+    let (broker, source): (Broker, Source) = match &*env::var("SOURCE").unwrap() {
+        "core" => (NatsBroker::new(url).into(), "jobs".into()),
+        "jetstream" => (
+            NatsBroker::new(url).into(),
+            Server::jobs()
+                .ack_wait(ms(setting("ACK_WAIT").unwrap_or(30_000)))
+                .into(),
+        ),
+        other => panic!("no source {other}"),
+    };
+    Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        let mount = b.include(subscriber(source, Printing).build());
+        mount
+            .name("jobs")
+            .workers(setting("WORKERS").unwrap_or(1))
+            .backoff(ms(50));
+        if let Some(attempts) = setting("MAX_ATTEMPTS") {
+            mount.max_attempts(attempts);
+        }
+        if let Some(timeout) = setting("TIMEOUT") {
+            mount.timeout(ms(timeout));
+        }
+        if let Some(crashes) = setting("STOP_AFTER") {
+            mount.supervision(Supervision::stop_after(crashes, Duration::from_secs(600)));
+        }
+    })
+}

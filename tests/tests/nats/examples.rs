@@ -1,0 +1,49 @@
+//! The examples do what they say.
+
+use callboard_tests::{Process, Server};
+
+#[tokio::test]
+async fn quickstart_shows_each_outcome() {
+    let mut example = Process::spawn(env!("CARGO_BIN_EXE_example-quickstart"), &[], &[]);
+    assert!(example.exit().await.success());
+    for line in [
+        "book: shipped on attempt 1",
+        "lamp: shipped on attempt 2",
+        "vase: shipped on attempt 2",
+        "survived",
+        "dead letter after 3",
+    ] {
+        example.line(&[line]).await;
+    }
+}
+
+async fn retries_on_both_sources(program: &str) {
+    let server = Server::start().await;
+    let variables = [
+        ("NATS_URL", &*server.url()),
+        ("CALLBOARD_STATE_DIR", server.state.path().to_str().unwrap()),
+    ];
+    let mut example = Process::service(program, &variables).await;
+    let subjects = ["payments.settled", "payments.stored"];
+    for subject in subjects {
+        server
+            .send_with(subject, &[], r#"{"id": 1, "settled": false}"#)
+            .await;
+        server
+            .send_with(subject, &[], r#"{"id": 2, "settled": true}"#)
+            .await;
+    }
+    for subject in subjects {
+        example.line(&[subject, "payment.id=2", "attempt=1"]).await;
+        example.line(&[subject, "payment.id=1", "attempt=2"]).await;
+    }
+    example.terminate().await;
+}
+
+#[tokio::test]
+async fn nats_retry_retries_on_both_sources_in_both_forms() {
+    tokio::join!(
+        retries_on_both_sources(env!("CARGO_BIN_EXE_example-nats-retry")),
+        retries_on_both_sources(env!("CARGO_BIN_EXE_example-manual-nats-retry")),
+    );
+}

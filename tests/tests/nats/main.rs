@@ -1,0 +1,16 @@
+//! NATS Core and JetStream, each test on a real server of its own.
+
+mod access;
+mod copies;
+mod durables;
+mod examples;
+mod healthy;
+mod hosting;
+mod letters;
+mod outages;
+mod overload;
+mod processes;
+mod retry_after;
+mod shutdown;
+mod startup;
+mod state_folder;

@@ -1,0 +1,162 @@
+//! A real service, signalled and killed.
+
+use callboard_tests::{Process, Server, Step::*, assert_mentions, eventually, ms};
+
+const SERVICE: &str = env!("CARGO_BIN_EXE_service");
+
+fn spawn(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
+    let (url, state) = (server.url(), server.state.path().to_str().unwrap());
+    Process::spawn(
+        SERVICE,
+        &[],
+        &[
+            &[
+                ("URL", &*url),
+                ("SOURCE", source),
+                ("CALLBOARD_STATE_DIR", state),
+            ],
+            more,
+        ]
+        .concat(),
+    )
+}
+
+async fn start(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
+    let process = spawn(server, source, more);
+    process.line(&["started"]).await;
+    process
+}
+
+#[tokio::test]
+async fn sigterm_and_sigint_finish_the_running_call_and_exit_cleanly() {
+    let server = Server::with_jobs().await;
+    for (id, signal) in [(1, "TERM"), (2, "INT")] {
+        let mut service = start(&server, "jetstream", &[]).await;
+        server.send("jobs", id, &[AwaitStop]).await;
+        service.line(&["call"]).await;
+        service.signal(signal);
+        assert!(service.exit().await.success());
+        assert_eq!(server.settled(id).await.delivered.consumer_sequence, id);
+    }
+}
+
+#[tokio::test]
+async fn a_second_signal_ends_the_wait_and_saves_the_message() {
+    let server = Server::start().await;
+    let mut service = start(&server, "core", &[]).await;
+    server.send("jobs", 1, &[Hang]).await;
+    service.line(&["call 1 attempt 1"]).await;
+    service.signal("TERM");
+    service.line(&["shutting down"]).await;
+    let asked = std::time::Instant::now();
+    service.terminate().await;
+    assert!(
+        asked.elapsed() < ms(20_000),
+        "it did not wait for shutdown_timeout"
+    );
+    start(&server, "core", &[])
+        .await
+        .line(&["call 1 attempt 1"])
+        .await;
+}
+
+#[tokio::test]
+async fn copies_survive_kill_9() {
+    let server = Server::start().await;
+    let mut service = start(&server, "core", &[]).await;
+    server
+        .send_all("jobs", 0..100, &[RetryAfter(5000), Ack])
+        .await;
+    service.lines_with(100, &["attempt 1"]).await;
+    // The newest copy is in the file, so all are.
+    eventually(async || {
+        let files = std::fs::read_dir(server.state.path().join("test"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let is_written = files
+            .filter_map(|file| std::fs::read(file.path()).ok())
+            .any(|bytes| bytes.windows(8).any(|it| it == b"\"id\":99,"));
+        is_written.then_some(()).ok_or("not written".into())
+    })
+    .await;
+    // One more round trip through the store, so that the write above has been committed.
+    server.send("jobs", 100, &[RetryAfter(500), Ack]).await;
+    service.line(&["done 100"]).await;
+    service.signal("KILL");
+    service.exit().await;
+
+    let service = start(&server, "core", &[]).await;
+    for id in [0, 50, 99] {
+        service.line(&[&format!("call {id} attempt 2")]).await;
+    }
+    service.lines_with(100, &["done"]).await;
+}
+
+#[tokio::test]
+async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_are_handled() {
+    let server = Server::with_jobs().await;
+    server.send_all("jobs", 0..4, &[Sleep(200)]).await;
+    server.send("jobs", 4, &[Abort]).await;
+    server.send_all("jobs", 5..10, &[Sleep(200)]).await;
+
+    let (mut lines, mut deaths) = (Vec::new(), 0);
+    loop {
+        let mut service = spawn(
+            &server,
+            "jetstream",
+            &[
+                ("WORKERS", "10"),
+                ("MAX_ATTEMPTS", "3"),
+                ("ACK_WAIT", "1000"),
+            ],
+        );
+        let survives = tokio::select! {
+            _ = server.settled(10) => true,
+            _ = service.exit() => false,
+        };
+        if survives {
+            service.terminate().await;
+        }
+        lines.extend(service.lines());
+        if survives {
+            break;
+        }
+        deaths += 1;
+    }
+    assert!((5..10).contains(&deaths), "{deaths} deaths");
+    assert!(
+        (0..10).all(|id| lines.contains(&format!("done {id}")) == (id != 4)),
+        "{lines:#?}"
+    );
+    let [letter] = &server.stored(Server::DEFAULT_STORE).await[..] else {
+        panic!("not one letter")
+    };
+    assert_eq!(
+        (letter.fact("cause"), letter.fact("position")),
+        ("killed-process", "5")
+    );
+}
+
+#[tokio::test]
+async fn a_spent_crash_budget_is_a_failing_exit() {
+    let server = Server::with_jobs().await;
+    server.send_all("jobs", 0..3, &[Panic]).await;
+    let mut service = spawn(&server, "jetstream", &[("STOP_AFTER", "2")]);
+    assert_eq!(service.exit().await.code(), Some(1));
+    assert_mentions(
+        service.lines().last().unwrap(),
+        &["`jobs` has spent its crash budget", "scripted panic"],
+    );
+    assert_eq!(server.workers(|_| true).await.ack_floor.stream_sequence, 0);
+}
+
+#[tokio::test]
+async fn a_mistake_is_a_failing_exit_that_names_it() {
+    let mut service = spawn(&Server::start().await, "core", &[("WORKERS", "0")]);
+    assert_eq!(service.exit().await.code(), Some(1));
+    assert_mentions(
+        service.lines().join("\n"),
+        &["the app cannot start", "`jobs`: workers(0)"],
+    );
+}

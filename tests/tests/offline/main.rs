@@ -1,0 +1,23 @@
+//! What needs no server: handler forms, supervision, the memory broker and `TestApp`.
+
+mod handlers;
+mod memory;
+mod supervision;
+mod test_app;
+
+use callboard::{Mounts, prelude::*, testing::TestApp};
+
+fn engine() -> Engine {
+    Engine::new(AppInfo::new("test", "1"))
+}
+
+/// Nothing listens there, so a test that passes has used no server.
+fn nats() -> NatsBroker {
+    NatsBroker::new("nats://127.0.0.1:1")
+}
+
+async fn test_app(mount: impl FnOnce(&mut Mounts<()>)) -> TestApp {
+    TestApp::start(engine().with_broker(nats(), mount))
+        .await
+        .unwrap()
+}
