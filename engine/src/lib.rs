@@ -46,6 +46,8 @@ mod memory;
 mod mount;
 #[cfg(feature = "nats")]
 mod nats;
+#[cfg(feature = "pulsar")]
+mod pulsar;
 mod running;
 mod signals;
 mod source;
@@ -71,6 +73,10 @@ pub use callboard_macros::{FromRef, app, subscriber};
 pub use self::entry::main;
 #[cfg(feature = "nats")]
 pub use self::nats::NatsBroker;
+#[cfg(feature = "pulsar-oauth2")]
+pub use self::pulsar::OAuth2;
+#[cfg(feature = "pulsar")]
+pub use self::pulsar::PulsarBroker;
 pub use self::{
     app::{App, AppInfo, Engine},
     broker::Broker,
@@ -88,6 +94,8 @@ pub use self::{
 pub mod prelude {
     #[cfg(feature = "nats")]
     pub use crate::NatsBroker;
+    #[cfg(feature = "pulsar")]
+    pub use crate::PulsarBroker;
     pub use crate::{
         App, AppInfo, Backoff, Context, CoreSubject, CoreWildcard, Engine, FromRef, Handle,
         HandlerOutcome, Headers, JetStreamSubject, MemoryBroker, PulsarSubscription,

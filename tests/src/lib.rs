@@ -3,6 +3,7 @@
 mod logs;
 mod nats;
 mod process;
+mod pulsar;
 mod script;
 
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ pub use self::{
     logs::Logs,
     nats::{Letter, Server},
     process::Process,
+    pulsar::{Topic, Wire},
     script::{Job, Scripted, Seen, Step},
 };
 

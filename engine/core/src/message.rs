@@ -60,6 +60,8 @@ pub enum Position {
         partition: i32,
         /// The place within a producer batch, or -1.
         index: i32,
+        /// When the producer sent it, in milliseconds since the Unix epoch.
+        published_at: u64,
     },
 }
 
@@ -123,6 +125,7 @@ impl fmt::Display for Position {
                 entry,
                 partition,
                 index,
+                ..
             } => {
                 write!(f, "{ledger}:{entry}:{partition}")?;
                 if index >= 0 {

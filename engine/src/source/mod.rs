@@ -1,11 +1,16 @@
 //! What a subscription reads.
 
 mod nats;
+#[cfg(feature = "pulsar")]
+mod pattern;
 mod pulsar;
+pub(crate) mod topic;
 
 use std::fmt;
 
 pub(crate) use self::nats::Core;
+#[cfg(feature = "pulsar")]
+pub(crate) use self::pulsar::Topics;
 pub use self::{
     nats::{CoreSubject, CoreWildcard, JetStreamSubject},
     pulsar::{PulsarSubscription, SubscriptionType},
@@ -67,7 +72,7 @@ impl Kind {
     /// What is wrong with `destination` as a place to publish on this source's broker.
     pub(crate) fn destination_mistake(&self, setting: &str, destination: &str) -> Option<String> {
         match self {
-            Self::Pulsar(_) => mistake(setting, destination, pulsar::check_topic),
+            Self::Pulsar(_) => mistake(setting, destination, topic::check),
             _ => mistake(setting, destination, subject::check_literal),
         }
     }

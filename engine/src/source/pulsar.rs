@@ -2,15 +2,27 @@ use std::{fmt, time::Duration};
 
 use callboard_core::{MAX_DELAY, settle::Abilities};
 
-use super::{Kind, Source, mistake};
+use super::{Kind, Source, mistake, topic};
 
-/// A named subscription to a Pulsar topic.
+/// A named subscription to Pulsar topics.
+///
+/// A topic is named in full, as `persistent://tenant/namespace/orders`, or as just `orders` in
+/// `public/default`. All partitions of a partitioned topic are read.
 #[derive(Clone, Debug)]
 pub struct PulsarSubscription {
-    pub(crate) topic: String,
+    pub(crate) topics: Topics,
     pub(crate) name: String,
     pub(crate) ack_timeout: Option<Duration>,
     pub(crate) subscription_type: SubscriptionType,
+    pub(crate) starts_at_latest: bool,
+    pub(crate) max_message_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Topics {
+    Named(Vec<String>),
+    #[cfg(feature = "pulsar")]
+    Matching(super::pattern::Pattern),
 }
 
 /// How a Pulsar subscription spreads messages over its consumers.
@@ -28,13 +40,43 @@ pub enum SubscriptionType {
 }
 
 impl PulsarSubscription {
+    /// The subscription that is made on every dead-letter topic, so that the broker keeps the
+    /// letters until someone acknowledges them there.
+    pub const DEAD_LETTERS: &str = "callboard-dead-letters";
+
     /// Reads `topic` as the subscription `name`. A new one starts at the earliest message.
     pub fn new(topic: impl Into<String>, name: impl Into<String>) -> Self {
+        Self::topics([topic], name)
+    }
+
+    /// Reads each of `topics` as the subscription `name`.
+    pub fn topics(
+        topics: impl IntoIterator<Item = impl Into<String>>,
+        name: impl Into<String>,
+    ) -> Self {
+        let topics = topics.into_iter().map(Into::into).collect();
+        Self::of(Topics::Named(topics), name.into())
+    }
+
+    /// Reads every topic of one namespace whose whole name matches a regular expression, as in
+    /// `orders-.*` or `persistent://shop/eu/orders-.*`. Later topics are read from their start.
+    ///
+    /// It skips names that end in `-DLQ`, unless the pattern has `DLQ` in it. It never reads its
+    /// own dead letters.
+    #[cfg(feature = "pulsar")]
+    pub fn pattern(pattern: impl Into<String>, name: impl Into<String>) -> Self {
+        let pattern = super::pattern::Pattern::new(pattern.into());
+        Self::of(Topics::Matching(pattern), name.into())
+    }
+
+    fn of(topics: Topics, name: String) -> Self {
         Self {
-            topic: topic.into(),
-            name: name.into(),
+            topics,
+            name,
             ack_timeout: None,
             subscription_type: SubscriptionType::default(),
+            starts_at_latest: false,
+            max_message_bytes: 64 << 20,
         }
     }
 
@@ -53,6 +95,22 @@ impl PulsarSubscription {
         self
     }
 
+    /// Skips what the topics already hold, if start-up has to make the subscription. One that
+    /// exists goes on where it was.
+    #[must_use]
+    pub fn start_at_latest(mut self) -> Self {
+        self.starts_at_latest = true;
+        self
+    }
+
+    /// How large a message or a producer's batch may be once it is decompressed or put together
+    /// from chunks. A larger one becomes a dead letter as it came. The default is 64 MiB.
+    #[must_use]
+    pub fn max_message_bytes(mut self, bytes: usize) -> Self {
+        self.max_message_bytes = bytes;
+        self
+    }
+
     pub(crate) fn abilities(&self) -> Abilities {
         Abilities {
             ack_timeout: self.ack_timeout,
@@ -61,32 +119,64 @@ impl PulsarSubscription {
         }
     }
 
-    pub(super) fn reads(&self, topic: &str) -> bool {
-        self.topic == topic
+    /// What follows a topic's name in the name of its default dead-letter topic.
+    #[cfg(feature = "pulsar")]
+    pub(crate) fn letter_suffix(&self) -> String {
+        // A subscription's name may have slashes, and a topic's may not.
+        format!("-{}-DLQ", self.name.replace('/', "-"))
+    }
+
+    pub(crate) fn reads(&self, name: &str) -> bool {
+        match &self.topics {
+            Topics::Named(topics) => topics.iter().any(|it| topic::overlap(it, name)),
+            #[cfg(feature = "pulsar")]
+            Topics::Matching(pattern) => {
+                pattern.matches(name) && !topic::split(name).0.ends_with(&self.letter_suffix())
+            }
+        }
     }
 
     pub(super) fn mistakes(&self) -> Vec<String> {
-        let is_zero = self.ack_timeout.is_some_and(|timeout| timeout.is_zero());
-        let mistakes = [
-            mistake("topic", &self.topic, check_topic),
-            mistake("subscription name", &self.name, check_topic),
-            is_zero.then(|| "ack_timeout(0) cancels every call; use a longer one, or none".into()),
-        ];
-        mistakes.into_iter().flatten().collect()
+        let mut mistakes = match &self.topics {
+            Topics::Named(topics) => list_mistakes(topics),
+            #[cfg(feature = "pulsar")]
+            Topics::Matching(pattern) => Vec::from_iter(pattern.mistake()),
+        };
+        mistakes.extend(mistake("subscription name", &self.name, topic::check_name));
+        if self.ack_timeout.is_some_and(|timeout| timeout.is_zero()) {
+            mistakes.push("ack_timeout(0) cancels every call; use a longer one, or none".into());
+        }
+        if self.max_message_bytes == 0 {
+            mistakes.push("max_message_bytes(0) lets no message in; use a larger one".into());
+        }
+        mistakes
     }
 }
 
-pub(super) fn check_topic(topic: &str) -> Result<(), &'static str> {
-    if topic.is_empty() {
-        Err("is empty")
-    } else {
-        Ok(())
+fn list_mistakes(topics: &[String]) -> Vec<String> {
+    if topics.is_empty() {
+        return vec!["the list of topics is empty".into()];
     }
+    let mistakes = topics.iter().enumerate().filter_map(|(index, name)| {
+        mistake("topic", name, topic::check).or_else(|| {
+            let earlier = topics[..index].iter().find(|it| topic::overlap(it, name))?;
+            Some(format!("the topic {name:?} repeats {earlier:?}"))
+        })
+    });
+    mistakes.collect()
 }
 
 impl fmt::Display for PulsarSubscription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "subscription {} of {}", self.name, self.topic)
+        write!(f, "subscription {} of ", self.name)?;
+        match &self.topics {
+            Topics::Named(topics) => {
+                let names: Vec<_> = topics.iter().map(|it| topic::short(it)).collect();
+                f.write_str(&names.join(", "))
+            }
+            #[cfg(feature = "pulsar")]
+            Topics::Matching(pattern) => write!(f, "topics like {}", topic::short(&pattern.text)),
+        }
     }
 }
 

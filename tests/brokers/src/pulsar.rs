@@ -100,6 +100,11 @@ impl Pulsar {
         self.port
     }
 
+    /// The token that it was [started with](Self::start_with_token).
+    pub fn token(&self) -> Option<&str> {
+        self.token.as_deref()
+    }
+
     /// The address of the admin API: `http://127.0.0.1:PORT`.
     pub fn http_url(&self) -> String {
         format!("http://127.0.0.1:{}", self.http_port)

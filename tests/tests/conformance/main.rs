@@ -41,6 +41,8 @@ conform! {
     memory: Memory,
     test_app_core: Simulated<Core>,
     test_app_jetstream: Simulated<JetStream>,
+    test_app_pulsar: Simulated<Pulsar>,
     nats_core: Real<Core>,
     nats_jetstream: Real<JetStream>,
+    pulsar: RealPulsar,
 }

@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 
 use bytes::Bytes;
 use callboard::{
-    DeadLetter, Message, Mount, Source, SubscriptionHealth, prelude::*, testing::TestApp,
+    Broker, DeadLetter, Message, Mount, Source, SubscriptionHealth, prelude::*, testing::TestApp,
 };
-use callboard_tests::{Job, Letter, Scripted, Server, Step, eventually, ms};
+use callboard_tests::{Job, Letter, Scripted, Server, Step, Topic, eventually, ms};
 
 pub trait World: Sized {
     async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self;
@@ -34,22 +34,38 @@ pub trait World: Sized {
     }
 }
 
-pub trait NatsSource {
+pub trait Kind {
     fn source() -> Source;
+
+    /// One that TestApp must never connect to.
+    fn broker() -> Broker {
+        NatsBroker::new("nats://127.0.0.1:1").into()
+    }
 }
 
 pub struct Core;
 pub struct JetStream;
+pub struct Pulsar;
 
-impl NatsSource for Core {
+impl Kind for Core {
     fn source() -> Source {
         "jobs".into()
     }
 }
 
-impl NatsSource for JetStream {
+impl Kind for JetStream {
     fn source() -> Source {
         Server::jobs().create_stream().into()
+    }
+}
+
+impl Kind for Pulsar {
+    fn source() -> Source {
+        PulsarSubscription::new("jobs", "workers").into()
+    }
+
+    fn broker() -> Broker {
+        PulsarBroker::new("pulsar://127.0.0.1:1").into()
     }
 }
 
@@ -103,10 +119,11 @@ impl World for Memory {
 
 pub struct Simulated<S>(TestApp, PhantomData<S>);
 
-impl<S: NatsSource> World for Simulated<S> {
+impl<S: Kind> World for Simulated<S> {
     async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
-        let broker = NatsBroker::new("nats://127.0.0.1:1");
-        let app = engine().with_broker(broker, |b| configure(b.include(handler.on(S::source()))));
+        let app = engine().with_broker(S::broker(), |b| {
+            configure(b.include(handler.on(S::source())))
+        });
         Self(TestApp::start(app).await.unwrap(), PhantomData)
     }
 
@@ -144,7 +161,7 @@ impl<S: NatsSource> World for Simulated<S> {
 
 pub struct Real<S>(Server, RunningApp, PhantomData<S>);
 
-impl<S: NatsSource> World for Real<S> {
+impl<S: Kind> World for Real<S> {
     async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
         let server = Server::start().await;
         let app = server
@@ -163,5 +180,31 @@ impl<S: NatsSource> World for Real<S> {
 
     fn app(&self) -> &RunningApp {
         &self.1
+    }
+}
+
+pub struct RealPulsar(Topic<'static>, RunningApp);
+
+impl World for RealPulsar {
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+        let topic = Topic::fresh("jobs");
+        let app = topic.run(handler, topic.source(), configure).await;
+        Self(topic, app)
+    }
+
+    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
+        self.0.send_with(headers, payload).await;
+    }
+
+    async fn letters(&self) -> Vec<Letter> {
+        self.0.dead().letters().await
+    }
+
+    fn app(&self) -> &RunningApp {
+        &self.1
+    }
+
+    fn subject(&self) -> String {
+        self.0.name.clone()
     }
 }

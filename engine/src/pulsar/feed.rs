@@ -1,0 +1,402 @@
+//! One Pulsar subscription: moves entries and settlements between its readers and the engine, and
+//! keeps a consumer on each topic.
+
+use std::{collections::VecDeque, pin::pin, rc::Rc, time::Duration};
+
+use callboard_core::{
+    settle::Abilities,
+    transport::{Concern, Delivery, Feed, Order, Outlet, Port},
+};
+use foldhash::HashMap;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{LocalBoxFuture, join_all},
+    stream::{self, FuturesUnordered},
+};
+use pulsar::proto::{ServerError, command_subscribe::InitialPosition};
+use slab::Slab;
+use tokio::{
+    sync::mpsc,
+    task::yield_now,
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::{
+    PulsarConnection,
+    discovery::{Found, discover},
+    fault::{Fault, patiently, pause},
+    frame::Arrival,
+    letters::LetterOutlet,
+    link::Attachment,
+    pool::Pool,
+    reader::{Reader, Subscriber},
+    session::{MAX_SESSIONS, Rules, Session},
+};
+use crate::{PulsarSubscription, SubscriptionType, mount::Plan, source::topic};
+
+const TICK: Duration = Duration::from_secs(1);
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
+/// Failed looks for new topics, in a row, before health mentions them.
+const DISCOVERY_FAILURES: u32 = 3;
+/// How much is unpacked before the thread's other work gets a turn.
+const BYTES_PER_TURN: usize = 4 << 20;
+/// How many topics are subscribed to at once at start-up.
+const AT_ONCE: usize = 32;
+
+pub(super) struct PulsarFeed {
+    subscriber: Rc<Subscriber>,
+    outlet: Rc<LetterOutlet>,
+    readers: Slab<Reader>,
+    by_consumer: HashMap<u64, usize>,
+    arrivals: mpsc::Receiver<Vec<Arrival>>,
+    /// Entries that wait for memory. No link is read meanwhile.
+    inbox: VecDeque<Arrival>,
+    ready: Vec<Delivery>,
+    errands: FuturesUnordered<LocalBoxFuture<'static, Errand>>,
+    /// How often in a row discovery has failed, and why.
+    discovery: (u32, Option<Fault>),
+    max_waiting_bytes: usize,
+    is_stopping: bool,
+}
+
+enum Errand {
+    Discovered(Result<Found, Fault>),
+    Subscribed(usize, Result<Attachment, Fault>),
+    Inquired { consumer: u64, is_blocked: bool },
+}
+
+impl PulsarFeed {
+    pub(super) async fn open(
+        connection: &PulsarConnection,
+        plan: &Plan,
+        source: &PulsarSubscription,
+    ) -> Result<Self, Fault> {
+        let (sender, arrivals) = mpsc::channel(1);
+        let subscriber = Rc::new(Subscriber {
+            lookup: connection.lookup.clone(),
+            pool: Pool::new(connection.lookup.pool.dialer.clone(), Some(sender)),
+            source: source.clone(),
+            consumer_name: connection.consumer_name.clone(),
+        });
+        let mut feed = Self {
+            subscriber: subscriber.clone(),
+            outlet: Rc::new(LetterOutlet::new(&connection.producer, plan, source)),
+            readers: Slab::new(),
+            by_consumer: HashMap::default(),
+            arrivals,
+            inbox: VecDeque::new(),
+            ready: Vec::new(),
+            errands: FuturesUnordered::new(),
+            discovery: (0, None),
+            max_waiting_bytes: plan.settings.retry_bytes,
+            is_stopping: false,
+        };
+        feed.adopt(patiently(|| discover(&subscriber.lookup, source)).await?);
+
+        let start = match source.starts_at_latest {
+            true => InitialPosition::Latest,
+            false => InitialPosition::Earliest,
+        };
+        let topics: Vec<_> = (feed.readers.iter())
+            .map(|(number, reader)| (number, reader.topic.clone()))
+            .collect();
+        let consumers = stream::iter(topics).map(async |(number, topic)| {
+            let consumer = patiently(|| subscriber.subscribe(&topic, start)).await;
+            (number, consumer)
+        });
+        let mut consumers = pin!(consumers.buffer_unordered(AT_ONCE));
+        while let Some((number, consumer)) = consumers.next().await {
+            match consumer {
+                // A busy subscription exists, so it keeps the messages until our turn comes.
+                Err(fault) if fault.code != Some(ServerError::ConsumerBusy) => return Err(fault),
+                consumer => feed.subscribed(number, consumer),
+            }
+        }
+        feed.discover_after(DISCOVERY_INTERVAL);
+        Ok(feed)
+    }
+
+    async fn feed(mut self, mut port: Port) {
+        let mut next_tick = Instant::now() + TICK;
+        let mut alarm = pin!(sleep_until(next_tick));
+        self.review(&port);
+        loop {
+            let now = Instant::now();
+            if now >= next_tick {
+                next_tick = now + TICK;
+                self.tick(&port);
+            }
+            let has_more = self.turn(&mut port, now);
+            let retries = self.readers.iter().filter(|_| !self.is_stopping);
+            let due = retries.filter_map(|(_, reader)| reader.session.next_due());
+            let due = due.fold(next_tick, Instant::min);
+            if due != alarm.deadline() {
+                alarm.as_mut().reset(due);
+            }
+            if has_more {
+                yield_now().await;
+            }
+            tokio::select! {
+                biased;
+                Some(errand) = self.errands.next() => {
+                    self.finish(errand);
+                    self.review(&port);
+                }
+                order = port.next_order() => match order {
+                    Order::Settle(settlements) => {
+                        let now = Instant::now();
+                        for settlement in settlements {
+                            let reader = &mut self.readers[Session::number_of(&settlement.delivery)];
+                            reader.session.settle(settlement, now);
+                        }
+                    }
+                    Order::Recheck => {}
+                    Order::StopIntake(_done) => self.is_stopping = true,
+                    Order::Close => return self.close().await,
+                },
+                Some(arrivals) = self.arrivals.recv(), if self.inbox.is_empty() => {
+                    if arrivals.is_empty() {
+                        self.review(&port);
+                    }
+                    self.inbox = arrivals.into();
+                }
+                () = &mut alarm => {}
+                () = async {}, if has_more => {}
+            }
+        }
+    }
+
+    /// Delivers what is ready, and tells the brokers what is new. Says whether more is ready.
+    fn turn(&mut self, port: &mut Port, now: Instant) -> bool {
+        let mut has_more = false;
+        if self.is_stopping {
+            self.inbox.clear();
+        } else {
+            for (_, reader) in &mut self.readers {
+                reader.session.wake(now, &mut self.ready);
+            }
+            let has_room_for_retries = self.waiting_bytes() < self.max_waiting_bytes;
+            if has_room_for_retries && !self.inbox.is_empty() {
+                has_more = self.unpack(port.intake().demand().max_bytes);
+            }
+            port.deliver(&mut self.ready);
+            if has_room_for_retries && self.inbox.is_empty() {
+                self.grant(port.room());
+            }
+        }
+        self.readers.iter_mut().for_each(|(_, it)| it.speak());
+        has_more
+    }
+
+    /// Says whether it stopped only because the turn is over.
+    fn unpack(&mut self, max_bytes: usize) -> bool {
+        let before = self.sum(|reader| reader.session.out_bytes);
+        let mut added = 0;
+        while before + added < max_bytes {
+            if added >= BYTES_PER_TURN {
+                return true;
+            }
+            let Some(arrival) = self.inbox.pop_front() else {
+                break;
+            };
+            // What came for a consumer that has ended will come again.
+            if let Some(number) = self.by_consumer.get(&arrival.command.consumer_id) {
+                let reader = &mut self.readers[*number];
+                (reader.is_busy, reader.is_blocked) = (true, false);
+                let held = reader.session.out_bytes;
+                reader.session.receive(arrival, &mut self.ready);
+                added += reader.session.out_bytes - held;
+            }
+        }
+        false
+    }
+
+    /// Shares `room` among the topics that have messages. Permits cannot be taken back, so a quiet
+    /// topic gets one.
+    fn grant(&mut self, room: usize) {
+        let share = room.div_ceil(self.sum(|reader| reader.is_busy.into()).max(1));
+        let is_alone = self.readers.len() == 1;
+        for (_, reader) in &mut self.readers {
+            if reader.consumer.is_some() {
+                let is_quiet = !reader.is_busy && !is_alone;
+                (reader.session).grant(if is_quiet { share.min(1) } else { share });
+            }
+        }
+    }
+
+    fn tick(&mut self, port: &Port) {
+        let is_listening = self.inbox.is_empty() && !self.is_stopping;
+        for (_, reader) in &mut self.readers {
+            reader.session.save_progress();
+            let was_busy = std::mem::take(&mut reader.is_busy);
+            let Some(consumer) = reader.consumer.as_ref().map(|it| it.id) else {
+                continue;
+            };
+            reader.failures = 0;
+            if is_listening && reader.session.has_permits() {
+                reader.session.age_chunks(&mut self.ready);
+                let may_be_blocked = !was_busy && (reader.is_blocked || !reader.session.is_empty());
+                if may_be_blocked && let Some(answer) = reader.ask_if_blocked() {
+                    self.errands.push(Box::pin(async move {
+                        let is_blocked = answer.await;
+                        Errand::Inquired {
+                            consumer,
+                            is_blocked,
+                        }
+                    }));
+                }
+            }
+        }
+        self.review(port);
+    }
+
+    fn finish(&mut self, errand: Errand) {
+        match errand {
+            Errand::Subscribed(number, consumer) => self.subscribed(number, consumer),
+            Errand::Discovered(Ok(found)) => {
+                self.discovery = (0, None);
+                self.adopt(found);
+                self.discover_after(DISCOVERY_INTERVAL);
+            }
+            Errand::Discovered(Err(fault)) => {
+                let failures = self.discovery.0.saturating_add(1);
+                self.discovery = (failures, (failures >= DISCOVERY_FAILURES).then_some(fault));
+                self.discover_after(pause(failures));
+            }
+            Errand::Inquired {
+                consumer,
+                is_blocked,
+            } => {
+                if let Some(number) = self.by_consumer.get(&consumer) {
+                    self.readers[*number].is_blocked = is_blocked;
+                }
+            }
+        }
+    }
+
+    fn discover_after(&mut self, wait: Duration) {
+        let subscriber = self.subscriber.clone();
+        self.errands.push(Box::pin(async move {
+            sleep(wait).await;
+            Errand::Discovered(discover(&subscriber.lookup, &subscriber.source).await)
+        }));
+    }
+
+    fn adopt(&mut self, mut found: Found) {
+        for (_, reader) in &mut self.readers {
+            reader.is_wanted = found.remove(&reader.topic).is_some();
+        }
+        let source = &self.subscriber.source;
+        let rules = Rules {
+            max_message_bytes: source.max_message_bytes,
+            broker_redelivers: matches!(
+                source.subscription_type,
+                SubscriptionType::Shared | SubscriptionType::KeyShared
+            ),
+        };
+        for (topic, origin) in found.into_iter().take(MAX_SESSIONS - self.readers.len()) {
+            let session = Session::new(self.readers.vacant_key(), origin, rules);
+            self.readers.insert(Reader::new(topic, session));
+        }
+    }
+
+    fn subscribed(&mut self, number: usize, consumer: Result<Attachment, Fault>) {
+        let reader = &mut self.readers[number];
+        reader.is_subscribing = false;
+        reader.fault = consumer.as_ref().err().cloned();
+        reader.consumer = consumer.ok();
+        self.by_consumer
+            .extend(reader.consumer.as_ref().map(|it| (it.id, number)));
+    }
+
+    /// Replaces the consumers that have ended, forgets the topics that are gone, and tells health.
+    fn review(&mut self, port: &Port) {
+        self.readers.retain(|number, reader| {
+            if let Some(id) = reader.take_ended() {
+                self.by_consumer.remove(&id);
+            }
+            if reader.consumer.is_some() || reader.is_subscribing {
+                return true;
+            }
+            if !reader.is_wanted {
+                return !reader.session.is_empty();
+            }
+            reader.is_subscribing = true;
+            reader.failures = reader.failures.saturating_add(1);
+            let (subscriber, topic) = (self.subscriber.clone(), reader.topic.clone());
+            let wait = pause(reader.failures);
+            self.errands.push(Box::pin(async move {
+                sleep(wait).await;
+                // The topic is new, or its subscription was deleted: none of it may be skipped.
+                let consumer = subscriber.subscribe(&topic, InitialPosition::Earliest);
+                Errand::Subscribed(number, consumer.await)
+            }));
+            true
+        });
+
+        let wanted = self.readers.iter().filter(|(_, reader)| reader.is_wanted);
+        let faults = wanted.filter_map(|(_, reader)| reader.fault.as_ref());
+        let faults: Vec<_> = faults.chain(&self.discovery.1).collect();
+        for concern in [
+            Concern::Connection,
+            Concern::Subscription,
+            Concern::Permission,
+        ] {
+            let fault = faults.iter().find(|fault| fault.concern == concern);
+            (port.intake()).report(concern, fault.map(|fault| fault.text.clone()));
+        }
+        port.intake().report(Concern::Flow, self.hindrance());
+    }
+
+    /// What keeps fresh messages away although the broker serves the subscription.
+    fn hindrance(&self) -> Option<String> {
+        let waiting = self.sum(|reader| reader.session.waiting());
+        if self.waiting_bytes() >= self.max_waiting_bytes {
+            return Some(format!(
+                "{waiting} messages that wait for a retry fill retry_bytes({}), so no new ones \
+                 are taken",
+                self.max_waiting_bytes
+            ));
+        }
+        let (_, blocked) = self.readers.iter().find(|(_, reader)| reader.is_blocked)?;
+        Some(format!(
+            "the broker holds back new messages of {:?} until more are acknowledged, and \
+             {waiting} wait for a retry; raise its maxUnackedMessagesPerConsumer",
+            topic::short(&blocked.topic)
+        ))
+    }
+
+    fn waiting_bytes(&self) -> usize {
+        self.sum(|reader| reader.session.waiting_bytes)
+    }
+
+    fn sum(&self, of: impl Fn(&Reader) -> usize) -> usize {
+        self.readers.iter().map(|(_, reader)| of(reader)).sum()
+    }
+
+    /// Closing a consumer gives back all that it has not acknowledged, and counts no attempt.
+    async fn close(mut self) {
+        // The answers come after entries that nobody wants now.
+        self.arrivals.close();
+        let answers = self.readers.iter_mut().filter_map(|(_, reader)| {
+            reader.session.save_progress();
+            reader.speak();
+            reader.consumer.as_ref()?.close()
+        });
+        join_all(answers).await;
+    }
+}
+
+impl Feed for PulsarFeed {
+    fn abilities(&self) -> Abilities {
+        self.subscriber.source.abilities()
+    }
+
+    fn outlet(&self) -> Rc<dyn Outlet> {
+        self.outlet.clone()
+    }
+
+    fn run(self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()> {
+        self.feed(port).boxed_local()
+    }
+}

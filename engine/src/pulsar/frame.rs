@@ -1,0 +1,118 @@
+//! Frames: `[size][command size][command]`, and after some commands an entry, which is
+//! `[magic][checksum][metadata size][metadata][payload]`. Sizes are four bytes, big-endian.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use prost::Message as _;
+use pulsar::proto::{BaseCommand, CommandMessage, MessageMetadata};
+
+/// Far above any broker's limit, so that what was stored under an earlier limit can be read.
+const MAX_FRAME: usize = 256 << 20;
+const CHECKSUM_MAGIC: [u8; 2] = [0x0e, 0x01];
+
+/// A [`BaseCommand`] of one type, with the field that belongs to that type.
+macro_rules! command {
+    ($kind:ident, $field:ident: $value:expr) => {
+        pulsar::proto::BaseCommand {
+            r#type: pulsar::proto::base_command::Type::$kind.into(),
+            $field: Some($value),
+            ..Default::default()
+        }
+    };
+}
+pub(super) use command;
+
+pub(super) enum Frame {
+    Entry(Arrival),
+    Command(Box<BaseCommand>),
+}
+
+/// An entry for a consumer.
+#[derive(Clone, Debug)]
+pub(super) struct Arrival {
+    pub(super) command: CommandMessage,
+    pub(super) entry: Bytes,
+}
+
+/// The one field of [`BaseCommand`] that nearly every frame has. The whole takes kilobytes.
+#[derive(prost::Message)]
+struct OnlyMessage {
+    #[prost(message, optional, tag = "9")]
+    message: Option<CommandMessage>,
+}
+
+/// Takes the first frame off `buffer`, if all of it is there.
+pub(super) fn take(buffer: &mut BytesMut) -> Result<Option<Frame>, &'static str> {
+    const MALFORMED: &str = "what it sent is not Pulsar's protocol";
+    if buffer
+        .first_chunk()
+        .is_some_and(|size| u32::from_be_bytes(*size) as usize > MAX_FRAME)
+    {
+        return Err(MALFORMED);
+    }
+    let Some((frame, _)) = sized(buffer) else {
+        return Ok(None);
+    };
+    let length = 4 + frame.len();
+    let (command, entry) = sized(frame).ok_or(MALFORMED)?;
+    let frame = match OnlyMessage::decode(command).map_err(|_| MALFORMED)?.message {
+        // A copy, so that a message that is kept for long does not keep the read buffer too.
+        Some(command) => Frame::Entry(Arrival {
+            command,
+            entry: Bytes::copy_from_slice(entry),
+        }),
+        None => Frame::Command(BaseCommand::decode(command).map_err(|_| MALFORMED)?.into()),
+    };
+    buffer.advance(length);
+    Ok(Some(frame))
+}
+
+/// The bytes that a leading size counts, and those after them.
+#[inline]
+pub(super) fn sized(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (size, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u32::from_be_bytes(*size) as usize)
+}
+
+/// An entry without its checksum, and whether that was right.
+pub(super) fn verify(entry: &[u8]) -> (&[u8], bool) {
+    let checked = entry.strip_prefix(&CHECKSUM_MAGIC);
+    match checked.and_then(<[u8]>::split_first_chunk) {
+        Some((sum, rest)) => (rest, u32::from_be_bytes(*sum) == crc32c::crc32c(rest)),
+        None => (entry, true),
+    }
+}
+
+/// Appends a frame.
+pub(super) fn put(
+    out: &mut Vec<u8>,
+    command: &BaseCommand,
+    entry: Option<(&MessageMetadata, &[u8])>,
+) {
+    put_sized(out, |out| {
+        put_message(out, command);
+        if let Some((metadata, payload)) = entry {
+            out.put_slice(&CHECKSUM_MAGIC);
+            put_summary(out, crc32c::crc32c, |out| {
+                put_message(out, metadata);
+                out.put_slice(payload);
+            });
+        }
+    });
+}
+
+pub(super) fn put_message(out: &mut Vec<u8>, message: &impl prost::Message) {
+    put_sized(out, |out| message.encode_raw(out));
+}
+
+fn put_sized(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    put_summary(out, |bytes| bytes.len() as u32, write);
+}
+
+/// Appends what `write` writes, after four bytes that are computed from it.
+fn put_summary(out: &mut Vec<u8>, summary: fn(&[u8]) -> u32, write: impl FnOnce(&mut Vec<u8>)) {
+    let at = out.len();
+    out.put_u32(0);
+    write(out);
+    let summary = summary(&out[at + 4..]);
+    out[at..at + 4].copy_from_slice(&summary.to_be_bytes());
+}

@@ -1,0 +1,129 @@
+//! Questions about topics: where one is served, how many partitions it has, which ones exist.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use pulsar::proto::{self, command_lookup_topic_response::LookupType};
+
+use super::{
+    dial::{Dialer, Route, Service},
+    fault::Fault,
+    frame::command,
+    link::Link,
+    pool::Pool,
+    session::MAX_SESSIONS,
+};
+use crate::source::topic;
+
+const MAX_REDIRECTS: usize = 20;
+
+pub(super) struct Lookup {
+    /// These links carry no entries, so a full mailbox never holds them up.
+    pub(super) pool: Pool,
+    /// The service's host that last answered.
+    preferred: AtomicUsize,
+}
+
+impl Lookup {
+    pub(super) fn new(dialer: Arc<Dialer>) -> Self {
+        Self {
+            preferred: fastrand::usize(..dialer.service.hosts.len()).into(),
+            pool: Pool::new(dialer, None),
+        }
+    }
+
+    /// A link to any host of the service's URL.
+    pub(super) async fn service(&self) -> Result<Arc<Link>, Fault> {
+        let hosts = &self.pool.dialer.service.hosts;
+        let first = self.preferred.load(Relaxed);
+        let mut index = first;
+        loop {
+            let route = Route {
+                host: hosts[index].clone(),
+                behind: None,
+            };
+            let link = self.pool.link(&route).await;
+            let next = (index + 1) % hosts.len();
+            if link.is_ok() || next == first {
+                self.preferred.store(index, Relaxed);
+                return link;
+            }
+            index = next;
+        }
+    }
+
+    /// The way to the broker that serves a topic. It makes no topic.
+    pub(super) async fn owner(&self, topic: &str) -> Result<Route, Fault> {
+        let mut link = self.service().await?;
+        let (proxy, mut authoritative) = (link.route.host.clone(), None);
+        for _ in 0..MAX_REDIRECTS {
+            let answer = link.request(|request_id| {
+                command!(Lookup, lookup_topic: proto::CommandLookupTopic {
+                    topic: topic.to_owned(),
+                    request_id,
+                    authoritative,
+                    ..Default::default()
+                })
+            });
+            let answer = answer.await?.lookup_topic_response.unwrap_or_default();
+            let url = match self.pool.dialer.service.has_tls {
+                true => answer.broker_service_url_tls(),
+                false => answer.broker_service_url(),
+            };
+            let broker = Service::parse(url).ok().and_then(|mut it| it.hosts.pop());
+            let broker = broker.ok_or_else(|| {
+                Fault::connection("its broker has no address with the scheme of the service's URL")
+            })?;
+            let (host, behind) = match answer.proxy_through_service_url() {
+                true => (proxy.clone(), Some(broker)),
+                false => (broker, None),
+            };
+            let route = Route { host, behind };
+            if answer.response() != LookupType::Redirect {
+                return Ok(route);
+            }
+            authoritative = answer.authoritative;
+            link = self.pool.link(&route).await?;
+        }
+        Err(Fault::connection("the brokers redirect in a circle"))
+    }
+
+    /// The full name of each partition of a topic, or its own if it has none. The broker may make
+    /// a topic that does not exist.
+    pub(super) async fn partitions(&self, name: &str) -> Result<Vec<String>, Fault> {
+        let name = topic::full(name);
+        if topic::split(&name).1.is_some() {
+            return Ok(vec![name]);
+        }
+        let answer = self.service().await?.request(|request_id| {
+            command!(PartitionedMetadata, partition_metadata: proto::CommandPartitionedTopicMetadata {
+                topic: name.clone(),
+                request_id,
+                ..Default::default()
+            })
+        });
+        let answer = answer.await?.partition_metadata_response;
+        match answer.unwrap_or_default().partitions() {
+            0 => Ok(vec![name]),
+            count if count as usize > MAX_SESSIONS => {
+                Err(Fault::connection(format!("it has {count} partitions")))
+            }
+            count => Ok((0..count).map(|it| topic::partition(&name, it)).collect()),
+        }
+    }
+
+    /// The full names of a namespace's persistent topics and partitions.
+    pub(super) async fn topics(&self, namespace: &str) -> Result<Vec<String>, Fault> {
+        let answer = self.service().await?.request(|request_id| {
+            command!(GetTopicsOfNamespace, get_topics_of_namespace: proto::CommandGetTopicsOfNamespace {
+                namespace: namespace.to_owned(),
+                request_id,
+                ..Default::default()
+            })
+        });
+        let answer = answer.await?.get_topics_of_namespace_response;
+        Ok(answer.unwrap_or_default().topics)
+    }
+}

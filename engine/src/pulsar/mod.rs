@@ -1,0 +1,169 @@
+//! Apache Pulsar.
+//!
+//! The `pulsar` crate supplies the protocol's types. The conversation is ours, since that crate's
+//! consumer acknowledges a whole batch with its first member and hides redelivery counts, and its
+//! connections cannot refresh credentials.
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | Bytes, without I/O | `frame`, `entry`, `expand`, `chunks`, `outgoing` |
+//! | What a consumer owes its broker, without I/O | `session` |
+//! | Connections | `dial`, `auth`, `oauth2`, `link`, `pool`, `lookup` |
+//! | A subscription | `feed`, `reader`, `discovery`, `letters` |
+//! | Publishing | `producer` |
+
+mod auth;
+mod chunks;
+mod dial;
+mod discovery;
+mod entry;
+mod expand;
+mod fault;
+mod feed;
+mod frame;
+mod letters;
+mod link;
+mod lookup;
+#[cfg(feature = "pulsar-oauth2")]
+mod oauth2;
+mod outgoing;
+mod pool;
+mod producer;
+mod reader;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use std::{path::PathBuf, rc::Rc, sync::Arc};
+
+use callboard_core::transport::Feed;
+use futures_util::future::LocalBoxFuture;
+
+#[cfg(feature = "pulsar-oauth2")]
+pub use self::oauth2::OAuth2;
+use self::{
+    auth::Credentials,
+    dial::{Dialer, Service},
+    feed::PulsarFeed,
+    lookup::Lookup,
+    producer::Producer,
+};
+use crate::{
+    broker::{Broker, Connection, Family, Identity, Transport},
+    mount::Plan,
+    source::Kind,
+};
+
+/// A Pulsar cluster, or a proxy in front of one.
+pub struct PulsarBroker {
+    url: String,
+    credentials: Credentials,
+    roots: Option<Vec<u8>>,
+}
+
+impl PulsarBroker {
+    /// Connects at start-up to `pulsar://host:6650`, or with TLS to `pulsar+ssl://host:6651`.
+    /// Several hosts may be named, separated by commas.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into(),
+            credentials: Credentials::None,
+            roots: None,
+        }
+    }
+
+    /// Authenticates with a token.
+    #[must_use]
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.credentials = Credentials::Token(token.into());
+        self
+    }
+
+    /// Authenticates with the token in a file, which is read again for each connection and each
+    /// time that the broker asks for a fresh one.
+    #[must_use]
+    pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.credentials = Credentials::TokenFile(path.into());
+        self
+    }
+
+    /// Authenticates with tokens from an OAuth2 issuer.
+    #[cfg(feature = "pulsar-oauth2")]
+    #[must_use]
+    pub fn oauth2(mut self, client: OAuth2) -> Self {
+        self.credentials = Credentials::OAuth2(Box::new(client));
+        self
+    }
+
+    /// Trusts the certificate authorities in `pem`, as well as the system's.
+    #[must_use]
+    pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.roots = Some(pem.into());
+        self
+    }
+}
+
+impl From<PulsarBroker> for Broker {
+    fn from(broker: PulsarBroker) -> Self {
+        Self(Box::new(broker))
+    }
+}
+
+impl Transport for PulsarBroker {
+    fn family(&self) -> Family {
+        Family::Pulsar
+    }
+
+    fn address(&self) -> String {
+        Service::parse(&self.url).map_or("Pulsar".to_owned(), |service| service.to_string())
+    }
+
+    fn connect(
+        self: Box<Self>,
+        identity: Rc<Identity>,
+    ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>> {
+        Box::pin(async move {
+            let service = Service::parse(&self.url)?;
+            let dialer = Dialer::new(service, self.credentials, self.roots.as_deref())?;
+            let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
+            lookup.service().await?;
+            Ok(Box::new(PulsarConnection {
+                producer: Producer::new(lookup.clone()),
+                lookup,
+                consumer_name: format!("{}-{}", identity.app, identity.instance),
+            }) as _)
+        })
+    }
+}
+
+struct PulsarConnection {
+    lookup: Arc<Lookup>,
+    producer: Producer,
+    consumer_name: String,
+}
+
+impl Connection for PulsarConnection {
+    fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {
+        Box::pin(async {
+            match &plan.source {
+                Kind::Pulsar(source) => {
+                    discovery::check(&self.lookup, source, plan.dead_letter.as_deref()).await
+                }
+                _ => Vec::new(),
+            }
+        })
+    }
+
+    fn open<'a>(
+        &'a self,
+        plan: &'a Plan,
+        _: &'a [Plan],
+    ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>> {
+        Box::pin(async {
+            let Kind::Pulsar(source) = &plan.source else {
+                return Err(format!("Pulsar cannot read {}", plan.source));
+            };
+            Ok(Box::new(PulsarFeed::open(self, plan, source).await?) as _)
+        })
+    }
+}

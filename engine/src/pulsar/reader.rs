@@ -1,0 +1,139 @@
+//! One topic or partition of a subscription: its session, and the consumer that serves it.
+
+use std::sync::Arc;
+
+use pulsar::proto::{
+    self,
+    command_subscribe::{InitialPosition, SubType},
+};
+
+use super::{
+    fault::Fault,
+    frame::command,
+    link::{Attachment, Role},
+    lookup::Lookup,
+    pool::Pool,
+    session::Session,
+};
+use crate::{
+    PulsarSubscription, SubscriptionType,
+    source::{Topics, topic},
+};
+
+pub(super) struct Reader {
+    /// The full name.
+    pub(super) topic: String,
+    pub(super) session: Session,
+    pub(super) consumer: Option<Attachment>,
+    /// Why there is no consumer.
+    pub(super) fault: Option<Fault>,
+    /// Attempts to subscribe since a consumer last lasted.
+    pub(super) failures: u32,
+    pub(super) is_subscribing: bool,
+    /// Whether the source still stands for it.
+    pub(super) is_wanted: bool,
+    /// Whether an entry has come since the last tick.
+    pub(super) is_busy: bool,
+    /// Whether the broker holds messages back until more are acknowledged.
+    pub(super) is_blocked: bool,
+}
+
+impl Reader {
+    pub(super) fn new(topic: String, session: Session) -> Self {
+        Self {
+            topic,
+            session,
+            consumer: None,
+            fault: None,
+            failures: 0,
+            is_subscribing: false,
+            is_wanted: true,
+            is_busy: false,
+            is_blocked: false,
+        }
+    }
+
+    /// Sends what the session has to say. Without a consumer, that waits for the next one.
+    pub(super) fn speak(&mut self) {
+        if let Some(consumer) = &self.consumer {
+            self.session
+                .speak(consumer.id, |command| consumer.link.send(command));
+        }
+    }
+
+    /// Lets go of a consumer that has ended, and returns its id.
+    pub(super) fn take_ended(&mut self) -> Option<u64> {
+        let fault = self.consumer.as_ref()?.end()?;
+        self.fault = Some(about(&self.topic, fault));
+        self.is_blocked = false;
+        self.session.detach();
+        self.consumer.take().map(|consumer| consumer.id)
+    }
+
+    /// Asks the broker whether it [is blocked](Self::is_blocked), which it never says unasked.
+    pub(super) fn ask_if_blocked(&self) -> Option<impl Future<Output = bool> + use<>> {
+        let consumer = self.consumer.as_ref()?;
+        let consumer_id = consumer.id;
+        let answer = consumer.link.request(move |request_id| {
+            command!(ConsumerStats, consumer_stats: proto::CommandConsumerStats {
+                request_id,
+                consumer_id,
+            })
+        });
+        Some(async {
+            let stats = answer.await.ok().and_then(|it| it.consumer_stats_response);
+            stats.is_some_and(|stats| stats.blocked_consumer_on_unacked_msgs())
+        })
+    }
+}
+
+/// Makes the consumers of one subscription.
+pub(super) struct Subscriber {
+    pub(super) lookup: Arc<Lookup>,
+    /// Links of the subscription's own, since it stops reading them when its mailbox is full.
+    pub(super) pool: Pool,
+    pub(super) source: PulsarSubscription,
+    pub(super) consumer_name: String,
+}
+
+impl Subscriber {
+    /// `start` matters only if the subscription does not exist.
+    pub(super) async fn subscribe(
+        &self,
+        topic: &str,
+        start: InitialPosition,
+    ) -> Result<Attachment, Fault> {
+        let sub_type = match self.source.subscription_type {
+            SubscriptionType::Shared => SubType::Shared,
+            SubscriptionType::KeyShared => SubType::KeyShared,
+            SubscriptionType::Failover => SubType::Failover,
+            SubscriptionType::Exclusive => SubType::Exclusive,
+        };
+        let subscribing = async {
+            let link = self.pool.link(&self.lookup.owner(topic).await?).await?;
+            let consumer = Attachment::new(link, Role::Consumer);
+            let answer = consumer.link.request(|request_id| {
+                command!(Subscribe, subscribe: proto::CommandSubscribe {
+                    topic: topic.to_owned(),
+                    subscription: self.source.name.clone(),
+                    sub_type: sub_type.into(),
+                    consumer_id: consumer.id,
+                    request_id,
+                    consumer_name: Some(self.consumer_name.clone()),
+                    initial_position: Some(start.into()),
+                    // A pattern must not bring a deleted topic back.
+                    force_topic_creation: Some(matches!(self.source.topics, Topics::Named(_))),
+                    key_shared_meta: (sub_type == SubType::KeyShared).then(Default::default),
+                    ..Default::default()
+                })
+            });
+            answer.await?;
+            Ok(consumer)
+        };
+        subscribing.await.map_err(|fault| about(topic, fault))
+    }
+}
+
+fn about(topic: &str, fault: Fault) -> Fault {
+    fault.during(format_args!("read {:?}", topic::short(topic)))
+}
