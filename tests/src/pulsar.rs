@@ -161,7 +161,7 @@ impl<'a> Topic<'a> {
 
     /// Sends entries as they are, and returns once the broker has stored them all.
     pub async fn send_entries(&self, entries: impl IntoIterator<Item = Payload>) {
-        let mut wire = Wire::connect(self.broker).await;
+        let mut wire = Wire::connect(self).await;
         wire.send(Type::Producer, |it| {
             it.producer.get_or_insert_default().topic = self.name.clone();
         })
@@ -201,7 +201,7 @@ impl<'a> Topic<'a> {
         }
         let count = stats["subscriptions"][subscription]["msgBacklog"].as_u64();
         let count = count.expect("a dead-letter topic has its subscription");
-        let mut wire = Wire::connect(self.broker).await;
+        let mut wire = Wire::connect(self).await;
         wire.send(Type::Subscribe, |it| {
             let subscribe = it.subscribe.get_or_insert_default();
             (subscribe.topic, subscribe.subscription) = (self.name.clone(), subscription.into());
@@ -271,7 +271,7 @@ impl Wire {
         Self(Framed::new(socket, Codec))
     }
 
-    async fn connect(broker: &Pulsar) -> Self {
+    async fn connect(Topic { broker, name }: &Topic<'_>) -> Self {
         let socket = TcpStream::connect(("127.0.0.1", broker.port())).await;
         let mut wire = Self::new(socket.unwrap());
         wire.send(Type::Connect, |it| {
@@ -282,6 +282,12 @@ impl Wire {
         })
         .await;
         wire.expect(Type::Connected).await;
+        // The broker takes charge of a topic only when it is looked up.
+        wire.send(Type::Lookup, |it| {
+            it.lookup_topic.get_or_insert_default().topic = name.clone();
+        })
+        .await;
+        wire.expect(Type::LookupResponse).await;
         wire
     }
 
@@ -305,7 +311,8 @@ impl Wire {
     async fn expect(&mut self, kind: Type) -> Message {
         let message = timeout(PATIENCE, self.next()).await.ok().flatten();
         let message = message.unwrap_or_else(|| panic!("the broker sent no {kind:?}"));
-        assert_eq!(message.command.r#type(), kind, "{:?}", message.command);
+        let (error, send_error) = (&message.command.error, &message.command.send_error);
+        assert_eq!(message.command.r#type(), kind, "{error:?} {send_error:?}");
         message
     }
 }

@@ -234,7 +234,9 @@ impl PulsarFeed {
             };
             reader.failures = 0;
             if is_listening && reader.session.has_permits() {
-                reader.session.age_chunks(&mut self.ready);
+                if !reader.is_blocked {
+                    reader.session.age_chunks(&mut self.ready);
+                }
                 let may_be_blocked = !was_busy && (reader.is_blocked || !reader.session.is_empty());
                 if may_be_blocked && let Some(answer) = reader.ask_if_blocked() {
                     self.errands.push(Box::pin(async move {
@@ -378,12 +380,13 @@ impl PulsarFeed {
     async fn close(mut self) {
         // The answers come after entries that nobody wants now.
         self.arrivals.close();
-        let answers = self.readers.iter_mut().filter_map(|(_, reader)| {
-            reader.session.save_progress();
-            reader.speak();
-            reader.consumer.as_ref()?.close()
-        });
-        join_all(answers).await;
+        let closings = self.readers.iter_mut().map(|(_, reader)| reader.close());
+        if join_all(closings).await.contains(&false) {
+            tracing::warn!(
+                "the broker did not confirm the last acks of {}; those messages may run again",
+                self.subscriber.source
+            );
+        }
     }
 }
 

@@ -118,7 +118,7 @@ impl Producer {
             lookup: self.0.lookup.clone(),
             is_for_letters: self.0.is_for_letters,
             partitions: Vec::new(),
-            counted_at: Instant::now(),
+            recount_at: Instant::now(),
             turn: fastrand::usize(..1024),
         };
         self.0
@@ -133,7 +133,7 @@ struct Lane {
     lookup: Arc<Lookup>,
     is_for_letters: bool,
     partitions: Vec<(String, Option<Attached>)>,
-    counted_at: Instant,
+    recount_at: Instant,
     /// For messages without a key, which take the partitions in turn.
     turn: usize,
 }
@@ -189,20 +189,18 @@ impl Lane {
         }
         if !faults.is_empty() {
             // The topic may have been made again, with other partitions.
-            self.counted_at = Instant::now()
-                .checked_sub(PARTITIONS_LAST)
-                .unwrap_or(self.counted_at);
+            self.recount_at = Instant::now();
         }
     }
 
     async fn count_partitions(&mut self) -> Result<usize, Fault> {
-        if self.partitions.is_empty() || self.counted_at.elapsed() >= PARTITIONS_LAST {
+        if Instant::now() >= self.recount_at {
             let names = patiently(|| self.lookup.partitions(&self.topic)).await?;
             let mut known: HashMap<_, _> = self.partitions.drain(..).collect();
             let partitions = names.into_iter();
             let partitions = partitions.map(|it| known.remove_entry(&it).unwrap_or((it, None)));
             self.partitions = partitions.collect();
-            self.counted_at = Instant::now();
+            self.recount_at = Instant::now() + PARTITIONS_LAST;
         }
         Ok(self.partitions.len())
     }
@@ -284,5 +282,67 @@ impl Attached {
             metadata.chunk_id = Some(metadata.chunk_id() + 1);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::{
+        Handle,
+        prelude::*,
+        pulsar::{Credentials, Dialer, Service},
+    };
+
+    struct Forward(mpsc::UnboundedSender<(Message, Instant)>);
+
+    impl Handle<Raw> for Forward {
+        async fn handle(
+            &self,
+            _: &Raw,
+            _: &(),
+            ctx: &mut Context<'_>,
+        ) -> Result<(), HandlerOutcome> {
+            let _ = self.0.send((ctx.message().clone(), Instant::now()));
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn sends_keep_their_order_wait_out_a_delay_and_check_their_size() {
+        let url = test_brokers::Pulsar::shared().url();
+        let (sender, mut received) = mpsc::unbounded_channel();
+        let app =
+            Engine::new(AppInfo::new("test", "1")).with_broker(PulsarBroker::new(&url), |b| {
+                b.include(subscriber("out", Forward(sender)).build());
+            });
+        let _app = app.start().await.unwrap();
+        let dialer = Dialer::new(Service::parse(&url).unwrap(), Credentials::None, None);
+        let producer = Producer::new(Arc::new(Lookup::new(Arc::new(dialer.unwrap()))));
+        let send = |payload: Vec<u8>, delay| producer.send("out", Message::new("", payload), delay);
+
+        let start = Instant::now();
+        send("late".into(), Some(Duration::from_secs(4)))
+            .await
+            .unwrap();
+        let too_large = send(vec![0; 5 << 20], None);
+        let numbers = || (0..2000).map(|number| number.to_string().into_bytes());
+        let receipts: Vec<_> = numbers().map(|it| send(it, None)).collect();
+        let receipts = join_all(receipts.into_iter().rev()).await;
+        assert!(receipts.iter().all(Result::is_ok));
+        assert!(too_large.await.unwrap_err().contains("limit is 5242880"));
+
+        let mut prompt = Vec::new();
+        for _ in 0..=2000 {
+            let next = timeout(Duration::from_secs(90), received.recv()).await;
+            match next.unwrap().unwrap() {
+                // The broker's timer may be a tick or so early.
+                (message, at) if message.payload == "late" => assert!((at - start).as_secs() >= 2),
+                (message, _) => prompt.push(message.payload),
+            }
+        }
+        assert!(prompt.into_iter().eq(numbers()));
     }
 }

@@ -70,6 +70,17 @@ impl Reader {
         self.consumer.take().map(|consumer| consumer.id)
     }
 
+    /// Closes the consumer, and says whether the broker has every acknowledgement.
+    pub(super) async fn close(&mut self) -> bool {
+        self.session.save_progress();
+        self.take_ended();
+        self.speak();
+        match self.consumer.as_ref().and_then(Attachment::close) {
+            Some(answer) => answer.await.is_ok(),
+            None => !self.session.has_acks(),
+        }
+    }
+
     /// Asks the broker whether it [is blocked](Self::is_blocked), which it never says unasked.
     pub(super) fn ask_if_blocked(&self) -> Option<impl Future<Output = bool> + use<>> {
         let consumer = self.consumer.as_ref()?;

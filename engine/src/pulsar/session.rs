@@ -344,6 +344,10 @@ impl Session {
         self.permits > 0
     }
 
+    pub(super) fn has_acks(&self) -> bool {
+        !self.to_ack.is_empty()
+    }
+
     /// How many messages wait to run again.
     pub(super) fn waiting(&self) -> usize {
         self.waiting.len()

@@ -5,6 +5,7 @@ const DEFAULT_NAMESPACE: &str = "public/default/";
 const PARTITION: &str = "-partition-";
 
 /// `orders` and `public/default/orders` are both `persistent://public/default/orders`.
+#[cfg(any(feature = "pulsar", test))]
 pub(crate) fn full(topic: &str) -> String {
     let path = topic.strip_prefix(SCHEME).unwrap_or(topic);
     let namespace = if path.contains('/') {

@@ -3,7 +3,7 @@
 use std::{env, str::FromStr, time::Duration};
 
 use callboard::{Broker, Source, prelude::*};
-use callboard_tests::{Job, Scripted, Server, ms};
+use callboard_tests::{Job, Scripted, Server, Topic, ms};
 
 struct Printing;
 
@@ -30,6 +30,10 @@ fn app() -> impl App {
             Server::jobs()
                 .ack_wait(ms(setting("ACK_WAIT").unwrap_or(30_000)))
                 .into(),
+        ),
+        "pulsar" => (
+            PulsarBroker::new(url).into(),
+            PulsarSubscription::new(env::var("TOPIC").unwrap(), Topic::WORKERS).into(),
         ),
         other => panic!("no source {other}"),
     };

@@ -1,0 +1,238 @@
+//! Tokens, OAuth2, permissions and TLS, on a broker that demands them.
+
+use std::{
+    fs,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::SystemTime,
+};
+
+use base64::{
+    Engine as _,
+    prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
+};
+use callboard::OAuth2;
+use callboard_tests::{Logs, Step::*, assert_mentions, cause};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use ring::hmac;
+use serde_json::json;
+use tempfile::{NamedTempFile, TempDir};
+use test_brokers::{Pulsar, free_port};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpListener,
+};
+
+use crate::*;
+
+const KEY: &[u8] = b"a key that only these tests use.";
+const HOUR: u64 = 3600;
+
+struct Guarded {
+    broker: Pulsar,
+    tls_port: u16,
+    authority: String,
+}
+
+/// The role `admin` may do anything. Its certificate is for 127.0.0.1 alone.
+static GUARDED: LazyLock<Guarded> = LazyLock::new(|| {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    (authority.distinguished_name).push(DnType::CommonName, "authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    let certificate = certificate.signed_by(&key, &authority).unwrap();
+    let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
+    fs::write(folder.join("certificate"), certificate.pem()).unwrap();
+    fs::write(folder.join("key"), key.serialize_pem()).unwrap();
+
+    let (folder, key) = (folder.display(), BASE64_STANDARD.encode(KEY));
+    let (admin, tls_port) = (token("admin", HOUR), free_port());
+    let settings = format!(
+        "authenticationEnabled=true
+authorizationEnabled=true
+superUserRoles=admin
+authenticationRefreshCheckSeconds=1
+authenticationProviders=org.apache.pulsar.broker.authentication.AuthenticationProviderToken
+tokenSecretKey=data:;base64,{key}
+brokerClientAuthenticationPlugin=org.apache.pulsar.client.impl.auth.AuthenticationToken
+brokerClientAuthenticationParameters=token:{admin}
+brokerServicePortTls={tls_port}
+tlsCertificateFilePath={folder}/certificate
+tlsKeyFilePath={folder}/key"
+    );
+    Guarded {
+        broker: Pulsar::start_with_token(&[settings], &admin),
+        tls_port,
+        authority: authority.pem(),
+    }
+});
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
+}
+
+fn token(role: &str, seconds: u64) -> String {
+    let parts = [
+        json!({"alg": "HS256"}),
+        json!({"sub": role, "exp": now() + seconds}),
+    ];
+    let signed = parts
+        .map(|it| BASE64_URL_SAFE_NO_PAD.encode(it.to_string()))
+        .join(".");
+    let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, KEY), signed.as_bytes());
+    format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
+}
+
+fn guarded(name: &str) -> (Topic<'static>, PulsarBroker) {
+    let broker = &GUARDED.broker;
+    (Topic::on(broker, name), PulsarBroker::new(broker.url()))
+}
+
+async fn start(broker: PulsarBroker, topic: &Topic<'_>) -> RunningApp {
+    let app = app(broker, &Scripted::default(), topic.source());
+    app.start().await.unwrap()
+}
+
+fn connected_since(topic: &Topic) -> String {
+    let consumer = &topic.stats()["subscriptions"]["workers"]["consumers"][0];
+    consumer["connectedSince"].as_str().unwrap().to_owned()
+}
+
+#[tokio::test]
+async fn tls_checks_the_authority_and_the_name() {
+    let (topic, _) = guarded("tls");
+    let at = |host| {
+        let url = format!("pulsar+ssl://{host}:{}", GUARDED.tls_port);
+        PulsarBroker::new(url).token(token("admin", HOUR))
+    };
+    let trusting = |host| at(host).root_certificates(&*GUARDED.authority);
+    for (broker, reason) in [
+        (at("127.0.0.1"), "UnknownIssuer"),
+        (trusting("localhost"), "not valid for name"),
+        (at("127.0.0.1").root_certificates("nothing"), "PEM"),
+    ] {
+        assert_mentions(refusal(broker, topic.source()).await, &[reason]);
+    }
+    let app = start(trusting("127.0.0.1"), &topic).await;
+    topic.send(0, &[Reject]).await;
+    topic.send_all(1..5001, &[], 100).await;
+    topic.backlog_is(0).await;
+    assert_eq!(acked(&app, 5000).await.counts.dead_lettered, 1);
+}
+
+#[tokio::test]
+async fn refused_credentials_say_so_and_are_not_shown() {
+    let (topic, anonymous) = guarded("credentials");
+    let forged = token("admin", HOUR).replace(".ey", ".ez");
+    for broker in [anonymous, guarded("").1.token(&forged)] {
+        let error = refusal(broker, topic.source()).await;
+        assert!(
+            error.contains("refused the credentials") && !error.contains(&forged),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_denied_topic_is_named_at_start_up_and_later() {
+    let (topic, broker) = guarded("denied");
+    let clerk = token("clerk", HOUR);
+    topic.send(1, &[Reject]).await;
+    let error = refusal(broker.token(&clerk), topic.source()).await;
+    assert_mentions(error, &["\"denied\"", "permission denied"]);
+
+    topic.admin("POST", "/permissions/clerk", r#"["consume"]"#);
+    let app = start(guarded("").1.token(&clerk), &topic).await;
+    assert_mentions(
+        cause(&app, "denied-workers-DLQ").await,
+        &["permission denied"],
+    );
+    topic.backlog_is(1).await;
+    topic.dead().admin("PUT", "", "");
+    (topic.dead()).admin("POST", "/permissions/clerk", r#"["produce", "consume"]"#);
+    topic.backlog_is(0).await;
+
+    topic.admin("DELETE", "/permissions/clerk", "");
+    topic.admin("PUT", "/unload", "");
+    cause(&app, "\"denied\": permission denied").await;
+    assert!(!app.health().is_ready());
+    topic.admin("POST", "/permissions/clerk", r#"["consume"]"#);
+    healthy(&app).await;
+}
+
+#[tokio::test]
+async fn a_token_file_is_read_again_when_the_token_expires() {
+    let (logs, (topic, broker)) = (Logs::capture(), guarded("refresh"));
+    let file = NamedTempFile::new().unwrap();
+    let first = token("admin", 4);
+    fs::write(&file, format!("{first}\n")).unwrap();
+    let app = start(broker.token_file(file.path()), &topic).await;
+    cause(&app, "refused the credentials").await;
+    fs::write(&file, token("admin", HOUR)).unwrap();
+    topic.send(1, &[]).await;
+    acked(&app, 1).await;
+    healthy(&app).await;
+    assert!(logs.lines_with(&first).is_empty());
+}
+
+/// Serves short-lived tokens to the client with the secret `right`. Returns its URL and a count.
+async fn issuer() -> (String, Arc<AtomicUsize>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let issued = Arc::<AtomicUsize>::default();
+    let (endpoint, count) = (format!("{url}/token"), issued.clone());
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let (mut socket, mut head) = (BufReader::new(socket), String::new());
+            while socket.read_line(&mut head).await.unwrap() > 2 {}
+            let length = head
+                .lines()
+                .find_map(|it| it.strip_prefix("content-length: "));
+            let mut form = vec![0; length.map_or(0, |it| it.parse().unwrap())];
+            socket.read_exact(&mut form).await.unwrap();
+            let wanted =
+                "grant_type=client_credentials&client_id=me&client_secret=right&audience=pulsar";
+            let (status, body) = if head.starts_with("GET /.well-known/openid-configuration ") {
+                (200, json!({"token_endpoint": endpoint}))
+            } else if head.starts_with("POST /token ") && form == wanted.as_bytes() {
+                count.fetch_add(1, Relaxed);
+                (
+                    200,
+                    json!({"access_token": token("admin", 4), "expires_in": 4}),
+                )
+            } else {
+                (401, json!({"error": "invalid_client"}))
+            };
+            let answer = format!("HTTP/1.0 {status} \r\n\r\n{body}");
+            socket.write_all(answer.as_bytes()).await.unwrap();
+        }
+    });
+    (url, issued)
+}
+
+#[tokio::test]
+async fn oauth2_tokens_are_renewed_on_the_same_connection() {
+    let (topic, _) = guarded("oauth2");
+    let (url, issued) = issuer().await;
+    let client = |secret| {
+        guarded("")
+            .1
+            .oauth2(OAuth2::new(&url, "me", secret).audience("pulsar"))
+    };
+    let error = refusal(client("hunter2"), topic.source()).await;
+    assert!(
+        error.contains("invalid_client") && !error.contains("hunter2"),
+        "{error}"
+    );
+
+    let app = start(client("right"), &topic).await;
+    let since = connected_since(&topic);
+    until("two renewals", || issued.load(Relaxed) >= 3).await;
+    topic.send(1, &[]).await;
+    acked(&app, 1).await;
+    assert_eq!(connected_since(&topic), since);
+}
