@@ -10,8 +10,10 @@ use tokio::sync::watch;
 use crate::{
     events::{EventLog, Events},
     health::Health,
+    intake::Inlet,
     subscription::Subscription,
     supervisor::{Hurry, Shutdown, Supervisor},
+    tuner::{TuneError, Tuner},
 };
 
 /// Watches and steers an app from any thread.
@@ -38,15 +40,19 @@ impl Control {
 
     /// The receiving side of the named subscription.
     pub fn intake(&self, name: &str) -> Option<Arc<dyn Intake>> {
-        Some(self.subscriptions.get(name)?.clone())
+        Some(Arc::new(Inlet(self.subscriptions.get(name)?.clone())))
     }
 
-    /// Pauses or resumes the named subscription. Says whether there is one.
-    pub fn set_paused(&self, name: &str, paused: bool) -> bool {
-        self.subscriptions
-            .get(name)
-            .map(|it| it.set_paused(paused))
-            .is_some()
+    /// The controls of the named subscription.
+    pub fn tuner(&self, name: &str) -> Result<Tuner, TuneError> {
+        let tuner = self.subscriptions.get(name).map(|it| Tuner(it.clone()));
+        tuner.ok_or_else(|| {
+            let known = self.health().subscriptions.into_iter().map(|it| it.name);
+            TuneError::Unknown {
+                name: name.to_owned(),
+                known: known.collect(),
+            }
+        })
     }
 
     /// Begins a shutdown, unless one has begun.

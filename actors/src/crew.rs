@@ -2,78 +2,106 @@
 
 use std::{cell::Cell, sync::Arc, time::Duration};
 
+use callboard_core::Outcome;
 use tokio::time::Instant;
 
 use crate::{
-    mailbox::{Call, Ending, Ticket},
+    mailbox::{Call, Ending},
     subscription::Subscription,
 };
 
 /// Outcomes are settled in groups, since each group wakes another thread.
-const MAX_GROUP: usize = 1024;
+const MAX_GROUP: usize = 2048;
 
 /// A turn lasts from one settling of outcomes to the next.
 pub struct Crew {
     pub(crate) subscription: Arc<Subscription>,
+    pub(crate) seat: usize,
     turn_began: Cell<Instant>,
+    /// Messages whose calls have ended in this turn.
     ended: Cell<usize>,
+    look_at_clock_after: Cell<usize>,
     turn_is_over: Cell<bool>,
 }
 
 impl Crew {
-    pub(crate) fn new(subscription: Arc<Subscription>) -> Self {
+    pub(crate) fn new(subscription: Arc<Subscription>, seat: usize) -> Self {
         Self {
             subscription,
+            seat,
             turn_began: Cell::new(Instant::now()),
             ended: Cell::new(0),
+            look_at_clock_after: Cell::new(0),
             turn_is_over: Cell::new(false),
         }
     }
 
-    /// Hands in the worker's last call, if any, and gives it the next. With `None` the worker ends.
+    /// Hands in a call, and makes `call` the next one. Without one the worker ends.
     #[inline]
-    pub(crate) fn exchange(&self, last: Option<(Ticket, Ending)>) -> Option<Call> {
-        let mut goes_on = true;
-        if let Some((_, ending)) = &last {
-            self.count_ending();
-            // A handler that never waits would otherwise never give the thread back.
-            goes_on = ending.since.is_some() || !self.turn_is_over.get();
+    pub(crate) fn exchange(&self, call: &mut Call, ending: Ending) -> bool {
+        self.count(call.received.len() + ending.early.len());
+        if !matches!(ending.outcome.outcomes(), [Outcome::Ack])
+            || self.subscription.handled.is_some()
+        {
+            self.note(call, &ending);
         }
+        call.received.clear();
+        // A handler that never waits would otherwise never give the thread back.
+        let goes_on = ending.since.is_some() || !self.turn_is_over.get();
         let mut mailbox = self.subscription.mailbox.lock();
-        if let Some((ticket, ending)) = last {
-            mailbox.finish(ticket, ending);
+        mailbox.finish(call.ticket, ending);
+        goes_on && mailbox.start(self.seat, call)
+    }
+
+    fn note(&self, call: &Call, ending: &Ending) {
+        if let Some(handled) = &self.subscription.handled {
+            let received = call.received.iter().enumerate();
+            let done = received.filter(|(index, _)| *ending.outcome.of(*index) == Outcome::Ack);
+            done.for_each(|(_, received)| handled.lock().end(&received.message, true));
         }
-        if goes_on { mailbox.start() } else { None }
+        if let (size @ 2.., [Outcome::Panicked(text)]) =
+            (call.received.len(), ending.outcome.outcomes())
+            && self.subscription.may_log()
+        {
+            let (subscription, text) = (
+                &*self.subscription.name,
+                callboard_core::one_line(text, 512),
+            );
+            tracing::warn!(
+                subscription,
+                "a batch of {size} panicked, so each runs again alone: {text}"
+            );
+        }
     }
 
     #[inline]
-    fn count_ending(&self) {
-        let ended = self.ended.get() + 1;
+    fn count(&self, messages: usize) {
+        let ended = self.ended.get() + messages;
         self.ended.set(ended);
-        // Reading the clock costs as much as a small decode, so fast handlers do it rarely.
-        if ended >= MAX_GROUP || (ended.is_power_of_two() && self.turn_left().is_zero()) {
-            self.turn_is_over.set(true);
+        // Reading the clock costs as much as a small decode, so fast handlers do it ever more rarely.
+        if ended >= self.look_at_clock_after.get() {
+            self.look_at_clock_after.set((ended * 2).min(MAX_GROUP));
+            self.turn_is_over
+                .set(ended >= MAX_GROUP || self.turn_time() >= self.subscription.linger);
         }
     }
 
-    fn turn_left(&self) -> Duration {
-        self.subscription
-            .linger
-            .saturating_sub(self.turn_began.get().elapsed())
+    pub(crate) fn turn_time(&self) -> Duration {
+        self.turn_began.get().elapsed()
     }
 
     pub(crate) fn turn_is_over(&self) -> bool {
         self.turn_is_over.get()
     }
 
-    /// Whether any call has ended in this turn.
-    pub(crate) fn has_outcomes(&self) -> bool {
-        self.ended.get() > 0
+    pub(crate) fn ended(&self) -> usize {
+        self.ended.get()
     }
 
     pub(crate) fn begin_turn(&self) {
         self.turn_began.set(Instant::now());
         self.ended.set(0);
+        self.look_at_clock_after.set(0);
         self.turn_is_over.set(false);
     }
 }

@@ -10,10 +10,8 @@ use std::{
     time::Duration,
 };
 
-use callboard_core::Outcome;
+use callboard_core::{HandlerOutcome, Outcome};
 use tokio::time::{Instant, Sleep, sleep_until};
-
-use crate::mailbox::Ending;
 
 /// Calls `f`, and turns a panic into its text.
 #[inline]
@@ -45,21 +43,25 @@ impl Guard {
         Self { limit, timer: None }
     }
 
-    /// Runs `call` until it returns, panics or reaches the limit.
+    /// Runs `call` until it returns, panics or reaches the limit. Also says when it first had to
+    /// wait, if it did.
     #[inline]
-    pub(crate) async fn run(&mut self, call: impl Future<Output = Outcome>) -> Ending {
+    pub(crate) async fn run(
+        &mut self,
+        call: impl Future<Output = HandlerOutcome>,
+    ) -> (HandlerOutcome, Option<Instant>) {
         let mut call = Cancellable(pin!(Some(call)));
         let mut since = None;
         let outcome = poll_fn(|cx| match catch(|| call.poll(cx)) {
             Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
             Ok(Poll::Pending) => self.poll_limit(*since.get_or_insert_with(Instant::now), cx),
-            Err(text) => Poll::Ready(Outcome::Panicked(text)),
+            Err(text) => Poll::Ready(Outcome::Panicked(text).into()),
         });
         let outcome = outcome.await;
-        Ending { outcome, since }
+        (outcome, since)
     }
 
-    fn poll_limit(&mut self, since: Instant, cx: &mut Context<'_>) -> Poll<Outcome> {
+    fn poll_limit(&mut self, since: Instant, cx: &mut Context<'_>) -> Poll<HandlerOutcome> {
         let Some(limit) = self.limit else {
             return Poll::Pending;
         };
@@ -70,7 +72,7 @@ impl Guard {
             // Unconstrained, or a handler that spends the task's whole budget would never time out.
             ready!(pin!(tokio::task::unconstrained(timer.as_mut())).poll(cx));
             if timer.deadline() >= since + limit {
-                return Poll::Ready(Outcome::TimedOut(limit));
+                return Poll::Ready(Outcome::TimedOut(limit).into());
             }
             timer.as_mut().reset(since + limit);
         }

@@ -1,10 +1,10 @@
 //! How an app is doing, read without the help of any actor.
 
-use std::{fmt, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeMap, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use callboard_core::transport::Concern;
+use callboard_core::{Cause, pace::Rate, transport::Concern};
 
-use crate::subscription::Subscription;
+use crate::{Histogram, subscription::Subscription};
 
 /// How each subscription of an app is doing. Its `Display` form is a line for each.
 #[derive(Clone, Debug)]
@@ -26,18 +26,40 @@ pub struct SubscriptionHealth {
     pub status: Status,
     /// What is wrong, a sentence for each thing.
     pub causes: Vec<String>,
-    /// Whether its broker is serving it.
+    /// Whether its broker serves it, and takes what it publishes.
     pub is_ready: bool,
+    /// False once a handler has blocked its thread past its timeout, which a restart would mend.
+    pub is_live: bool,
+    /// Messages that wait at the broker, where it says.
+    pub backlog: Option<u64>,
     /// Messages that wait for a worker.
     pub queued: usize,
+    /// Messages that wait for an earlier one of their key.
+    pub parked: usize,
     /// Calls in progress.
     pub running: usize,
+    /// How long the oldest of them has run, to within 100 ms.
+    pub oldest_running: Option<Duration>,
+    /// Messages that are received and not yet settled, whatever they wait for.
+    pub unsettled: usize,
+    /// How many calls may run at once just now.
+    pub workers: usize,
+    /// The mailbox's size, if one is set.
+    pub mailbox: Option<usize>,
+    /// The rate limit, if one is set.
+    pub rate_limit: Option<Rate>,
     /// Core retries that wait for their time.
     pub pending_retries: usize,
     /// Messages that wait for their dead letter to be stored.
     pub pending_letters: usize,
     /// What it has done since the app started.
     pub counts: Counts,
+    /// Its dead letters since then, by cause.
+    pub dead_letters: BTreeMap<Cause, u64>,
+    /// How long each call's first message had waited in the mailbox.
+    pub queue_time: Histogram,
+    /// How long calls took, decoding included.
+    pub handler_time: Histogram,
 }
 
 /// A subscription's condition in a word.
@@ -48,7 +70,7 @@ pub enum Status {
     Running,
     /// It is waiting for messages.
     Idle,
-    /// It starts no calls until it is resumed.
+    /// It starts no calls until it is resumed, or its circuit breaker closes.
     Paused,
     /// It handles messages, but something is wrong.
     Degraded,
@@ -81,6 +103,12 @@ pub struct Counts {
     pub failures: u64,
     /// Calls that panicked or timed out.
     pub crashes: u64,
+    /// Calls that timed out.
+    pub timeouts: u64,
+    /// Of `acked`, the repeats that `dedupe` skipped.
+    pub duplicates: u64,
+    /// Times that a key went on without the retry that it waited for.
+    pub order_breaks: u64,
     /// Actors that died and were replaced.
     pub restarts: u64,
 }
@@ -95,6 +123,7 @@ impl Counts {
         self.dropped += more.dropped;
         self.failures += more.failures;
         self.crashes += more.crashes;
+        self.timeouts += more.timeouts;
     }
 }
 
@@ -102,6 +131,11 @@ impl Health {
     /// Whether every subscription is served by its broker, and the app is not stopping.
     pub fn is_ready(&self) -> bool {
         self.subscriptions.iter().all(|it| it.is_ready)
+    }
+
+    /// Whether a restart would not help. A pause or an outage of the broker leaves this true.
+    pub fn is_live(&self) -> bool {
+        self.subscriptions.iter().all(|it| it.is_live)
     }
 
     /// Whether the app is ready and nothing at all is wrong.
@@ -130,35 +164,59 @@ impl fmt::Display for Health {
 
 impl Subscription {
     pub(crate) fn health(&self) -> SubscriptionHealth {
-        use Concern::{Connection, Flow, Permission, Stall};
+        use Concern::{
+            Breaker, Connection, Copies, DeadLetters, Flow, Permission, Replies, Stall, Target,
+        };
 
         let mailbox = self.mailbox.lock();
-        let (queued, running, is_paused) =
-            (mailbox.queued(), mailbox.running(), mailbox.is_paused());
+        let (queued, parked, running) = (mailbox.queued(), mailbox.parked(), mailbox.running());
+        let (oldest_call, order_breaks) = (mailbox.oldest_call(), mailbox.order_breaks());
+        let (queue_time, handler_time) = (mailbox.timings.queue, mailbox.timings.handler);
+        let gate = &mailbox.gate;
+        let (is_paused, workers, max_queued, rate_limit) =
+            (gate.is_paused, gate.workers(), gate.max_queued, gate.rate());
         drop(mailbox);
         let troubles = self.troubles.lock().clone();
         let has = |concerns: &[Concern]| concerns.iter().any(|it| troubles.contains_key(it));
         let is_served = !has(&[Connection, Concern::Subscription, Permission]);
         let status = match () {
             () if self.is_stopping() => Status::Stopping,
-            () if is_paused => Status::Paused,
-            () if !is_served || has(&[Flow, Stall]) => Status::Stalled,
+            () if is_paused || has(&[Breaker]) => Status::Paused,
+            () if !is_served || has(&[Flow, Stall, Target]) => Status::Stalled,
             () if !troubles.is_empty() => Status::Degraded,
-            () if queued + running > 0 => Status::Running,
+            () if queued + parked + running > 0 => Status::Running,
             () => Status::Idle,
         };
         let pending_retries = self.pending.lock().count();
+        let backlog = *self.backlog.lock();
+        let dead_letters = self.letter_causes.lock().clone();
         SubscriptionHealth {
             name: self.name.to_string(),
             source: self.source.to_string(),
             status,
             causes: troubles.values().cloned().collect(),
-            is_ready: is_served && !has(&[Concern::Copies]) && status != Status::Stopping,
+            is_ready: is_served
+                && !has(&[Copies, DeadLetters, Replies])
+                && status != Status::Stopping,
             queued,
+            is_live: !self.is_wedged.load(Relaxed),
+            backlog,
+            dead_letters,
+            queue_time,
+            handler_time,
+            parked,
             running,
+            oldest_running: oldest_call.map(|(since, _)| since.elapsed()),
+            unsettled: self.unsettled.load(Relaxed),
+            workers,
+            mailbox: max_queued,
+            rate_limit,
             pending_retries,
             pending_letters: self.letters_waiting.load(Relaxed),
-            counts: *self.counts.lock(),
+            counts: Counts {
+                order_breaks,
+                ..*self.counts.lock()
+            },
         }
     }
 }

@@ -1,162 +1,187 @@
-//! The only code that knows a handler's types.
+//! The only code that knows a handler's types. Plain, replying and batch handlers all run here.
 
-use std::{
-    marker::PhantomData,
-    rc::Rc,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::{marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc};
+
+use callboard_core::{
+    Answer, Context, Extract, Handle, HandlerOutcome, Input, Outcome, Payload, Received,
+    publish::Outgoing,
 };
-
-use callboard_core::{Context, Handle, Outcome, Payload};
 use futures_util::future::LocalBoxFuture;
-use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     crew::Crew,
     guard::{Guard, catch},
+    instance::{Instance, Loan},
+    mailbox::{Call, Ending},
+    subscription::Subscription,
 };
 
 /// A handler with its types erased.
 pub trait Job: Send + Sync {
-    /// A worker: it makes one call after another, until its crew has none for it.
-    fn worker(self: Arc<Self>, crew: Rc<Crew>) -> LocalBoxFuture<'static, ()>;
+    /// A worker: it makes `call` and then one after another, until its crew has none for it.
+    fn worker(self: Arc<Self>, crew: Rc<Crew>, call: Call) -> LocalBoxFuture<'static, ()>;
+
+    /// What is known to be wrong with the handler itself.
+    fn trouble(&self) -> Option<String> {
+        None
+    }
 }
 
 /// Erases a handler's types.
-pub fn job<H, In, S>(handler: Instance<H>, state: Arc<S>) -> Arc<dyn Job>
+pub fn job<H, In, R, O, S>(handler: Instance<H>, state: Arc<S>) -> Arc<dyn Job>
 where
-    H: Handle<In, (), (), (), S> + 'static,
-    In: Payload + 'static,
+    H: Handle<In, R, O, (), S> + 'static,
+    In: Input + ?Sized + 'static,
+    R: Answer + 'static,
+    O: Extract<S> + 'static,
     S: Send + Sync + 'static,
 {
-    Arc::new(Typed {
+    Arc::new(Typed::<H, In, (R, O), S> {
         handler,
         state,
-        payload: PhantomData,
+        types: PhantomData,
     })
 }
 
-struct Typed<H, In, S> {
+struct Typed<H, In: ?Sized, Out, S> {
     handler: Instance<H>,
     state: Arc<S>,
-    payload: PhantomData<fn(In)>,
+    types: PhantomData<fn(&In) -> Out>,
 }
 
-impl<H, In, S> Job for Typed<H, In, S>
+impl<H, In, R, O, S> Job for Typed<H, In, (R, O), S>
 where
-    H: Handle<In, (), (), (), S> + 'static,
-    In: Payload + 'static,
+    H: Handle<In, R, O, (), S> + 'static,
+    In: Input + ?Sized + 'static,
+    R: Answer + 'static,
+    O: Extract<S> + 'static,
     S: Send + Sync + 'static,
 {
-    fn worker(self: Arc<Self>, crew: Rc<Crew>) -> LocalBoxFuture<'static, ()> {
+    fn worker(self: Arc<Self>, crew: Rc<Crew>, mut call: Call) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move {
-            let stopping = &crew.subscription.stopping;
-            let mut guard = Guard::new(crew.subscription.time_limit);
-            let mut loan = Loan {
-                instance: &self.handler,
-                held: None,
-            };
-            let mut last = None;
-            while let Some(call) = crew.exchange(last.take()) {
-                let ending = guard.run(async {
-                    let input = match In::decode(&call.message) {
-                        Ok(input) => input,
-                        Err(reason) => return Outcome::Undecodable(reason),
-                    };
-                    let mut ctx = Context::new(&call.message, call.attempt, &*self.state, stopping);
-                    match loan.handler().handle(&input, &(), &mut ctx).await {
-                        Ok(()) => Outcome::Ack,
-                        Err(outcome) => outcome.into(),
-                    }
-                });
-                let ending = ending.await;
-                if ending.outcome.is_crash() {
+            let subscription = &*crew.subscription;
+            let mut guard = Guard::new(subscription.time_limit);
+            let mut loan = self.handler.loan();
+            let mut spare_items = Vec::new();
+            loop {
+                let (mut early, mut reply) = (Vec::new(), None);
+                let (outcome, since) = guard
+                    .run(async {
+                        // Owned by the call, so that their `Drop` runs under its guard.
+                        let mut items = mem::take(&mut spare_items);
+                        decode(subscription, &mut call.received, &mut items, &mut early);
+                        if items.is_empty() {
+                            return HandlerOutcome::ack();
+                        }
+                        let ctx = Context::new(&call.received, &*self.state, &subscription.site);
+                        let bare = ctx.without_state();
+                        let outcome = {
+                            let handling = pin!(handle(
+                                &mut loan,
+                                In::view(&items),
+                                ctx,
+                                subscription,
+                                &mut reply
+                            ));
+                            match &subscription.settings.layers {
+                                layers if layers.is_empty() => handling.await,
+                                layers => layers.handle(&bare, handling).await,
+                            }
+                        };
+                        items.clear();
+                        spare_items = items;
+                        outcome.checked(call.received.len())
+                    })
+                    .await;
+                if outcome.outcomes().iter().any(Outcome::is_crash) {
                     loan.discard();
                 }
-                last = Some((call.ticket, ending));
+                if !crew.exchange(
+                    &mut call,
+                    Ending {
+                        early,
+                        outcome,
+                        reply,
+                        since,
+                    },
+                ) {
+                    return;
+                }
             }
         })
     }
-}
 
-/// A handler value, and how to make a fresh one after a crash, if there is a way.
-pub struct Instance<H> {
-    current: Mutex<Option<Arc<H>>>,
-    generation: AtomicU64,
-    factory: Option<Box<dyn Fn() -> H + Send + Sync>>,
-}
-
-impl<H> Instance<H> {
-    /// A handler that is kept through crashes.
-    pub fn kept(handler: H) -> Self {
-        let current = Mutex::new(Some(Arc::new(handler)));
-        Self {
-            current,
-            generation: AtomicU64::new(0),
-            factory: None,
-        }
-    }
-
-    /// A handler that is made for its first call, and again after each crash.
-    pub fn made_by(factory: impl Fn() -> H + Send + Sync + 'static) -> Self {
-        let factory = Some(Box::new(factory) as Box<_>);
-        Self {
-            current: Mutex::new(None),
-            generation: AtomicU64::new(0),
-            factory,
-        }
+    fn trouble(&self) -> Option<String> {
+        self.handler.trouble()
     }
 }
 
-/// One worker's hold on the handler. Calls in flight finish on the value that they started with.
-struct Loan<'a, H> {
-    instance: &'a Instance<H>,
-    held: Option<(u64, Arc<H>)>,
-}
-
-impl<H> Loan<'_, H> {
-    #[inline]
-    fn handler(&mut self) -> &H {
-        let instance = self.instance;
-        self.held
-            .take_if(|(generation, _)| *generation != instance.generation.load(Relaxed));
-        let (_, handler) = self.held.get_or_insert_with(|| {
-            let mut current = instance.current.lock();
-            let make = || {
-                instance
-                    .factory
-                    .as_ref()
-                    .expect("only a factory's value is discarded")()
-            };
-            let handler = current.get_or_insert_with(|| Arc::new(make())).clone();
-            (instance.generation.load(Relaxed), handler)
-        });
-        handler
-    }
-
-    fn discard(&mut self) {
-        let (Some(_), Some((generation, _))) = (&self.instance.factory, &self.held) else {
-            return;
-        };
-        let mut current = self.instance.current.lock();
-        // Several calls can crash on one value, which is replaced once.
-        if self
-            .instance
-            .generation
-            .compare_exchange(*generation, generation + 1, Relaxed, Relaxed)
-            .is_ok()
+/// Fills `items`. A message that gives none leaves `received`, and its outcome goes to `early`.
+#[inline]
+fn decode<T: Payload>(
+    subscription: &Subscription,
+    received: &mut Vec<Received>,
+    items: &mut Vec<T>,
+    early: &mut Vec<(usize, Outcome)>,
+) {
+    for (index, one) in received.iter().enumerate() {
+        if subscription
+            .handled
+            .as_ref()
+            .is_some_and(|handled| !handled.lock().claim(one, Instant::now()))
         {
-            // Not the last reference: this loan holds another.
-            *current = None;
+            subscription.counts.lock().duplicates += 1;
+            early.push((index, Outcome::Ack));
+            continue;
         }
+        match catch(|| T::decode(&one.message, &subscription.codec)) {
+            Ok(Ok(item)) => items.push(item),
+            Ok(Err(reason)) => early.push((index, Outcome::Undecodable(reason))),
+            Err(text) => early.push((index, Outcome::Panicked(text))),
+        }
+    }
+    if !early.is_empty() {
+        let mut places = 0..;
+        received.retain(|_| {
+            places
+                .next()
+                .is_some_and(|place| early.binary_search_by_key(&place, |(it, _)| *it).is_err())
+        });
     }
 }
 
-impl<H> Drop for Loan<'_, H> {
-    fn drop(&mut self) {
-        // It may be the last reference to a discarded handler, whose `Drop` is users' code.
-        let _ = catch(|| self.held.take().map(drop));
+#[inline]
+async fn handle<H, In, R, O, S>(
+    loan: &mut Loan<'_, H>,
+    input: &In,
+    mut ctx: Context<'_, (), S>,
+    subscription: &Subscription,
+    reply: &mut Option<Box<Outgoing>>,
+) -> HandlerOutcome
+where
+    H: Handle<In, R, O, (), S>,
+    In: ?Sized,
+    R: Answer,
+    O: Extract<S>,
+{
+    let outs = match O::extract(&ctx) {
+        Ok(outs) => outs,
+        Err(outcome) => return outcome,
+    };
+    let answer = match loan.handler().handle(input, &outs, &mut ctx).await {
+        Ok(answer) => answer,
+        Err(outcome) => return outcome,
+    };
+    match answer
+        .value()
+        .map(|value| subscription.draft_reply(value, ctx.message()))
+    {
+        Some(Err(cause)) => {
+            return HandlerOutcome::fail(format!("its reply was not published: {cause}"));
+        }
+        Some(Ok(draft)) => *reply = draft,
+        None => {}
     }
+    HandlerOutcome::ack()
 }

@@ -5,16 +5,22 @@
 //!
 //! Applications import the `callboard` crate, which re-exports what they need from here.
 
+mod child;
 mod consumer;
 mod control;
 mod crew;
 mod events;
 mod guard;
 mod health;
+mod instance;
+mod intake;
 mod job;
 mod letters;
 mod mailbox;
 mod pending;
+mod post;
+mod replies;
+mod settings;
 mod settler;
 mod shutdown;
 mod subscription;
@@ -23,13 +29,20 @@ mod supervisor;
 mod tests;
 mod threads;
 mod timer;
+mod tuner;
 mod watch;
 
 pub use control::Control;
 pub use events::{Event, EventKind, Events};
 pub use health::{Counts, Health, Status, SubscriptionHealth};
-pub use job::{Instance, Job, job};
+pub use instance::Instance;
+pub use job::{Job, job};
+pub use mailbox::Histogram;
 pub use pending::{Change, CopyStore};
-pub use subscription::{Observer, Settings};
+pub use post::serve_post;
+pub use replies::ReplyRoute;
+pub use settings::{KeyOf, Settings, Workers};
+pub use subscription::{Observer, Spec};
 pub use supervisor::{Config, Mounted, supervise};
 pub use threads::{Threads, spawn_system};
+pub use tuner::{TuneError, Tuner};

@@ -1,12 +1,12 @@
 //! Carries out what `decide` says of each outcome. Any thread may do it.
 
 use std::{
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
 use callboard_core::{
-    Cause, DeadLetter, Escalation, Outcome, Packed, Position, after, one_line,
+    Cause, DeadLetter, Escalation, Outcome, Packed, after, one_line,
     settle::{Action, decide},
     transport::{Concern, Delivery, Order, Settlement, Verdict},
 };
@@ -16,7 +16,7 @@ use crate::{
     events::EventKind,
     health::Counts,
     letters::Letter,
-    mailbox::{Ending, Finished},
+    mailbox::{Finished, Outcomes},
     subscription::Subscription,
     supervisor::Shutdown,
 };
@@ -72,46 +72,85 @@ impl Round {
 }
 
 impl Subscription {
-    /// Settles finished calls, leaving `finished` empty.
-    pub(crate) fn settle(&self, finished: &mut Vec<Finished>) {
+    pub(crate) fn settle(self: &Arc<Self>, Outcomes { acked, others }: Outcomes) {
         let mut round = Round {
-            settlements: Vec::with_capacity(finished.len()),
+            settlements: acked,
             ..Round::default()
         };
-        for Finished { delivery, ending } in finished.drain(..) {
-            let policy = &self.settings.policy;
-            let mut action = decide(
-                &ending.outcome,
-                delivery.attempt,
-                policy,
-                &self.abilities,
-                fastrand::f64,
-            );
-            if matches!(action, Action::Copy(_)) && !self.has_room_for_copies(&round) {
-                action = Action::DeadLetter(Cause::RetriesFull);
-            }
-            if let Some(observer) = &self.observer {
-                observer(&self.name, &delivery, &ending.outcome, action);
-            }
-            if action == Action::Ack {
-                round.counts.acked += 1;
-                round.settle(delivery, Verdict::Ack);
-            } else {
-                self.note(&delivery, &ending.outcome, action, &mut round.counts);
-                self.act(delivery, &ending, action, &mut round);
+        round.counts.acked = round.settlements.len() as u64;
+        let (mut inputs, mut replies) = (Vec::new(), Vec::new());
+        for mut finished in others {
+            match finished.reply.take() {
+                Some(reply) => {
+                    inputs.push(finished.delivery);
+                    replies.push(*reply);
+                }
+                None => self.settle_one(finished, &mut round),
             }
         }
+        if !replies.is_empty() {
+            self.send_replies(inputs, replies);
+        }
         self.send(round);
+        if let Some(breaker) = self.settings.breaker {
+            let cause = self.mailbox.lock().gate.breaker_is_open().then(|| {
+                let (failures, cool_down) = (breaker.failures, breaker.cool_down);
+                format!("the circuit breaker is open after {failures} failures; one message is tried every {cool_down:?}")
+            });
+            self.set_trouble(Concern::Breaker, cause);
+        }
     }
 
-    fn act(&self, delivery: Delivery, ending: &Ending, action: Action, round: &mut Round) {
+    fn settle_one(&self, finished: Finished, round: &mut Round) {
+        let Finished {
+            delivery, outcome, ..
+        } = &finished;
+        let mut action = decide(
+            outcome,
+            delivery.attempt,
+            &self.settings.policy,
+            &self.abilities,
+            fastrand::f64,
+        );
+        if matches!(action, Action::Copy(_)) && !self.has_room_for_copies(round) {
+            action = Action::DeadLetter(Cause::RetriesFull);
+        }
+        if let Some(observer) = &self.observer {
+            observer(&self.name, delivery, outcome, action);
+        }
+        if let Some(handled) = self.handled.as_ref().filter(|_| action != Action::Ack) {
+            handled.lock().end(&delivery.message, false);
+        }
+        self.note(delivery, outcome, action, &mut round.counts);
+        // Before the retry is asked for, so that it cannot come back unexpected.
+        let behind = finished.key.map(|key| {
+            let retry = action
+                .returns_within()
+                .map(|wait| (delivery.message.identity(), after(Instant::now(), wait)));
+            self.with_mailbox(|mailbox| mailbox.end_key(key, retry))
+        });
+        self.act(finished, action, round);
+        self.give_back(behind.unwrap_or_default());
+    }
+
+    fn act(
+        &self,
+        Finished {
+            delivery,
+            outcome,
+            since,
+            ..
+        }: Finished,
+        action: Action,
+        round: &mut Round,
+    ) {
         let verdict = match action {
             Action::Ack => Verdict::Ack,
             Action::Discard => Verdict::Terminate,
             Action::Delay(delay) => Verdict::Retry(delay),
             Action::Expire => Verdict::Redeliver(Duration::ZERO),
             Action::Refuse { ack_timeout, .. } => {
-                let held = ending.since.map_or(Duration::ZERO, |since| since.elapsed());
+                let held = since.map_or(Duration::ZERO, |since| since.elapsed());
                 Verdict::Redeliver(ack_timeout.saturating_sub(held))
             }
             Action::Copy(delay) => {
@@ -120,10 +159,11 @@ impl Subscription {
                 return round.copy(delivery, retries, delay);
             }
             Action::DeadLetter(cause) => {
-                return self.give_up(delivery, cause, ending.outcome.error());
+                return self.give_up(delivery, cause, outcome.error());
             }
         };
         match verdict {
+            Verdict::Ack => round.counts.acked += 1,
             Verdict::Terminate => round.counts.discarded += 1,
             _ => round.counts.retried += 1,
         }
@@ -146,10 +186,10 @@ impl Subscription {
         self.send(round);
     }
 
-    /// Deals with what a full Core mailbox refused, leaving `refused` empty.
-    pub(crate) fn overflow(&self, refused: &mut Vec<Delivery>) {
+    /// Deals with what a full Core mailbox refused.
+    pub(crate) fn overflow(&self, refused: Vec<Delivery>) {
         let mut round = Round::default();
-        for delivery in refused.drain(..) {
+        for delivery in refused {
             // A retry was accepted once already, so it waits instead.
             if delivery.attempt > 1 && self.has_room_for_copies(&round) {
                 round.postpone(delivery, Duration::from_millis(fastrand::u64(100..1000)));
@@ -169,6 +209,7 @@ impl Subscription {
             tracing::error!(subscription = &*self.name, %cause, "{message} is now a dead letter");
         }
         let mut round = Round::default();
+        *self.letter_causes.lock().entry(cause).or_default() += 1;
         round.counts.dead_lettered += 1;
         round.settle(delivery, Verdict::Terminate);
         self.send(round);
@@ -200,15 +241,11 @@ impl Subscription {
     }
 
     fn give_up(&self, delivery: Delivery, cause: Cause, error: Option<String>) {
-        let id = match delivery.message.position {
-            Position::Nowhere => format!("{:032x}", fastrand::u128(..)),
-            // The time tells a stream from a later one of the same name.
-            Position::Stream {
-                sequence,
-                stored_at,
-            } => format!("{sequence}-{stored_at}"),
-            position @ Position::Entry { .. } => position.to_string(),
-        };
+        let id = delivery
+            .message
+            .position
+            .id()
+            .unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
         let letter = DeadLetter {
             message: delivery.message.clone(),
             cause,
@@ -252,6 +289,7 @@ impl Subscription {
         }
         if outcome.is_crash() {
             counts.crashes += 1;
+            counts.timeouts += u64::from(matches!(outcome, Outcome::TimedOut(_)));
             self.announce(EventKind::Crashed {
                 cause: cause.clone(),
                 message,
@@ -281,7 +319,7 @@ impl Subscription {
         }
     }
 
-    fn may_log(&self) -> bool {
+    pub(crate) fn may_log(&self) -> bool {
         let mut failures = self.failures.lock();
         failures.lines += 1;
         failures.lines <= LINES_PER_INTERVAL

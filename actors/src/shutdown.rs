@@ -18,9 +18,10 @@ use tokio::{
 };
 
 use crate::{
+    child::Tasks,
     events::EventKind,
     subscription::Subscription,
-    supervisor::{Dismiss, Stop, Supervisor, Tasks},
+    supervisor::{Dismiss, Stop, Supervisor},
 };
 
 /// How long a step that needs the broker may take. It matters only when the broker is away.
@@ -58,8 +59,9 @@ pub(crate) fn run(
 
 fn hold(subscription: &Subscription) -> bool {
     let mut mailbox = subscription.mailbox.lock();
-    let was_paused = mailbox.is_paused();
-    mailbox.set_paused(was_paused || subscription.abilities.keeps);
+    let gate = &mut mailbox.gate;
+    let was_paused = gate.is_paused || gate.breaker_is_open();
+    (gate.is_paused, gate.is_closing) = (was_paused || subscription.abilities.keeps, true);
     was_paused
 }
 
@@ -91,8 +93,13 @@ async fn stop(
     subscription.order(Order::StopIntake(done));
     let _ = timeout(GRACE, intake_stopped).await;
     subscription.give_back(subscription.with_mailbox(|mailbox| {
-        mailbox.set_paused(was_paused);
-        mailbox.take_queued(|it| was_paused || subscription.abilities.can_hand_back(it.attempt))
+        mailbox.gate.is_paused = was_paused;
+        let mut left = mailbox.take_behind_retries();
+        left.extend(
+            mailbox
+                .take_queued(|it| was_paused || subscription.abilities.can_hand_back(it.attempt)),
+        );
+        left
     }));
 
     tokio::select! {
@@ -100,16 +107,19 @@ async fn stop(
         _ = hurry.wait_for(|hurry| *hurry) => {}
     }
 
-    let (mut finished, left) = subscription.with_mailbox(|mailbox| {
-        mailbox.set_paused(true);
+    let (outcomes, left) = subscription.with_mailbox(|mailbox| {
+        mailbox.gate.is_paused = true;
         let mut left = mailbox.take_running();
         left.extend(mailbox.take_queued(|_| true));
-        (mailbox.take_finished(Vec::new()), left)
+        (mailbox.take_outcomes(), left)
     });
-    if let Ok(consumer) = supervisor.send(Dismiss(index)).await {
-        let _ = timeout(CANCEL, consumer.send(Stop)).await;
-    }
-    subscription.settle(&mut finished);
+    subscription.settle(outcomes);
+    let consumers = supervisor.send(Dismiss(index)).await.unwrap_or_default();
+    let _ = timeout(
+        CANCEL,
+        join_all(consumers.iter().map(|consumer| consumer.send(Stop))),
+    )
+    .await;
     if !left.is_empty() {
         let count = left.len();
         tracing::warn!(
@@ -120,6 +130,8 @@ async fn stop(
     }
 
     let _ = timeout(GRACE, all_settled()).await;
+    let unconfirmed = subscription.unconfirmed.lock().take_all();
+    subscription.give_back(unconfirmed.collect());
     drop(tasks.stop_letters);
     let unstored = tasks
         .letters

@@ -4,16 +4,16 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize},
     },
     time::Duration,
 };
 
 use actix::{Addr, Recipient};
 use callboard_core::{
-    CrashBudget, Outcome, Packed, Supervision,
-    settle::{Abilities, Action, Policy},
-    transport::{Concern, Delivery, Demand, Intake, Order},
+    Cause, Codec, CrashBudget, Handled, Outcome, Packed, Publisher, Site,
+    settle::{Abilities, Action},
+    transport::{Concern, Delivery, Order},
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
@@ -21,48 +21,38 @@ use tokio::sync::{Notify, mpsc, watch};
 use crate::{
     events::{EventKind, EventLog},
     health::Counts,
+    job::Job,
     letters::Letter,
-    mailbox::Mailbox,
-    pending::Pending,
+    mailbox::{Gate, Mailbox},
+    pending::{CopyStore, Pending},
+    replies::{ReplyRoute, Unconfirmed},
+    settings::Settings,
     settler::Failures,
-    supervisor::{Config, Mounted, Shutdown},
+    supervisor::{Config, Shutdown},
     timer::{Schedule, Timer},
 };
 
-/// How many messages are fetched ahead at most, unless the mount sets a mailbox size.
-const MAX_PREFETCH: usize = 8192;
+/// How long a key waits for a retry that is overdue, on top of the broker's own lease.
+const KEY_GRACE: Duration = Duration::from_secs(5);
 
-/// How one subscription runs. The engine checks these values at start-up.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Calls at once.
-    pub workers: usize,
-    /// How many messages may wait for a worker.
-    pub mailbox: Option<usize>,
-    /// How much memory they may take.
-    pub mailbox_bytes: Option<usize>,
-    /// Where a call is cancelled.
-    pub timeout: Option<Duration>,
-    /// The rules for retries.
-    pub policy: Policy,
-    /// What repeated crashes lead to.
-    pub supervision: Supervision,
-    /// How much memory pending Core retries may take.
-    pub retry_bytes: usize,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            workers: 1,
-            mailbox: None,
-            mailbox_bytes: None,
-            timeout: None,
-            policy: Policy::default(),
-            supervision: Supervision::default(),
-            retry_bytes: 2 << 30,
-        }
-    }
+/// A subscription, less its end at the broker.
+pub struct Spec {
+    /// Unique within the app.
+    pub name: Arc<str>,
+    /// What it reads, for people.
+    pub source: Arc<str>,
+    /// The JetStream stream that it reads, if any.
+    pub stream: Option<String>,
+    /// How it runs.
+    pub settings: Settings,
+    /// Its handler.
+    pub job: Arc<dyn Job>,
+    /// Where its pending copies are saved.
+    pub store: Option<Arc<dyn CopyStore>>,
+    /// What its handler publishes with.
+    pub publisher: Publisher,
+    /// Where its replies go.
+    pub replies: ReplyRoute,
 }
 
 /// Told of each attempt: the subscription's name, the delivery, its outcome and what follows.
@@ -72,13 +62,24 @@ pub(crate) struct Subscription {
     pub(crate) name: Arc<str>,
     pub(crate) source: Arc<str>,
     pub(crate) settings: Settings,
+    pub(crate) codec: Codec,
+    pub(crate) job: Arc<dyn Job>,
+    pub(crate) site: Site,
+    pub(crate) replies: ReplyRoute,
     pub(crate) abilities: Abilities,
     pub(crate) time_limit: Option<Duration>,
     /// How long an outcome may wait for others to be settled with.
     pub(crate) linger: Duration,
+    /// How many consumers it starts with, and whether heavy calls may bring in more.
+    pub(crate) first_seats: usize,
+    pub(crate) spreads: bool,
 
     pub(crate) mailbox: Mutex<Mailbox>,
     pub(crate) pending: Mutex<Pending>,
+    pub(crate) unconfirmed: Mutex<Unconfirmed>,
+    pub(crate) handled: Option<Mutex<Handled>>,
+    /// Held from taking outcomes to settling them, so that replies keep their order.
+    pub(crate) settling: Mutex<()>,
     /// Deliveries that have not gone back to the feed.
     pub(crate) unsettled: AtomicUsize,
     /// Of those, the ones that wait for their dead letter to be stored, and their memory.
@@ -90,6 +91,10 @@ pub(crate) struct Subscription {
     pub(crate) progress: Notify,
 
     pub(crate) counts: Mutex<Counts>,
+    pub(crate) letter_causes: Mutex<BTreeMap<Cause, u64>>,
+    pub(crate) backlog: Mutex<Option<u64>>,
+    /// Its thread is still blocked after the call's time limit, which only a restart can mend.
+    pub(crate) is_wedged: AtomicBool,
     pub(crate) troubles: Mutex<BTreeMap<Concern, String>>,
     pub(crate) failures: Mutex<Failures>,
     pub(crate) budget: Mutex<CrashBudget>,
@@ -97,7 +102,6 @@ pub(crate) struct Subscription {
     pub(crate) orders: mpsc::UnboundedSender<Order>,
     pub(crate) letters: mpsc::UnboundedSender<Letter>,
     pub(crate) timer: Mutex<Option<Addr<Timer>>>,
-    pub(crate) stopping: watch::Receiver<bool>,
     pub(crate) supervisor: Recipient<Shutdown>,
     pub(crate) observer: Option<Observer>,
     events: Arc<EventLog>,
@@ -113,38 +117,68 @@ pub(crate) struct Lines {
 }
 
 impl Subscription {
-    pub(crate) fn new(mounted: &Mounted, config: &Config, lines: Lines) -> Self {
-        let abilities = mounted.feed.abilities();
+    pub(crate) fn new(spec: Spec, abilities: Abilities, config: &Config, lines: Lines) -> Self {
+        let (settings, has_threads) = (spec.settings, config.threads.are_real());
+        let first_seats = settings.threads.filter(|_| has_threads).unwrap_or(1);
+        let key_grace = settings
+            .key
+            .as_ref()
+            .map(|_| KEY_GRACE + abilities.lease.unwrap_or_default());
+        let mailbox = Mailbox::new(
+            Gate::new(&settings),
+            first_seats,
+            key_grace,
+            config.observer.is_some(),
+        );
         Self {
-            name: mounted.name.clone(),
-            source: mounted.source.clone(),
-            settings: mounted.settings.clone(),
+            site: Site {
+                name: spec.name.clone(),
+                stream: spec.stream,
+                stopping: lines.stopping,
+                publisher: spec.publisher,
+            },
+            name: spec.name,
+            source: spec.source,
+            codec: settings.codec.clone().unwrap_or_default(),
+            job: spec.job,
+            replies: spec.replies,
             abilities,
-            time_limit: abilities.time_limit(mounted.settings.timeout),
-            linger: Duration::from_millis(config.threads.are_real().into()),
-            mailbox: Mutex::default(),
-            pending: Mutex::new(Pending::new(mounted.store.clone())),
+            time_limit: abilities.time_limit(settings.timeout),
+            linger: Duration::from_millis(has_threads.into()),
+            first_seats,
+            spreads: has_threads && settings.threads.is_none(),
+            mailbox: Mutex::new(mailbox),
+            pending: Mutex::new(Pending::new(spec.store)),
+            unconfirmed: Mutex::default(),
+            handled: settings
+                .dedupe
+                .clone()
+                .map(|dedupe| Mutex::new(Handled::new(dedupe))),
+            settling: Mutex::new(()),
             unsettled: AtomicUsize::new(0),
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),
             is_stalled: AtomicBool::new(false),
             progress: Notify::new(),
             counts: Mutex::default(),
+            letter_causes: Mutex::default(),
+            backlog: Mutex::default(),
+            is_wedged: AtomicBool::new(false),
             troubles: Mutex::default(),
             failures: Mutex::default(),
-            budget: Mutex::new(CrashBudget::new(mounted.settings.supervision)),
+            budget: Mutex::new(CrashBudget::new(settings.supervision)),
             orders: lines.orders,
             letters: lines.letters,
             timer: Mutex::new(None),
-            stopping: lines.stopping,
             supervisor: lines.supervisor,
             observer: config.observer.clone(),
             events: lines.events,
+            settings,
         }
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        *self.stopping.borrow()
+        *self.site.stopping.borrow()
     }
 
     pub(crate) fn order(&self, order: Order) {
@@ -157,20 +191,19 @@ impl Subscription {
     }
 
     pub(crate) fn set_paused(&self, paused: bool) {
-        self.with_mailbox(|mailbox| mailbox.set_paused(paused));
-        self.order(Order::Recheck);
+        self.change_gate(|gate| gate.is_paused = paused);
         if !paused {
             self.set_trouble(Concern::Budget, None);
         }
     }
 
-    /// Changes the mailbox, and wakes the consumer if it waits for work.
+    /// Changes the mailbox, and wakes each consumer that it gives something to do.
     pub(crate) fn with_mailbox<T>(&self, change: impl FnOnce(&mut Mailbox) -> T) -> T {
         let mut mailbox = self.mailbox.lock();
         let result = change(&mut mailbox);
-        let consumer = mailbox.waiting_consumer();
+        let consumers = mailbox.consumers_to_wake();
         drop(mailbox);
-        if let Some(consumer) = consumer {
+        for consumer in consumers {
             consumer.wake();
         }
         result
@@ -219,77 +252,5 @@ impl Subscription {
             }
             progress.await;
         }
-    }
-
-    fn max_bytes(&self) -> usize {
-        let is_bounded_by_count = !self.abilities.keeps && self.settings.mailbox.is_some();
-        let default = if is_bounded_by_count {
-            usize::MAX
-        } else {
-            256 << 20
-        };
-        self.settings.mailbox_bytes.unwrap_or(default)
-    }
-
-    /// Queues what fits, from a broker that cannot be told to slow down. Leaves the rest.
-    fn admit(&self, mailbox: &mut Mailbox, deliveries: &mut Vec<Delivery>) {
-        let idle_workers = self.settings.workers.saturating_sub(mailbox.running());
-        let max_queued = self
-            .settings
-            .mailbox
-            .map_or(usize::MAX, |n| n.saturating_add(idle_workers));
-        let max_bytes = self
-            .max_bytes()
-            .saturating_sub(self.letter_bytes.load(Relaxed));
-        let mut refused = Vec::new();
-        for delivery in deliveries.drain(..) {
-            if mailbox.queued() < max_queued && mailbox.queued_bytes() < max_bytes {
-                let weight = delivery.message.weight();
-                mailbox.push(delivery, weight);
-            } else {
-                refused.push(delivery);
-            }
-        }
-        deliveries.append(&mut refused);
-    }
-}
-
-impl Intake for Subscription {
-    fn deliver(&self, deliveries: &mut Vec<Delivery>) {
-        self.counts.lock().received += deliveries.len() as u64;
-        self.unsettled.fetch_add(deliveries.len(), Relaxed);
-        if self.abilities.keeps {
-            self.with_mailbox(|mailbox| {
-                deliveries
-                    .drain(..)
-                    .for_each(|delivery| mailbox.push(delivery, 0))
-            });
-        } else {
-            self.with_mailbox(|mailbox| self.admit(mailbox, deliveries));
-            self.overflow(deliveries);
-        }
-    }
-
-    fn demand(&self) -> Demand {
-        Demand {
-            paused: self.is_stalled.load(Relaxed) || self.mailbox.lock().is_paused(),
-            workers: self.settings.workers,
-            max_queued: self.settings.mailbox.unwrap_or(MAX_PREFETCH),
-            max_bytes: self.max_bytes(),
-            set_aside: self.letters_waiting.load(Relaxed).min(MAX_PREFETCH),
-        }
-    }
-
-    fn report(&self, concern: Concern, cause: Option<String>) {
-        self.set_trouble(concern, cause);
-    }
-
-    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
-        let has_room = self.pending.lock().bytes() < self.settings.retry_bytes;
-        let adopts = has_room && !self.abilities.keeps && !self.is_stopping();
-        if adopts {
-            self.schedule(copies);
-        }
-        adopts
     }
 }

@@ -1,32 +1,21 @@
 //! The supervisor actor: it starts the others, replaces those that die, and stops them in order.
 
-use std::{panic::AssertUnwindSafe, rc::Rc, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use actix::prelude::*;
-use callboard_core::{
-    Backoff,
-    transport::{Feed, Outlet, Port},
-};
-use futures_util::{FutureExt, future::LocalBoxFuture};
-use tokio::{
-    sync::{mpsc, oneshot, watch},
-    task::{JoinHandle, spawn_local},
-    time::Instant,
-};
+use callboard_core::{Backoff, transport::Feed};
+use futures_util::future::LocalBoxFuture;
+use tokio::{sync::watch, task::spawn_local, time::Instant};
 
 use crate::{
-    consumer::{Consumer, Settled},
+    child::Child,
+    consumer::Consumer,
     control::Control,
     events::{EventKind, EventLog},
-    guard::panic_text,
-    job::Job,
-    letters::Letters,
-    pending::CopyStore,
     shutdown::{self, Parts},
-    subscription::{Lines, Observer, Settings, Subscription},
+    subscription::{Observer, Spec},
     threads::Threads,
-    timer::Timer,
-    watch::{TICK, Watch},
+    watch::TICK,
 };
 
 const RESTART: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5));
@@ -35,18 +24,10 @@ const SETTLED_IN: Duration = Duration::from_secs(30);
 
 /// A handler and its open subscription.
 pub struct Mounted {
-    /// Unique within the app.
-    pub name: Arc<str>,
-    /// What it reads, for people.
-    pub source: Arc<str>,
-    /// How it runs.
-    pub settings: Settings,
+    /// All but its feed.
+    pub spec: Spec,
     /// Its end at the broker.
     pub feed: Box<dyn Feed>,
-    /// Its handler.
-    pub job: Arc<dyn Job>,
-    /// Where its pending copies are saved.
-    pub store: Option<Arc<dyn CopyStore>>,
 }
 
 /// What holds for the whole app.
@@ -62,7 +43,7 @@ pub struct Config {
 }
 
 /// Starts the supervisor on this thread's `LocalSet`, and with it every subscription.
-pub fn supervise(config: Config, mounts: Vec<Mounted>) -> Control {
+pub fn supervise(mut config: Config, mounts: Vec<Mounted>) -> Control {
     let ctx = Context::new();
     let (stopping, verdict) = (watch::Sender::new(false), watch::Sender::new(None));
     let control = Control {
@@ -72,15 +53,16 @@ pub fn supervise(config: Config, mounts: Vec<Mounted>) -> Control {
         verdict: verdict.subscribe(),
     };
     let children = mounts.into_iter().enumerate().map(|(index, mounted)| {
-        let child = Child::start(index, mounted, &config, &control, stopping.subscribe());
+        let child = Child::start(index, mounted, &mut config, &control, stopping.subscribe());
         let subscription = child.subscription.clone();
         control
             .subscriptions
             .insert(subscription.name.clone(), subscription);
         child
     });
+    let children = children.collect();
     ctx.run(Supervisor {
-        children: children.collect(),
+        children,
         threads: config.threads,
         shutdown_timeout: config.shutdown_timeout,
         cleanup: Some(config.cleanup),
@@ -106,126 +88,6 @@ pub(crate) struct Supervisor {
     verdict: watch::Sender<Option<Result<(), String>>>,
 }
 
-struct Child {
-    subscription: Arc<Subscription>,
-    job: Arc<dyn Job>,
-    outlet: Rc<dyn Outlet>,
-    consumer: Addr<Consumer>,
-    /// Taken when shutdown begins.
-    tasks: Option<Tasks>,
-    watch: Watch,
-    deaths: u32,
-    restarted_at: Instant,
-    is_dismissed: bool,
-}
-
-/// What runs for a subscription beside its actors.
-pub(crate) struct Tasks {
-    pub(crate) feed: JoinHandle<()>,
-    pub(crate) letters: JoinHandle<Letters>,
-    pub(crate) stop_letters: oneshot::Sender<()>,
-}
-
-impl Child {
-    fn start(
-        index: usize,
-        mounted: Mounted,
-        config: &Config,
-        control: &Control,
-        stopping: watch::Receiver<bool>,
-    ) -> Self {
-        let (orders, orders_in) = mpsc::unbounded_channel();
-        let (letters, letters_in) = mpsc::unbounded_channel();
-        let supervisor = &control.supervisor;
-        let events = control.events.clone();
-        let lines = Lines {
-            orders,
-            letters,
-            stopping,
-            supervisor: supervisor.clone().recipient(),
-            events,
-        };
-        let subscription = Arc::new(Subscription::new(&mounted, config, lines));
-        let outlet = mounted.feed.outlet();
-
-        let feeding = mounted.feed.run(Port::new(subscription.clone(), orders_in));
-        let feed = spawn_local(vital(feeding, subscription.clone()));
-        let mut letters = Letters::new(subscription.clone(), outlet.clone(), letters_in);
-        let (stop_letters, letters_stopped) = oneshot::channel();
-        let owner = subscription.clone();
-        let letters = spawn_local(async move {
-            tokio::select! {
-                () = vital(letters.store_all(), owner) => {}
-                _ = letters_stopped => {}
-            }
-            letters
-        });
-
-        let lifeline = |role| Lifeline {
-            supervisor: supervisor.clone(),
-            index,
-            role,
-        };
-        let consumer = start_consumer(
-            &config.threads,
-            &subscription,
-            &mounted.job,
-            lifeline(Role::Consumer),
-        );
-        if !subscription.abilities.keeps {
-            start_timer(&subscription, &outlet, lifeline(Role::Timer));
-        }
-        subscription.announce(EventKind::Started);
-        Self {
-            subscription,
-            job: mounted.job,
-            outlet,
-            consumer,
-            tasks: Some(Tasks {
-                feed,
-                letters,
-                stop_letters,
-            }),
-            watch: Watch::new(),
-            deaths: 0,
-            restarted_at: Instant::now(),
-            is_dismissed: false,
-        }
-    }
-}
-
-fn start_consumer(
-    threads: &Threads,
-    subscription: &Arc<Subscription>,
-    job: &Arc<dyn Job>,
-    lifeline: Lifeline,
-) -> Addr<Consumer> {
-    let (subscription, job) = (subscription.clone(), job.clone());
-    threads.start(lifeline.index, || {
-        Consumer::new(subscription, job, lifeline)
-    })
-}
-
-fn start_timer(subscription: &Arc<Subscription>, outlet: &Rc<dyn Outlet>, lifeline: Lifeline) {
-    let timer = Timer::new(subscription.clone(), outlet.clone(), lifeline).start();
-    *subscription.timer.lock() = Some(timer);
-}
-
-/// Runs transport code. If that panics, its hold on the broker is in doubt, so the app stops
-/// loudly instead of going on with a dead subscription.
-async fn vital(task: impl Future<Output = ()>, subscription: Arc<Subscription>) {
-    if let Err(panic) = AssertUnwindSafe(task).catch_unwind().await {
-        let failure = format!(
-            "the transport of `{}` panicked: {}",
-            subscription.name,
-            panic_text(panic)
-        );
-        subscription.supervisor.do_send(Shutdown {
-            failure: Some(failure),
-        });
-    }
-}
-
 impl Actor for Supervisor {
     type Context = Context<Self>;
 
@@ -240,33 +102,17 @@ impl Actor for Supervisor {
 impl Supervisor {
     fn watch(&mut self, ctx: &mut Context<Self>) {
         for child in self.children.iter_mut().filter(|child| !child.is_dismissed) {
-            child.watch.look(&child.subscription, &child.consumer);
-            // A consumer whose thread is blocked cannot settle what it finished before that.
-            let finished = child.subscription.mailbox.lock().take_finished(Vec::new());
-            if !finished.is_empty() {
-                ctx.notify(OnBehalf(child.subscription.clone(), Settled(finished)));
-            }
+            child.watch.look(&child.subscription, &child.consumers);
         }
         ctx.run_later(TICK, Self::watch);
     }
 
-    fn restart(&mut self, index: usize, role: Role, ctx: &mut Context<Self>) {
+    fn restart(&mut self, index: usize, role: Role) {
         let child = &mut self.children[index];
         if child.is_dismissed {
             return;
         }
-        let lifeline = Lifeline {
-            supervisor: ctx.address(),
-            index,
-            role,
-        };
-        match role {
-            Role::Consumer => {
-                child.consumer =
-                    start_consumer(&self.threads, &child.subscription, &child.job, lifeline)
-            }
-            Role::Timer => start_timer(&child.subscription, &child.outlet, lifeline),
-        }
+        child.start_actor(role, &mut self.threads);
         child.restarted_at = Instant::now();
         child.subscription.counts.lock().restarts += 1;
         child
@@ -276,15 +122,16 @@ impl Supervisor {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    Consumer,
+pub(crate) enum Role {
+    /// On this seat.
+    Consumer(usize),
     Timer,
 }
 
 impl Role {
     fn name(self) -> &'static str {
         match self {
-            Self::Consumer => "consumer",
+            Self::Consumer(_) => "consumer",
             Self::Timer => "timer",
         }
     }
@@ -293,9 +140,16 @@ impl Role {
 /// Held by an actor, so that its end reaches the supervisor however it comes. actix's own
 /// supervisor does not notice a panic.
 pub(crate) struct Lifeline {
-    supervisor: Addr<Supervisor>,
-    index: usize,
-    role: Role,
+    pub(crate) supervisor: Addr<Supervisor>,
+    pub(crate) index: usize,
+    pub(crate) role: Role,
+}
+
+impl Lifeline {
+    /// Asks for one more consumer of the same subscription.
+    pub(crate) fn recruit(&self, seat: usize) {
+        self.supervisor.do_send(Recruit(self.index, seat));
+    }
 }
 
 impl Drop for Lifeline {
@@ -306,7 +160,7 @@ impl Drop for Lifeline {
 
 struct Died(usize, Role);
 
-struct OnBehalf(Arc<Subscription>, Settled);
+struct Recruit(usize, usize);
 
 /// Begins a shutdown. With a failure, the app ends in an error.
 pub(crate) struct Shutdown {
@@ -316,7 +170,7 @@ pub(crate) struct Shutdown {
 /// Ends shutdown's wait for handlers.
 pub(crate) struct Hurry;
 
-/// Stops this child's actors for good. Answered with the consumer's address.
+/// Stops this child's actors for good. Answered with its consumers.
 pub(crate) struct Dismiss(pub(crate) usize);
 
 /// Stops a consumer or a timer.
@@ -326,7 +180,7 @@ impl Message for Died {
     type Result = ();
 }
 
-impl Message for OnBehalf {
+impl Message for Recruit {
     type Result = ();
 }
 
@@ -339,7 +193,7 @@ impl Message for Hurry {
 }
 
 impl Message for Dismiss {
-    type Result = Addr<Consumer>;
+    type Result = Vec<Addr<Consumer>>;
 }
 
 impl Message for Stop {
@@ -354,8 +208,10 @@ impl Handler<Died> for Supervisor {
         if child.is_dismissed {
             return;
         }
-        if role == Role::Consumer {
-            child.subscription.mailbox.lock().requeue_running();
+        if let Role::Consumer(seat) = role {
+            child
+                .subscription
+                .with_mailbox(|mailbox| mailbox.requeue_running(seat));
         }
         child.deaths = if child.restarted_at.elapsed() < SETTLED_IN {
             child.deaths + 1
@@ -369,21 +225,19 @@ impl Handler<Died> for Supervisor {
             "the {} actor died; a new one starts in {wait:?}",
             role.name()
         );
-        ctx.run_later(wait, move |supervisor, ctx| {
-            supervisor.restart(index, role, ctx)
-        });
+        ctx.run_later(wait, move |supervisor, _| supervisor.restart(index, role));
     }
 }
 
-impl Handler<OnBehalf> for Supervisor {
+impl Handler<Recruit> for Supervisor {
     type Result = ();
 
-    fn handle(
-        &mut self,
-        OnBehalf(subscription, Settled(mut finished)): OnBehalf,
-        _: &mut Context<Self>,
-    ) {
-        subscription.settle(&mut finished);
+    fn handle(&mut self, Recruit(index, seat): Recruit, _: &mut Context<Self>) {
+        let child = &mut self.children[index];
+        // Requests from different threads can overtake each other.
+        while !child.is_dismissed && child.consumers.len() <= seat {
+            child.start_actor(Role::Consumer(child.consumers.len()), &mut self.threads);
+        }
     }
 }
 
@@ -437,14 +291,14 @@ impl Handler<Hurry> for Supervisor {
 }
 
 impl Handler<Dismiss> for Supervisor {
-    type Result = Addr<Consumer>;
+    type Result = Vec<Addr<Consumer>>;
 
-    fn handle(&mut self, Dismiss(index): Dismiss, _: &mut Context<Self>) -> Addr<Consumer> {
+    fn handle(&mut self, Dismiss(index): Dismiss, _: &mut Context<Self>) -> Self::Result {
         let child = &mut self.children[index];
         child.is_dismissed = true;
         if let Some(timer) = child.subscription.timer.lock().take() {
             timer.do_send(Stop);
         }
-        child.consumer.clone()
+        child.consumers.clone()
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use callboard_core::{
-    Context, DeadLetter, Handle, HandlerOutcome, Message, Raw,
+    Context, DeadLetter, Handle, HandlerOutcome, Message, Publisher, Raw,
     settle::Abilities,
     transport::{Delivery, Feed, Order, Outlet, Port},
 };
@@ -21,8 +21,8 @@ use parking_lot::Mutex;
 use tokio::{task::LocalSet, time::sleep};
 
 use crate::{
-    Config, Control, EventKind, Instance, Job, Mounted, Settings, Threads, crew::Crew, job,
-    supervise,
+    Config, Control, EventKind, Instance, Job, Mounted, ReplyRoute, Settings, Spec, Threads,
+    crew::Crew, job, mailbox::Call, supervise,
 };
 
 /// Delivers the payloads 0 to 4 as Core would.
@@ -83,11 +83,9 @@ impl Handle<Raw> for Noting {
 struct Fatal(AtomicBool, Arc<dyn Job>);
 
 impl Job for Fatal {
-    fn worker(self: Arc<Self>, crew: Rc<Crew>) -> LocalBoxFuture<'static, ()> {
-        if self.0.swap(true, Relaxed) {
-            return self.1.clone().worker(crew);
-        }
-        Box::pin(async move { assert!(crew.exchange(None).is_none(), "planted") })
+    fn worker(self: Arc<Self>, crew: Rc<Crew>, call: Call) -> LocalBoxFuture<'static, ()> {
+        assert!(self.0.swap(true, Relaxed), "planted");
+        self.1.clone().worker(crew, call)
     }
 }
 
@@ -102,15 +100,21 @@ async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static st
             cleanup,
         };
         let feed = Box::new(FiveMessages(outlet));
-        let mounted = Mounted {
+        let spec = Spec {
             name: "jobs".into(),
             source: "jobs".into(),
+            stream: None,
             settings: Settings::default(),
-            feed,
             job,
             store: None,
+            publisher: Publisher::new(Arc::default(), 0, None, None),
+            replies: ReplyRoute {
+                address: None,
+                broker: 0,
+                id_prefix: String::new(),
+            },
         };
-        let control: Control = supervise(config, vec![mounted]);
+        let control: Control = supervise(config, vec![Mounted { spec, feed }]);
         sleep(Duration::from_secs(60)).await;
         control.begin_shutdown();
         control.events().collect::<Vec<_>>().await

@@ -1,6 +1,11 @@
 //! Where the actors run.
 
-use std::{io, num::NonZero, thread};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    io,
+    num::NonZero,
+    thread,
+};
 
 use actix::{Actor, Addr, Arbiter, Context, System};
 use tokio::runtime::{Builder, Runtime};
@@ -30,47 +35,75 @@ fn runtime() -> io::Result<Runtime> {
 }
 
 /// The threads that consumers run on.
-pub struct Threads(Vec<Arbiter>);
+pub struct Threads {
+    /// For each subscription's first consumer.
+    shared: Vec<Arbiter>,
+    /// By subscription and seat, for the others. A call that blocks one holds up no other subscription.
+    own: HashMap<(usize, usize), Arbiter>,
+}
 
 impl Threads {
-    /// Threads for this many consumers. Call it within [`spawn_system`].
+    /// Threads for this many subscriptions. Call it within [`spawn_system`].
     pub fn for_consumers(consumers: usize) -> io::Result<Self> {
         let most = thread::available_parallelism()
             .map_or(1, NonZero::get)
             .max(OWN_THREADS);
-        let mut threads = Self(Vec::new());
+        let mut threads = Self::local();
         for index in 0..consumers.min(most) {
-            let arbiter = Arbiter::builder().name(move |_, _| format!("callboard-{index}"));
-            threads.0.push(arbiter.runtime(runtime).try_build()?);
+            threads.shared.push(arbiter(format!("callboard-{index}"))?);
         }
         Ok(threads)
     }
 
     /// None: every actor runs on the caller's `LocalSet`, and so on its clock.
     pub fn local() -> Self {
-        Self(Vec::new())
+        Self {
+            shared: Vec::new(),
+            own: HashMap::new(),
+        }
     }
 
     pub(crate) fn are_real(&self) -> bool {
-        !self.0.is_empty()
+        !self.shared.is_empty()
     }
 
+    /// Starts an actor of the subscription `index`: with `own_seat`, on a thread that is its alone.
     pub(crate) fn start<A: Actor<Context = Context<A>>>(
-        &self,
+        &mut self,
         index: usize,
+        own_seat: Option<usize>,
         make: impl FnOnce() -> A + Send + 'static,
     ) -> Addr<A> {
-        match index.checked_rem(self.0.len()) {
-            Some(index) => A::start_in_arbiter(&self.0[index].handle(), |_| make()),
-            None => make().start(),
-        }
+        let Some(shared) = index.checked_rem(self.shared.len()) else {
+            return make().start();
+        };
+        let own = own_seat.and_then(|seat| match self.own.entry((index, seat)) {
+            Entry::Occupied(known) => Some(known.into_mut()),
+            Entry::Vacant(unknown) => {
+                let made = arbiter(format!("callboard-{index}.{seat}"));
+                let made = made.inspect_err(|error| {
+                    tracing::error!("cannot start a thread, so one is shared: {error}")
+                });
+                Some(unknown.insert(made.ok()?))
+            }
+        });
+        A::start_in_arbiter(&own.map_or(&self.shared[shared], |it| it).handle(), |_| {
+            make()
+        })
     }
+}
+
+fn arbiter(name: String) -> io::Result<Arbiter> {
+    Arbiter::builder()
+        .name(move |_, _| name.clone())
+        .runtime(runtime)
+        .try_build()
 }
 
 impl Drop for Threads {
     /// They are not joined, since a handler may block one for good.
     fn drop(&mut self) {
-        for arbiter in &self.0 {
+        for arbiter in self.shared.iter().chain(self.own.values()) {
             arbiter.stop();
         }
     }

@@ -31,7 +31,7 @@ pub(crate) struct Watch {
     started: u64,
     /// When a worker was last seen free, or starting a call.
     moved_at: Instant,
-    ping: Option<(Instant, oneshot::Receiver<()>)>,
+    pings: Vec<Option<(Instant, oneshot::Receiver<()>)>>,
     /// The oldest call, remembered past its timeout for as long as it may be blocking the thread.
     suspect: Option<Arc<Message>>,
     summarised_at: Instant,
@@ -44,26 +44,38 @@ impl Watch {
         Self {
             started: 0,
             moved_at: now,
-            ping: None,
+            pings: Vec::new(),
             suspect: None,
             summarised_at: now,
             dropped: 0,
         }
     }
 
-    pub(crate) fn look(&mut self, subscription: &Subscription, consumer: &Addr<Consumer>) {
+    pub(crate) fn look(&mut self, subscription: &Arc<Subscription>, consumers: &[Addr<Consumer>]) {
         let now = Instant::now();
-        let mut mailbox = subscription.mailbox.lock();
         // A call on a blocked thread cannot time itself out.
-        mailbox.age_calls(now, subscription.time_limit, TICK * 2);
-        let (started, running, queued) = (mailbox.started(), mailbox.running(), mailbox.queued());
-        let (oldest, is_paused) = (mailbox.oldest_call(), mailbox.is_paused());
+        subscription
+            .with_mailbox(|mailbox| mailbox.age_calls(now, subscription.time_limit, TICK * 2));
+        // Nor can its consumer settle what it finished before.
+        if let Some(_in_order) = subscription.settling.try_lock() {
+            let outcomes = subscription.mailbox.lock().take_outcomes();
+            if !outcomes.is_empty() {
+                subscription.settle(outcomes);
+            }
+        }
+        let mailbox = subscription.mailbox.lock();
+        let (running, queued, oldest) =
+            (mailbox.running(), mailbox.queued(), mailbox.oldest_call());
+        let has_moved = std::mem::replace(&mut self.started, mailbox.started()) != self.started;
+        let is_waiting =
+            running >= mailbox.gate.workers() || (queued > 0 && !mailbox.gate.is_holding_back(now));
         drop(mailbox);
 
-        let has_moved = std::mem::replace(&mut self.started, started) != started;
-        let blocked_for = self.ping(consumer, now, !has_moved && running + queued > 0);
-        let is_full = running >= subscription.settings.workers || (is_paused && queued > 0);
-        let is_stuck = !has_moved && (is_full || blocked_for.is_some());
+        let is_suspect = oldest
+            .as_ref()
+            .map_or(queued > 0 && !has_moved, |(since, _)| *since < now);
+        let silences = self.ping(consumers, now, is_suspect);
+        let is_stuck = !has_moved && (is_waiting || silences.iter().all(Option::is_some));
         if is_stuck {
             self.hand_back(subscription, now);
         } else {
@@ -72,31 +84,56 @@ impl Watch {
                 subscription.order(Order::Recheck);
             }
         }
+        // On threads of its own a handler may block, until its timeout has taken the message away.
+        let blocked_for = match subscription.settings.threads {
+            Some(_) => silences
+                .into_iter()
+                .min()
+                .flatten()
+                .filter(|_| running == 0),
+            None => silences.into_iter().max().flatten(),
+        };
+        let limit = subscription.time_limit.map(|limit| limit + BLOCKED_AFTER);
+        subscription.is_wedged.store(
+            blocked_for
+                .zip(limit)
+                .is_some_and(|(time, limit)| time > limit),
+            Relaxed,
+        );
         subscription.set_trouble(
             Concern::Stall,
-            self.stall(blocked_for, oldest, is_stuck, now),
+            self.stall(blocked_for, oldest, is_stuck && running > 0, now),
         );
+        subscription.set_trouble(Concern::Target, subscription.job.trouble());
         self.summarise(subscription, now);
     }
 
-    /// How long the consumer has left a ping unanswered, if it has.
+    /// How long each consumer has left a ping unanswered, if it has.
     fn ping(
         &mut self,
-        consumer: &Addr<Consumer>,
+        consumers: &[Addr<Consumer>],
         now: Instant,
         is_wanted: bool,
-    ) -> Option<Duration> {
-        if let Some((sent_at, answer)) = &mut self.ping
-            && answer.try_recv() == Err(TryRecvError::Empty)
-        {
-            return Some(now - *sent_at);
-        }
-        self.ping = is_wanted.then(|| {
-            let (ping, answer) = oneshot::channel();
-            consumer.do_send(Ping(ping));
-            (now, answer)
-        });
-        None
+    ) -> Vec<Option<Duration>> {
+        self.pings.resize_with(consumers.len(), || None);
+        let silences = self
+            .pings
+            .iter_mut()
+            .zip(consumers)
+            .map(|(ping, consumer)| {
+                if let Some((sent_at, answer)) = ping
+                    && answer.try_recv() == Err(TryRecvError::Empty)
+                {
+                    return Some(now - *sent_at);
+                }
+                *ping = is_wanted.then(|| {
+                    let (question, answer) = oneshot::channel();
+                    consumer.do_send(Ping(question));
+                    (now, answer)
+                });
+                None
+            });
+        silences.collect()
     }
 
     /// After a whole lease with no worker free, other replicas are a better place for the queue.
@@ -108,6 +145,10 @@ impl Watch {
         {
             self.moved_at = now;
             subscription.is_stalled.store(true, Relaxed);
+            if subscription.settings.key.is_some() {
+                // They would come back in another order.
+                return;
+            }
             let queued = subscription
                 .mailbox
                 .lock()

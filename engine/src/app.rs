@@ -2,11 +2,13 @@
 
 use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
+use callboard_core::{Layers, publish::Directory};
 use futures_util::future::BoxFuture;
 
 use crate::{
-    Broker, Error, Mounts, Problem, RunningApp, boot,
-    mount::{AnyState, Mount},
+    Broker, Error, Middleware, Mounts, Problem, Publisher, RunningApp, boot,
+    hooks::{BoxError, Hooks},
+    mounts::{AnyState, Roster},
     signals::Signals,
 };
 
@@ -40,10 +42,14 @@ pub struct Engine<S = ()> {
 /// An app without its state.
 pub(crate) struct Blueprint {
     pub(crate) info: AppInfo,
-    pub(crate) brokers: Vec<(Broker, Vec<Mount>)>,
+    pub(crate) brokers: Vec<(Broker, Roster)>,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) keeps_copies: bool,
+    pub(crate) layers: Layers,
+    pub(crate) directory: Directory,
+    pub(crate) after_start: Hooks,
+    pub(crate) on_shutdown: Hooks,
 }
 
 impl Engine {
@@ -55,6 +61,10 @@ impl Engine {
             shutdown_timeout: Duration::from_secs(25),
             state_dir: None,
             keeps_copies: true,
+            layers: Layers::default(),
+            directory: Directory::default(),
+            after_start: Hooks::default(),
+            on_shutdown: Hooks::default(),
         };
         Self {
             blueprint,
@@ -72,14 +82,14 @@ impl<S: Send + Sync + 'static> Engine<S> {
     where
         F: FnOnce(S) -> Fut + Send + 'static,
         Fut: Future<Output = Result<T, E>> + Send,
-        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+        E: Into<BoxError>,
     {
         let state = self.state;
         let state = async move {
             let earlier = state.await?;
             hook(earlier)
                 .await
-                .map_err(|error| Error::Hook(error.into()))
+                .map_err(|error| Error::Hook("on_startup", error.into()))
         };
         Engine {
             blueprint: self.blueprint,
@@ -95,8 +105,44 @@ impl<S: Send + Sync + 'static> Engine<S> {
     ) -> Self {
         let mut mounts = Mounts::new();
         mount(&mut mounts);
-        self.blueprint.brokers.push((broker.into(), mounts.mounts));
+        self.blueprint.brokers.push((broker.into(), mounts.roster));
         self
+    }
+
+    /// Adds middleware around every handler and every publish, outside that of any mount.
+    pub fn layer(mut self, middleware: impl Middleware) -> Self {
+        self.blueprint.layers.push(middleware);
+        self
+    }
+
+    /// Runs on the caller's runtime once every subscription is open. If it fails, the app shuts
+    /// down and start-up fails.
+    pub fn after_start<E, F, Fut>(mut self, hook: F) -> Self
+    where
+        F: FnOnce(Arc<S>, Publisher) -> Fut + Send + 'static,
+        Fut: Future<Output = Result<(), E>> + Send,
+        E: Into<BoxError>,
+    {
+        self.blueprint.after_start.push(hook);
+        self
+    }
+
+    /// Runs on the runtime that started the app, after the last handler and while publishing still
+    /// works. It gets a [`shutdown_timeout`](Self::shutdown_timeout) of its own.
+    pub fn on_shutdown<E, F, Fut>(mut self, hook: F) -> Self
+    where
+        F: FnOnce(Arc<S>, Publisher) -> Fut + Send + 'static,
+        Fut: Future<Output = Result<(), E>> + Send,
+        E: Into<BoxError>,
+    {
+        self.blueprint.on_shutdown.push(hook);
+        self
+    }
+
+    /// A publisher to keep in the state or give to other code. It works from `on_startup` until the
+    /// app has stopped.
+    pub fn publisher(&self) -> Publisher {
+        Publisher::new(self.blueprint.directory.clone(), 0, None, None)
     }
 
     /// How long shutdown waits for handlers before it cancels them and hands their messages back.

@@ -1,28 +1,31 @@
 //! Start-up: check everything, make the state, open the subscriptions, start the actors.
 
-use std::{rc::Rc, sync::Arc};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
-use callboard_actors::{Config, Control, Mounted, Observer, Threads, spawn_system, supervise};
+use callboard_actors::{
+    Config, Control, Mounted, Observer, ReplyRoute, Spec, Threads, serve_post, spawn_system,
+    supervise,
+};
+use callboard_core::{Publisher, publish::Directory};
 use futures_util::{StreamExt, future::join_all, stream};
-use tokio::sync::oneshot;
+use tokio::{runtime::Handle, sync::oneshot, task::spawn_local};
 
 use crate::{
-    Broker, Engine, Error, Problem, RunningApp,
+    Engine, Error, Problem, RunningApp,
     app::Blueprint,
-    broker::{Connection, Identity},
-    checks,
-    mount::{AnyState, Bind, Mount, Plan},
+    broker::Identity,
+    mounts::AnyState,
+    source::Kind,
     state::{CopyWriter, StateFolder},
+    survey::{AT_ONCE, Side, survey},
 };
-
-/// How many subscriptions are checked or opened at once on one broker.
-const AT_ONCE: usize = 32;
 
 /// Boots on a new thread, while the caller's runtime makes the state.
 pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
     engine: Engine<S>,
 ) -> Result<RunningApp, Error> {
     let (blueprint, state) = engine.into_parts();
+    let host = Handle::try_current().ok();
     let (ask_for_state, state_is_wanted) = oneshot::channel();
     let (give_state, given_state) = oneshot::channel();
     let (mut report, started) = oneshot::channel();
@@ -37,15 +40,15 @@ pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
                 .await
                 .map_err(|_| Problem::general("start-up was abandoned"))?
         };
-        let control = tokio::select! {
-            control = boot(blueprint, state, None) => control,
-            () = report.closed() => return,
+        let mut control = None;
+        let app = tokio::select! {
+            app = boot(blueprint, state, host, None, &mut control) => Some(app),
+            () = report.closed() => None,
         };
-        let running = control.as_ref().ok().cloned();
-        // If the caller has left, the handle is dropped here, which shuts the app down.
-        drop(report.send(control.map(RunningApp::new)));
-        if let Some(running) = running {
-            let _ = running.stopped().await;
+        // If the caller has left, the handle is dropped by now, which shuts the app down.
+        drop(app.map(|app| report.send(app)));
+        if let Some(control) = control {
+            let _ = control.stopped().await;
         }
     };
     spawn_system(main).map_err(|error| no_thread(&error))?;
@@ -55,25 +58,25 @@ pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
     started.await.map_err(|error| no_thread(&error))?
 }
 
-/// One broker's share of the app.
-struct Side {
-    connection: Box<dyn Connection>,
-    plans: Vec<Plan>,
-    binds: Vec<Bind>,
-}
-
 /// Starts the app on this thread's `LocalSet`. With an observer it is a test, and gets no threads.
+/// `started` is set as soon as there are actors to wait for.
 pub(crate) async fn boot(
     blueprint: Blueprint,
     state: impl Future<Output = Result<AnyState, Error>>,
+    host: Option<Handle>,
     observer: Option<Observer>,
-) -> Result<Control, Error> {
+    started: &mut Option<Control>,
+) -> Result<RunningApp, Error> {
     let Blueprint {
         info,
         brokers,
         shutdown_timeout,
         state_dir,
         keeps_copies,
+        layers,
+        directory,
+        after_start,
+        on_shutdown,
     } = blueprint;
     let identity = Rc::new(Identity {
         state: StateFolder::locate(state_dir, &info.name),
@@ -81,7 +84,15 @@ pub(crate) async fn boot(
         instance: format!("{:016x}", fastrand::u64(..)),
         keeps_copies,
     });
-    let sides = check(brokers, &identity).await?;
+    let (mut sides, posts) = survey(brokers, &layers, &identity).await?;
+    let _ = directory.set((posts, layers));
+    let post_tasks = sides.iter_mut().filter_map(|side| {
+        Some(spawn_local(serve_post(
+            side.connection.sender(),
+            side.parcels.take()?,
+        )))
+    });
+    let post_tasks: Vec<_> = post_tasks.collect();
     let state = state.await?;
 
     let count = sides.iter().map(|side| side.plans.len()).sum();
@@ -92,15 +103,26 @@ pub(crate) async fn boot(
     let threads =
         threads.map_err(|error| Problem::general(format!("cannot start a thread: {error}")))?;
     let mut writer = CopyWriter::new(&identity);
-    let (mounts, connections) = open(sides, &state, keeps_copies.then_some(&mut writer)).await?;
+    let mounts = open(&mut sides, &state, &identity, &directory, &mut writer).await?;
 
+    let publisher = Publisher::new(directory, 0, None, None);
     let writer_closed = writer.closer();
+    let farewell = on_shutdown.run(
+        host.clone(),
+        state.clone(),
+        publisher.clone(),
+        shutdown_timeout.max(Duration::from_secs(1)),
+    );
     let cleanup = Box::pin(async move {
         let saved = writer_closed.await;
-        join_all(connections.iter().map(|connection| connection.close())).await;
-        saved
+        let farewell = farewell
+            .await
+            .map_err(|error| format!("on_shutdown failed: {error}"));
+        post_tasks.iter().for_each(|task| task.abort());
+        join_all(sides.iter().map(|side| side.connection.close())).await;
+        saved.and(farewell)
     });
-    let control = supervise(
+    let control = started.insert(supervise(
         Config {
             threads,
             shutdown_timeout,
@@ -108,12 +130,17 @@ pub(crate) async fn boot(
             cleanup,
         },
         mounts,
-    );
-    writer.start(&control);
+    ));
+    writer.start(control);
+    let app = RunningApp::new(control.clone(), publisher.clone());
     if cfg!(panic = "abort") {
         tracing::warn!(
             "built with panic = \"abort\": a handler's panic will end the whole process"
         );
+    }
+    if let Err(error) = after_start.run(host, state, publisher, Duration::MAX).await {
+        let _ = app.shutdown().await;
+        return Err(Error::Hook("after_start", error));
     }
     tracing::info!(
         app = identity.app,
@@ -121,145 +148,84 @@ pub(crate) async fn boot(
         subscriptions = count,
         "started"
     );
-    Ok(control)
-}
-
-/// Connects, and finds every mistake that can be found without changing anything.
-async fn check(
-    brokers: Vec<(Broker, Vec<Mount>)>,
-    identity: &Rc<Identity>,
-) -> Result<Vec<Side>, Error> {
-    let mut problems = Vec::new();
-    if identity.app.trim().is_empty() {
-        problems.push(Problem::general(
-            "the app has no name; give one to `AppInfo::new`",
-        ));
-    }
-    if brokers.iter().all(|(_, mounts)| mounts.is_empty()) {
-        problems.push(Problem::general(
-            "the app has no handlers; `include` one in `with_broker`",
-        ));
-    }
-    let mut unconnected = Vec::new();
-    for (Broker(transport), mounts) in brokers {
-        let (mut plans, binds): (Vec<_>, Vec<_>) =
-            mounts.into_iter().map(|it| (it.plan, it.bind)).unzip();
-        checks::resolve(
-            &mut plans,
-            transport.family(),
-            &identity.app,
-            &identity.instance,
-        );
-        unconnected.push((transport, plans, binds));
-    }
-    problems.extend(checks::clashes(
-        unconnected.iter().map(|(_, plans, _)| &plans[..]),
-    ));
-
-    let mut sides = Vec::new();
-    for (transport, plans, binds) in unconnected {
-        let (family, address) = (transport.family(), transport.address());
-        let connection = transport.connect(identity.clone()).await;
-        let mistakes = stream::iter(&plans).map(async |plan| {
-            let mut mistakes = checks::mistakes(plan, family);
-            // Only names that have passed the checks are ever sent to a broker.
-            if let Ok(connection) = &connection
-                && plan.source.mistakes().is_empty()
-            {
-                mistakes.extend(connection.check(plan).await);
-            }
-            stream::iter(mistakes).map(|text| Problem::of(&plan.name, text))
-        });
-        problems.extend(
-            mistakes
-                .buffered(AT_ONCE)
-                .flatten()
-                .collect::<Vec<_>>()
-                .await,
-        );
-        match connection {
-            Ok(connection) => sides.push(Side {
-                connection,
-                plans,
-                binds,
-            }),
-            Err(cause) => problems.push(Problem::general(format!(
-                "cannot connect to {address}: {cause}"
-            ))),
-        }
-    }
-    if problems.is_empty() {
-        Ok(sides)
-    } else {
-        Err(Error::Startup(problems))
-    }
+    Ok(app)
 }
 
 async fn open(
-    sides: Vec<Side>,
+    sides: &mut [Side],
     state: &AnyState,
-    mut writer: Option<&mut CopyWriter>,
-) -> Result<(Vec<Mounted>, Vec<Box<dyn Connection>>), Error> {
-    let mut problems = Vec::new();
-    let mut mounts = Vec::new();
-    let mut jobs = Vec::new();
-    let mut brokers = Vec::new();
-    for Side {
-        connection,
-        plans,
-        binds,
-    } in sides
-    {
-        for (plan, bind) in plans.iter().zip(binds) {
-            match bind(state.clone()) {
-                Some(job) => jobs.push((brokers.len(), plan.clone(), job)),
-                None => problems.push(Problem::of(
+    identity: &Identity,
+    directory: &Directory,
+    writer: &mut CopyWriter,
+) -> Result<Vec<Mounted>, Error> {
+    let (mut problems, mut specs) = (Vec::new(), Vec::new());
+    for (broker, side) in sides.iter_mut().enumerate() {
+        for (index, (plan, bind)) in side.plans.iter().zip(side.binds.drain(..)).enumerate() {
+            let Some(job) = bind(state.clone()) else {
+                problems.push(Problem::of(
                     &plan.name,
                     "its state was replaced; call every `on_startup` before `with_broker`",
-                )),
-            }
+                ));
+                continue;
+            };
+            let address = side
+                .connection
+                .address()
+                .filter(|_| identity.keeps_copies && plan.route.is_some());
+            let (source, settings): (Arc<str>, _) =
+                (plan.source.to_string().into(), plan.settings.clone());
+            let id_prefix = callboard_core::one_line(
+                &format!("{} {} {source} ", identity.app, plan.name),
+                1024,
+            );
+            let spec = Spec {
+                name: plan.name.clone(),
+                stream: if let Kind::JetStream(source) = &plan.source {
+                    Some(source.stream.clone())
+                } else {
+                    None
+                },
+                job,
+                store: address.map(|address| writer.lane(&plan.name, address)),
+                publisher: Publisher::new(
+                    directory.clone(),
+                    broker,
+                    settings.codec.clone(),
+                    Some(settings.layers.clone()),
+                ),
+                replies: ReplyRoute {
+                    address: plan.reply_address.clone(),
+                    broker,
+                    id_prefix,
+                },
+                source,
+                settings,
+            };
+            specs.push((plan.route.is_some(), broker, index, spec));
         }
-        brokers.push((connection, plans));
     }
     // Core comes last and only if all else opened, since what it takes cannot be given back.
-    let (core, kept): (Vec<_>, Vec<_>) = jobs
-        .into_iter()
-        .partition(|(_, plan, _)| plan.route.is_some());
+    let (core, kept): (Vec<_>, Vec<_>) = specs.into_iter().partition(|(is_core, ..)| *is_core);
+    let mut mounts = Vec::new();
     for group in [kept, core] {
         if !problems.is_empty() {
             break;
         }
-        let feeds = stream::iter(&group)
-            .map(|(broker, plan, _)| brokers[*broker].0.open(plan, &brokers[*broker].1));
+        let feeds = stream::iter(&group).map(|(_, broker, index, _)| {
+            let side = &sides[*broker];
+            side.connection.open(&side.plans[*index], &side.plans)
+        });
         let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
-        for ((broker, plan, job), feed) in group.into_iter().zip(feeds) {
-            let address = brokers[broker].0.address().filter(|_| plan.route.is_some());
-            let store = writer
-                .as_mut()
-                .zip(address)
-                .map(|(writer, address)| writer.lane(&plan.name, address));
-            let source = Arc::from(plan.source.to_string());
+        for ((.., spec), feed) in group.into_iter().zip(feeds) {
             match feed {
-                Ok(feed) => mounts.push(Mounted {
-                    name: plan.name,
-                    source,
-                    settings: plan.settings,
-                    feed,
-                    job,
-                    store,
-                }),
-                Err(text) => problems.push(Problem::of(&plan.name, text)),
+                Ok(feed) => mounts.push(Mounted { spec, feed }),
+                Err(text) => problems.push(Problem::of(&spec.name, text)),
             }
         }
     }
-    if !problems.is_empty() {
-        return Err(Error::Startup(problems));
+    if problems.is_empty() {
+        Ok(mounts)
+    } else {
+        Err(Error::Startup(problems))
     }
-    Ok((
-        mounts,
-        brokers
-            .into_iter()
-            .map(|(connection, ..)| connection)
-            .collect(),
-    ))
 }

@@ -2,22 +2,14 @@
 
 use std::rc::Rc;
 
-use callboard_core::transport::Feed;
+pub(crate) use callboard_core::publish::Family;
+use callboard_core::{publish::Sender, transport::Feed};
 use futures_util::future::LocalBoxFuture;
 
 use crate::{mount::Plan, state::StateFolder};
 
 /// Any broker that [`with_broker`](crate::Engine::with_broker) takes.
 pub struct Broker(pub(crate) Box<dyn Transport>);
-
-/// Which sources a broker can serve.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code, reason = "each broker is a feature")]
-pub(crate) enum Family {
-    Nats,
-    Pulsar,
-    Memory,
-}
 
 /// The running app, as its transports see it.
 #[allow(dead_code, reason = "each broker is a feature")]
@@ -68,6 +60,15 @@ pub(crate) trait Connection {
         plan: &'a Plan,
         siblings: &'a [Plan],
     ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>>;
+
+    fn sender(&self) -> Rc<dyn Sender>;
+
+    /// Whether a JetStream stream stores `destination`, where that can be known. An error says that
+    /// nothing can be published there.
+    fn is_streamed<'a>(
+        &'a self,
+        destination: &'a str,
+    ) -> LocalBoxFuture<'a, Result<Option<bool>, String>>;
 
     /// Called last, once every feed has closed.
     fn close(&self) -> LocalBoxFuture<'_, ()> {

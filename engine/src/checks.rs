@@ -39,23 +39,8 @@ pub(crate) fn mistakes(plan: &Plan, family: Family) -> Vec<String> {
             .push("a name must be visible text on one line; set another with `.name(..)`".into());
     }
 
-    let settings = &plan.settings;
-    let counts = [
-        ("workers", Some(settings.workers)),
-        ("mailbox", settings.mailbox),
-        ("mailbox_bytes", settings.mailbox_bytes),
-        ("retry_bytes", Some(settings.retry_bytes)),
-        (
-            "max_attempts",
-            settings.policy.max_attempts.map(|n| n as usize),
-        ),
-    ];
-    for (setting, _) in counts.iter().filter(|(_, count)| *count == Some(0)) {
-        mistakes.push(format!("{setting}(0) lets nothing run; use 1 or more"));
-    }
-    if settings.timeout.is_some_and(|limit| limit.is_zero()) {
-        mistakes.push("timeout(0) cancels every call; use a longer one".into());
-    }
+    mistakes.extend(plan.settings.mistakes());
+    mistakes.extend(shape_mistake(plan).map(str::to_owned));
     mistakes.extend(retry_mistake(plan));
     mistakes.extend(dead_letter_mistake(plan));
     mistakes
@@ -71,6 +56,24 @@ fn wrong_broker(source: &Kind, family: Family) -> Option<String> {
         "a {its} cannot read {:?}; mount it on a {needed}",
         source.to_string()
     ))
+}
+
+/// A setting that does not fit the handler's signature.
+fn shape_mistake(plan: &Plan) -> Option<&'static str> {
+    let keeps_no_inbox = matches!(plan.source, Kind::JetStream(_) | Kind::Pulsar(_));
+    if plan.is_batch && plan.replies {
+        Some("a batch handler cannot return a `Reply`; send its results with a `Publisher`")
+    } else if !plan.is_batch && plan.settings.batch.is_some() {
+        Some("batch(..) is set, and the handler takes one message; take a slice, as in `&[Order]`")
+    } else if !plan.replies && plan.reply_to.is_some() {
+        Some("reply_to(..) is set, and the handler returns no `Reply`; return one, or remove it")
+    } else if plan.replies && plan.reply_to.is_none() && keeps_no_inbox {
+        Some(
+            "the handler returns a `Reply`, and a stored message has no requester; name a destination with `.reply_to(..)`",
+        )
+    } else {
+        None
+    }
 }
 
 fn retry_mistake(plan: &Plan) -> Option<String> {

@@ -7,9 +7,12 @@ pub enum Error {
     /// Everything found wrong with the app's configuration and its brokers.
     #[error("the app cannot start:{}", list(.0))]
     Startup(Vec<Problem>),
-    /// The `on_startup` hook failed.
-    #[error("on_startup failed: {0}")]
-    Hook(#[source] Box<dyn std::error::Error + Send + Sync>),
+    /// The hook of this name failed: `on_startup` or `after_start`.
+    #[error("{0} failed: {1}")]
+    Hook(
+        &'static str,
+        #[source] Box<dyn std::error::Error + Send + Sync>,
+    ),
     /// The app stopped itself, or could not save something as it stopped.
     #[error("the app stopped with a failure: {0}")]
     Stopped(String),

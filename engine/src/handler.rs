@@ -12,7 +12,7 @@ pub fn subscriber<H, In: ?Sized>(
     source: impl Into<Source>,
     handler: H,
 ) -> SubscriberBuilder<H, In> {
-    SubscriberBuilder::new(source.into(), Instance::kept(handler))
+    SubscriberBuilder::new::<H>(source.into(), Instance::kept(handler))
 }
 
 /// Like [`subscriber()`], but `factory` makes the handler, and makes a fresh one after each panic
@@ -21,7 +21,7 @@ pub fn subscriber_from<H, In: ?Sized>(
     source: impl Into<Source>,
     factory: impl Fn() -> H + Send + Sync + 'static,
 ) -> SubscriberBuilder<H, In> {
-    SubscriberBuilder::new(source.into(), Instance::made_by(factory))
+    SubscriberBuilder::new::<H>(source.into(), Instance::made_by(factory))
 }
 
 /// A [`Subscriber`] in the making.
@@ -34,19 +34,30 @@ pub struct Subscriber<H, In: ?Sized> {
     pub(crate) name: String,
     pub(crate) source: Source,
     pub(crate) handler: Instance<H>,
+    pub(crate) workers: Option<usize>,
     payload: PhantomData<fn(&In)>,
 }
 
 impl<H, In: ?Sized> SubscriberBuilder<H, In> {
-    fn new(source: Source, handler: Instance<H>) -> Self {
-        let path = type_name::<H>().split('<').next().unwrap_or_default();
+    /// Named after the type `Namesake`.
+    pub(crate) fn new<Namesake>(source: Source, handler: Instance<H>) -> Self {
+        let path = type_name::<Namesake>()
+            .split('<')
+            .next()
+            .unwrap_or_default();
         let name = path.rsplit("::").next().unwrap_or_default().to_owned();
         Self(Subscriber {
             name,
             source,
             handler,
+            workers: None,
             payload: PhantomData,
         })
+    }
+
+    pub(crate) fn with_workers(mut self, workers: usize) -> Self {
+        self.0.workers = Some(workers);
+        self
     }
 
     /// Names the subscription. The default is the name of the handler's type.

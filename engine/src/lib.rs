@@ -33,6 +33,7 @@
 //! Start with [`Engine`] for the app, [`Mount`] for a subscription's settings, and
 //! [`HandlerOutcome`] for what a handler can ask for.
 
+mod actor;
 mod app;
 mod boot;
 mod broker;
@@ -42,8 +43,10 @@ mod copies;
 mod entry;
 mod error;
 mod handler;
+mod hooks;
 mod memory;
 mod mount;
+mod mounts;
 #[cfg(feature = "nats")]
 mod nats;
 #[cfg(feature = "pulsar")]
@@ -53,17 +56,30 @@ mod signals;
 mod source;
 mod state;
 mod subject;
+mod survey;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+/// The actor library that the engine runs on, for actors that are [handlers](actor()).
+pub use actix;
 /// The NATS client that [`NatsBroker`] is built on, for its `ConnectOptions` and `Client`.
 #[cfg(feature = "nats")]
 pub use async_nats;
-pub use callboard_actors::{Counts, Event, EventKind, Events, Health, Status, SubscriptionHealth};
+pub use callboard_actors::{
+    Counts, Event, EventKind, Events, Health, Histogram, Status, SubscriptionHealth, TuneError,
+    Tuner,
+};
+#[cfg(feature = "json")]
+pub use callboard_core::Format;
+#[cfg(feature = "protobuf")]
+pub use callboard_core::Proto;
 pub use callboard_core::{
-    Backoff, Cause, Context, DeadLetter, Details, Extract, FromRef, Handle, HandlerOutcome,
-    Headers, IntoOutcome, Message, Outcome, Payload, Position, RETRY_COUNT_HEADER, Raw, State,
-    Supervision,
+    Answer, Backoff, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode, Extract, FromRef,
+    Handle, HandlerOutcome, Headers, Input, IntoOutcome, MESSAGE_ID_HEADER, Message, Middleware,
+    Next, Outcome, Payload, Position, Progress, RETRY_COUNT_HEADER, Raw, Received, Reply, State,
+    Supervision, TypedHeaders,
+    pace::{CircuitBreaker, Rate},
+    publish::{Destination, Publish, PublishError, Publisher, Receipt},
 };
 #[cfg(feature = "macros")]
 pub use callboard_macros::{FromRef, app, subscriber};
@@ -78,12 +94,14 @@ pub use self::pulsar::OAuth2;
 #[cfg(feature = "pulsar")]
 pub use self::pulsar::PulsarBroker;
 pub use self::{
+    actor::{Incoming, actor, actor_pool, recipient},
     app::{App, AppInfo, Engine},
     broker::Broker,
     error::{Error, Problem},
     handler::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
-    memory::{MemoryBroker, PublishError},
-    mount::{Mount, Mounts},
+    memory::MemoryBroker,
+    mount::Mount,
+    mounts::Mounts,
     running::RunningApp,
     source::{
         CoreSubject, CoreWildcard, JetStreamSubject, PulsarSubscription, Source, SubscriptionType,
@@ -94,12 +112,15 @@ pub use self::{
 pub mod prelude {
     #[cfg(feature = "nats")]
     pub use crate::NatsBroker;
+    #[cfg(feature = "protobuf")]
+    pub use crate::Proto;
     #[cfg(feature = "pulsar")]
     pub use crate::PulsarBroker;
     pub use crate::{
-        App, AppInfo, Backoff, Context, CoreSubject, CoreWildcard, Engine, FromRef, Handle,
-        HandlerOutcome, Headers, JetStreamSubject, MemoryBroker, PulsarSubscription,
-        RETRY_COUNT_HEADER, Raw, RunningApp, State, SubscriptionType, Supervision, subscriber,
+        App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
+        Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
+        MemoryBroker, Middleware, Mounts, Next, Publisher, PulsarSubscription, RETRY_COUNT_HEADER,
+        Raw, Reply, RunningApp, State, SubscriptionType, Supervision, TypedHeaders, subscriber,
         subscriber_from,
     };
 }

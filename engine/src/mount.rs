@@ -1,77 +1,40 @@
-//! Mounting handlers on a broker, and each mount's settings.
+//! One subscription's settings.
 
-use std::{any::Any, marker::PhantomData, sync::Arc, time::Duration};
+use std::{
+    hash::{BuildHasher, Hash},
+    num::NonZeroU64,
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
-use callboard_actors::{Job, Settings, job};
-use callboard_core::{Backoff, Handle, Payload, Supervision};
+use callboard_actors::{Settings, Workers};
+use callboard_core::publish::Address;
 
-use crate::{IntoSubscriber, copies::Route, source::Kind};
-
-pub(crate) type AnyState = Arc<dyn Any + Send + Sync>;
-
-/// Joins a handler to the app's state; `None` if that has another type.
-pub(crate) type Bind = Box<dyn FnOnce(AnyState) -> Option<Arc<dyn Job>> + Send>;
-
-/// The handlers on one broker. `S` is the app's state.
-pub struct Mounts<S> {
-    pub(crate) mounts: Vec<Mount>,
-    state: PhantomData<fn(S)>,
-}
-
-impl<S: Send + Sync + 'static> Mounts<S> {
-    pub(crate) fn new() -> Self {
-        Self {
-            mounts: Vec::new(),
-            state: PhantomData,
-        }
-    }
-
-    /// Mounts a handler, and returns its settings.
-    pub fn include<H, In>(&mut self, subscriber: impl IntoSubscriber<H, In>) -> &mut Mount
-    where
-        H: Handle<In, (), (), (), S> + 'static,
-        In: Payload + 'static,
-    {
-        let subscriber = subscriber.into_subscriber();
-        let handler = subscriber.handler;
-        let bind = move |state: AnyState| {
-            // A handler that was mounted before `on_startup` takes no state.
-            let stateless = |_| (Arc::new(()) as AnyState).downcast();
-            Some(job(handler, state.downcast::<S>().or_else(stateless).ok()?))
-        };
-        let plan = Plan {
-            name: subscriber.name.into(),
-            source: subscriber.source.0,
-            settings: Settings::default(),
-            dead_letter: None,
-            out_retry: None,
-            route: None,
-        };
-        let index = self.mounts.len();
-        self.mounts.push(Mount {
-            plan,
-            bind: Box::new(bind),
-        });
-        &mut self.mounts[index]
-    }
-}
+use crate::{
+    Backoff, CircuitBreaker, Codec, Dedupe, Destination, Message, Middleware, Payload, Rate,
+    Supervision, copies::Route, source::Kind,
+};
 
 /// One subscription's settings, in any order. Start-up checks them.
 pub struct Mount {
     pub(crate) plan: Plan,
-    pub(crate) bind: Bind,
 }
 
 /// All that a transport needs to know of a mount.
-#[derive(Clone, Debug)]
+#[derive(Clone, Default)]
 pub(crate) struct Plan {
     pub(crate) name: Arc<str>,
     pub(crate) source: Kind,
+    pub(crate) is_batch: bool,
+    pub(crate) replies: bool,
     pub(crate) settings: Settings,
     pub(crate) dead_letter: Option<String>,
     pub(crate) out_retry: Option<String>,
-    /// How a Core subscription's copies travel. Start-up works it out.
+    pub(crate) reply_to: Option<Destination>,
+    /// How a Core subscription's copies travel. Start-up works this out, and the next.
     pub(crate) route: Option<Route>,
+    pub(crate) reply_address: Option<Address>,
 }
 
 impl Mount {
@@ -83,9 +46,114 @@ impl Mount {
         self
     }
 
-    /// How many calls run at once. The default is one, so first attempts run in order.
+    /// How many calls run at once. The default is one, so first attempts run in order. Calls share
+    /// a thread while they are cheap, and spread over the cores when they are not.
     pub fn workers(&mut self, workers: usize) -> &mut Self {
-        self.plan.settings.workers = workers;
+        self.plan.settings.workers = Some(Workers::Fixed(workers));
+        self
+    }
+
+    /// Lets the number of workers follow what the handler's dependencies can take: it rises while
+    /// that raises throughput, and falls while it only raises latency or failures.
+    pub fn workers_auto(&mut self, range: RangeInclusive<usize>) -> &mut Self {
+        self.plan.settings.workers = Some(Workers::Auto(range));
+        self
+    }
+
+    /// Runs calls on this many threads of their own, for a handler that blocks. Unless set,
+    /// `workers` is the same number.
+    pub fn threads(&mut self, threads: usize) -> &mut Self {
+        self.plan.settings.threads = Some(threads);
+        self
+    }
+
+    /// Handles the messages of one key in order, also across retries, and different keys side by
+    /// side. The key is Pulsar's own, or NATS's concrete subject.
+    pub fn by_key(&mut self) -> &mut Self {
+        self.keyed(|message, _, hasher| Some(hasher.hash_one(message.key()?)))
+    }
+
+    /// Like [`by_key`](Self::by_key), with this header as the key. A message without it has no order.
+    pub fn by_header(&mut self, name: impl Into<String>) -> &mut Self {
+        let name = name.into();
+        self.keyed(move |message, _, hasher| Some(hasher.hash_one(message.headers.get_str(&name)?)))
+    }
+
+    /// Like [`by_key`](Self::by_key), with a function of the payload, or of the whole [`Message`].
+    /// The payload is decoded once more for it.
+    pub fn by_key_of<In: Payload, K: Hash>(
+        &mut self,
+        key: impl Fn(&In) -> K + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.keyed(move |message, codec, hasher| {
+            Some(hasher.hash_one(key(&In::decode(message, codec).ok()?)))
+        })
+    }
+
+    /// Two keys with one hash are merely kept in order with each other.
+    fn keyed(
+        &mut self,
+        hash: impl Fn(&Message, &Codec, &foldhash::quality::RandomState) -> Option<u64>
+        + Send
+        + Sync
+        + 'static,
+    ) -> &mut Self {
+        let hasher = foldhash::quality::RandomState::default();
+        let key = move |message: &Message, codec: &Codec| {
+            Some(NonZeroU64::new(hash(message, codec, &hasher)?).unwrap_or(NonZeroU64::MIN))
+        };
+        self.plan.settings.key = Some(Arc::new(key));
+        self
+    }
+
+    /// The most messages in one call of a handler that takes a slice. The default is 256.
+    pub fn batch(&mut self, messages: usize) -> &mut Self {
+        self.plan.settings.batch = Some(messages);
+        self
+    }
+
+    /// How long a batch that is not full waits for more. The default is 10 ms.
+    pub fn batch_wait(&mut self, wait: Duration) -> &mut Self {
+        self.plan.settings.batch_wait = wait;
+        self
+    }
+
+    /// Starts calls for at most `messages` in each `per`, evenly spaced, in this replica. On
+    /// JetStream and Pulsar the rest stay at the broker.
+    pub fn rate_limit(&mut self, messages: u32, per: Duration) -> &mut Self {
+        self.plan.settings.rate = Some(Rate { messages, per });
+        self
+    }
+
+    /// Stops calls while they mostly fail.
+    pub fn circuit_breaker(&mut self, breaker: CircuitBreaker) -> &mut Self {
+        self.plan.settings.breaker = Some(breaker);
+        self
+    }
+
+    /// Where the handler's [`Reply`](crate::Reply) goes, instead of to the requester. A bare NATS
+    /// subject that a stream stores at start-up is treated as [`Destination::stream`].
+    pub fn reply_to(&mut self, destination: impl Into<Destination>) -> &mut Self {
+        self.plan.reply_to = Some(destination.into());
+        self
+    }
+
+    /// The format of serde payloads, and of what the handler sends to the same broker: a [`Codec`]
+    /// or a `Format` of your own. The default is JSON.
+    pub fn codec(&mut self, codec: impl Into<Codec>) -> &mut Self {
+        self.plan.settings.codec = Some(codec.into());
+        self
+    }
+
+    /// Adds middleware, inside what was added before.
+    pub fn layer(&mut self, middleware: impl Middleware) -> &mut Self {
+        self.plan.settings.layers.push(middleware);
+        self
+    }
+
+    /// Skips messages that repeat one that was handled lately.
+    pub fn dedupe(&mut self, dedupe: Dedupe) -> &mut Self {
+        self.plan.settings.dedupe = Some(dedupe);
         self
     }
 

@@ -1,15 +1,15 @@
 use std::sync::Arc;
 
-use callboard_actors::{Control, Events, Health};
+use callboard_actors::{Control, Events, Health, TuneError, Tuner};
 
-use crate::Error;
+use crate::{Error, Publisher};
 
 /// A handle on a started app. Clone it freely; dropping the last one begins a shutdown.
 #[derive(Clone)]
 #[must_use = "dropping the last handle shuts the app down"]
 pub struct RunningApp(Arc<Owner>);
 
-struct Owner(Control);
+struct Owner(Control, Publisher);
 
 impl Drop for Owner {
     fn drop(&mut self) {
@@ -18,8 +18,8 @@ impl Drop for Owner {
 }
 
 impl RunningApp {
-    pub(crate) fn new(control: Control) -> Self {
-        Self(Arc::new(Owner(control)))
+    pub(crate) fn new(control: Control, publisher: Publisher) -> Self {
+        Self(Arc::new(Owner(control, publisher)))
     }
 
     fn control(&self) -> &Control {
@@ -36,17 +36,14 @@ impl RunningApp {
         self.control().events()
     }
 
-    /// Starts no more calls on the named subscription, and returns whether there is one. Running
-    /// calls finish.
-    #[must_use = "`false` means that no subscription has this name"]
-    pub fn pause(&self, subscription: &str) -> bool {
-        self.control().set_paused(subscription, true)
+    /// The controls of the named subscription: pause, resume, workers, mailbox and rate.
+    pub fn subscription(&self, name: &str) -> Result<Tuner, TuneError> {
+        self.control().tuner(name)
     }
 
-    /// Undoes [`pause`](Self::pause), or the pause that a spent crash budget caused.
-    #[must_use = "`false` means that no subscription has this name"]
-    pub fn resume(&self, subscription: &str) -> bool {
-        self.control().set_paused(subscription, false)
+    /// A publisher on the app's brokers. It does not keep the app running.
+    pub fn publisher(&self) -> Publisher {
+        self.0.1.clone()
     }
 
     /// Stops intake, lets running handlers finish, hands back or saves the rest, and returns once

@@ -1,8 +1,4 @@
-use std::{
-    collections::VecDeque,
-    hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
@@ -70,11 +66,7 @@ impl CrashBudget {
     /// Counts a crash. When that is one too many, says what to do and starts afresh.
     pub fn spend(&mut self, message: &Message, now: Instant) -> Option<Escalation> {
         let limit = self.supervision.0?;
-        // A Core message has no position, and its copies differ from it only in their headers.
-        let mut hasher = DefaultHasher::new();
-        (&message.subject, message.position, &message.payload).hash(&mut hasher);
-        let identity = hasher.finish();
-
+        let identity = message.identity();
         self.recent
             .retain(|&(at, other)| other != identity && now - at < limit.window);
         self.recent.push_back((now, identity));

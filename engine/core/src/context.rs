@@ -1,31 +1,60 @@
-use std::marker::PhantomData;
+use std::{marker::PhantomData, num::NonZeroU64, sync::Arc};
 
 use tokio::sync::watch;
 
-use crate::{Headers, Message};
+use crate::{Headers, Message, Publisher};
 
 /// What a handler can know besides its payload. `S` is the app's state.
+///
+/// For a batch, [`batch`](Self::batch) has every message, and the other methods speak of the first.
 pub struct Context<'a, Cx = (), S = ()> {
-    message: &'a Message,
-    attempt: u32,
+    received: &'a [Received],
     state: &'a S,
-    stopping: &'a watch::Receiver<bool>,
+    site: &'a Site,
     broker: PhantomData<fn() -> Cx>,
+}
+
+/// One message of a call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Received {
+    /// The message as the broker delivered it.
+    pub message: Arc<Message>,
+    /// Which delivery of it this is, from 1.
+    pub attempt: u32,
+    #[doc(hidden)]
+    pub key: Option<NonZeroU64>,
+}
+
+impl Received {
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(message: Arc<Message>, attempt: u32, key: Option<NonZeroU64>) -> Self {
+        Self {
+            message,
+            attempt,
+            key,
+        }
+    }
+}
+
+/// What is the same for every call of one subscription.
+#[doc(hidden)]
+pub struct Site {
+    pub name: Arc<str>,
+    pub stream: Option<String>,
+    pub stopping: watch::Receiver<bool>,
+    pub publisher: Publisher,
 }
 
 impl<'a, Cx, S> Context<'a, Cx, S> {
     #[doc(hidden)]
-    pub fn new(
-        message: &'a Message,
-        attempt: u32,
-        state: &'a S,
-        stopping: &'a watch::Receiver<bool>,
-    ) -> Self {
+    #[inline]
+    pub fn new(received: &'a [Received], state: &'a S, site: &'a Site) -> Self {
         Self {
-            message,
-            attempt,
+            received,
             state,
-            stopping,
+            site,
             broker: PhantomData,
         }
     }
@@ -37,27 +66,47 @@ impl<'a, Cx, S> Context<'a, Cx, S> {
 
     /// The concrete subject or topic that the message was first published to, also on a retry.
     pub fn subject(&self) -> &'a str {
-        &self.message.subject
+        &self.message().subject
     }
 
     /// Which delivery of the message this is, from 1.
     pub fn attempt(&self) -> u32 {
-        self.attempt
+        self.received[0].attempt
     }
 
     /// The message's headers.
     pub fn headers(&self) -> &'a Headers {
-        &self.message.headers
+        &self.message().headers
     }
 
-    /// The message as the broker delivered it.
+    /// The message as the broker delivered it, with its position, key and times.
     pub fn message(&self) -> &'a Message {
-        self.message
+        &self.received[0].message
+    }
+
+    /// The message behind each element of a batch, in the same order.
+    pub fn batch(&self) -> &'a [Received] {
+        self.received
+    }
+
+    /// The subscription's name.
+    pub fn subscription(&self) -> &'a str {
+        &self.site.name
+    }
+
+    /// The JetStream stream that the subscription reads, if it reads one.
+    pub fn stream(&self) -> Option<&'a str> {
+        self.site.stream.as_deref()
+    }
+
+    /// Publishes on the subscription's broker, with its codec and middleware.
+    pub fn publisher(&self) -> Publisher {
+        self.site.publisher.because_of(&self.received[0].message)
     }
 
     /// Resolves when shutdown begins, so that a long handler can stop early.
     pub fn stopping(&self) -> impl Future<Output = ()> + Send + use<Cx, S> {
-        let mut stopping = self.stopping.clone();
+        let mut stopping = self.site.stopping.clone();
         async move {
             // An error means that the app is gone, which is as stopped as it gets.
             let _ = stopping.wait_for(|stopping| *stopping).await;
@@ -66,6 +115,6 @@ impl<'a, Cx, S> Context<'a, Cx, S> {
 
     /// The same context for code that takes no state.
     pub fn without_state(&self) -> Context<'a, Cx> {
-        Context::new(self.message, self.attempt, &(), self.stopping)
+        Context::new(self.received, &(), self.site)
     }
 }

@@ -1,11 +1,12 @@
 use std::ops::Deref;
 
-use crate::{Context, HandlerOutcome};
+use crate::{Context, Encode, HandlerOutcome};
 
 /// A message handler. `#[subscriber]` writes an implementation from a function.
 ///
-/// `In` is the payload and `S` the app's state. A mounted handler leaves `Reply`, `Outs` and `Cx`
-/// at `()`.
+/// `In` is the payload, or a slice of them for a batch, and `S` the app's state. `Reply` is `()` or a [`Reply<T>`]. `Outs` is `()`,
+/// or anything that can be [extracted](Extract), such as a [`Publisher`](crate::Publisher). `Cx`
+/// stays `()`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not handle `{In}` in an app whose state is `{S}`",
     note = "a handler's state must be the type that `on_startup` returns"
@@ -20,14 +21,55 @@ pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Syn
     ) -> impl Future<Output = Result<Reply, HandlerOutcome>> + Send;
 }
 
+/// A handler's answer. It goes to the mount's `reply_to`, or else to the requester.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply<T>(pub T);
+
+/// What a handler gives on success: `()` or a [`Reply`].
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot answer with `{Self}`",
+    note = "answer with `()`, or with `Reply(value)` where the value is `serde::Serialize`"
+)]
+pub trait Answer {
+    /// Whether there is ever something to send.
+    const IS_REPLY: bool;
+
+    /// What to send.
+    fn value(&self) -> Option<&dyn Encode>;
+}
+
+impl Answer for () {
+    const IS_REPLY: bool = false;
+
+    #[inline]
+    fn value(&self) -> Option<&dyn Encode> {
+        None
+    }
+}
+
+impl<T: Encode> Answer for Reply<T> {
+    const IS_REPLY: bool = true;
+
+    fn value(&self) -> Option<&dyn Encode> {
+        Some(&self.0)
+    }
+}
+
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a handler's argument",
-    note = "after the payload, a handler takes `State<T>` and `&mut Context`"
+    note = "after the payload, a handler takes `State<T>`, `Publisher`, `TypedHeaders<T>` and `&mut Context`"
 )]
 pub trait Extract<S>: Sized {
     /// Makes the argument. On `Err` the handler is not called, and that is the outcome.
     fn extract(ctx: &Context<'_, (), S>) -> Result<Self, HandlerOutcome>;
+}
+
+impl<S> Extract<S> for () {
+    #[inline]
+    fn extract(_: &Context<'_, (), S>) -> Result<Self, HandlerOutcome> {
+        Ok(())
+    }
 }
 
 /// A part of the state `S`. Derive it on the state to offer each field.

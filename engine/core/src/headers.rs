@@ -3,6 +3,9 @@ use std::borrow::Cow;
 /// How many times a Core message has been retried. Absent on the original, `1` on its first copy.
 pub const RETRY_COUNT_HEADER: &str = "x-callboard-retry-count";
 
+/// The header that holds the id that a publisher gave a message, on every broker.
+pub const MESSAGE_ID_HEADER: &str = "Nats-Msg-Id";
+
 /// A message's headers (on Pulsar, its properties).
 ///
 /// Look-ups ignore ASCII case. Names keep the case they came with, and may repeat.

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 use crate::{Headers, Message, Position, one_line};
 
 /// Why a message became a dead letter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Cause {
     /// Its payload could not be read.

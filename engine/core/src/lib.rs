@@ -4,32 +4,47 @@
 
 mod backoff;
 mod budget;
+mod codec;
 mod context;
+mod dedupe;
 mod handle;
 mod headers;
 mod letter;
 mod message;
+mod middleware;
 mod outcome;
+pub mod pace;
 mod packed;
 mod payload;
 mod prefetch;
+pub mod publish;
 pub mod settle;
 mod text;
 mod timer_queue;
 pub mod transport;
+mod typed_headers;
 
 pub use backoff::Backoff;
 pub use budget::{CrashBudget, Escalation, Supervision};
-pub use context::Context;
-pub use handle::{Extract, FromRef, Handle, State};
-pub use headers::{Headers, RETRY_COUNT_HEADER};
+pub use codec::Codec;
+#[cfg(feature = "json")]
+pub use codec::Format;
+pub use context::{Context, Received, Site};
+pub use dedupe::{Dedupe, Handled};
+pub use handle::{Answer, Extract, FromRef, Handle, Reply, State};
+pub use headers::{Headers, MESSAGE_ID_HEADER, RETRY_COUNT_HEADER};
 pub use letter::{Cause, DeadLetter};
-pub use message::{Details, Message, Position};
+pub use message::{Details, Message, Position, Progress};
+pub use middleware::{Layers, Middleware, Next};
 pub use outcome::{HandlerOutcome, IntoOutcome, Outcome};
 pub use packed::Packed;
-pub use payload::{Payload, Raw};
+#[cfg(feature = "protobuf")]
+pub use payload::Proto;
+pub use payload::{Encode, Input, Payload, Raw};
+pub use publish::Publisher;
 pub use text::one_line;
 pub use timer_queue::{MAX_DELAY, TimerQueue, after};
+pub use typed_headers::TypedHeaders;
 
 /// The same cases on every run, so that a failure can be repeated.
 #[cfg(test)]

@@ -1,8 +1,12 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
-use crate::{Headers, one_line};
+use crate::{Headers, MESSAGE_ID_HEADER, one_line};
 
 /// A message as a broker carries it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,8 +19,19 @@ pub struct Message {
     pub headers: Headers,
     /// Where the broker keeps it.
     pub position: Position,
+    /// How far its JetStream consumer had come when it was delivered.
+    pub progress: Progress,
     /// What few messages have, boxed to keep the others small.
     pub details: Option<Box<Details>>,
+}
+
+/// A JetStream consumer's state at one delivery. Zero on other brokers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// How many deliveries the consumer had made, this one included.
+    pub consumer_sequence: u64,
+    /// How many messages it had yet to deliver.
+    pub pending: u64,
 }
 
 /// The optional parts of a [`Message`].
@@ -73,6 +88,7 @@ impl Message {
             payload: payload.into(),
             headers: Headers::new(),
             position: Position::Nowhere,
+            progress: Progress::default(),
             details: None,
         }
     }
@@ -87,6 +103,33 @@ impl Message {
     /// Where a NATS requester waits for an answer.
     pub fn reply(&self) -> Option<&str> {
         self.details.as_ref()?.reply.as_deref()
+    }
+
+    /// The id that its publisher gave it.
+    pub fn id(&self) -> Option<&str> {
+        self.headers.get_str(MESSAGE_ID_HEADER)
+    }
+
+    /// What orders it by default: Pulsar's ordering key or key, and elsewhere its subject.
+    pub fn key(&self) -> Option<&[u8]> {
+        let own = self.details.as_ref().and_then(|it| {
+            it.ordering_key
+                .as_deref()
+                .or(it.key.as_ref().map(String::as_bytes))
+        });
+        match self.position {
+            Position::Entry { .. } => own,
+            _ => own.or(Some(self.subject.as_bytes())),
+        }
+    }
+
+    /// The same for a message and its retries. A Core message has no position, and its copies
+    /// differ from it only in their headers.
+    #[doc(hidden)]
+    pub fn identity(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (&self.subject, self.position, &self.payload).hash(&mut hasher);
+        hasher.finish()
     }
 
     /// The optional parts, made if there are none yet.
@@ -111,6 +154,22 @@ impl Message {
         match self.position {
             Position::Nowhere => format!("a message on `{subject}`"),
             position => format!("message {position} on `{subject}`"),
+        }
+    }
+}
+
+impl Position {
+    /// Text that no other message of the same source has, if the broker keeps it.
+    #[doc(hidden)]
+    pub fn id(&self) -> Option<String> {
+        match self {
+            Self::Nowhere => None,
+            // The time tells a stream from a later one of the same name.
+            Self::Stream {
+                sequence,
+                stored_at,
+            } => Some(format!("{sequence}-{stored_at}")),
+            Self::Entry { .. } => Some(self.to_string()),
         }
     }
 }

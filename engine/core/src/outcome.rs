@@ -1,41 +1,104 @@
 use std::{fmt::Display, time::Duration};
 
+use crate::Reply;
+
 /// What a handler wants done with its message.
 // It must never implement `Display`: that is how `Err(HandlerOutcome)` differs from other errors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "return the outcome from the handler"]
-pub struct HandlerOutcome(Outcome);
+pub struct HandlerOutcome(Scope);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Scope {
+    All(Outcome),
+    Each(Vec<Outcome>),
+}
 
 impl HandlerOutcome {
     /// The message is done.
     pub const fn ack() -> Self {
-        Self(Outcome::Ack)
+        Self(Scope::All(Outcome::Ack))
     }
 
     /// Handle the message again, no earlier than `delay` from now. Delays stop at ten years.
     pub const fn retry_after(delay: Duration) -> Self {
-        Self(Outcome::RetryAfter(delay))
+        Self(Scope::All(Outcome::RetryAfter(delay)))
     }
 
     /// Handle the message again after the mount's backoff.
     pub const fn retry() -> Self {
-        Self(Outcome::Retry)
+        Self(Scope::All(Outcome::Retry))
     }
 
     /// Log `error`, then do as [`retry`](Self::retry).
     pub fn fail(error: impl Display) -> Self {
         // The alternate form is how error libraries show the chain of causes.
-        Self(Outcome::Failed(format!("{error:#}")))
+        Outcome::Failed(format!("{error:#}")).into()
     }
 
     /// No attempt can succeed: make the message a dead letter now.
     pub fn reject(reason: impl Display) -> Self {
-        Self(Outcome::Rejected(format!("{reason:#}")))
+        Outcome::Rejected(format!("{reason:#}")).into()
     }
 
     /// Discard the message on purpose. It is counted, and not kept.
     pub const fn drop() -> Self {
-        Self(Outcome::Dropped)
+        Self(Scope::All(Outcome::Dropped))
+    }
+
+    /// Like [`reject`](Self::reject), for an extractor that cannot read the message.
+    pub fn undecodable(reason: impl Display) -> Self {
+        Outcome::Undecodable(reason.to_string()).into()
+    }
+
+    /// One outcome for each element of a batch, in order. With any other number, all fail.
+    pub fn each(outcomes: impl IntoIterator<Item = Self>) -> Self {
+        Self(Scope::Each(
+            outcomes
+                .into_iter()
+                .flat_map(|it| it.outcomes().to_vec())
+                .collect(),
+        ))
+    }
+
+    /// The one outcome of the whole call, or one for each element of its batch.
+    #[inline]
+    pub fn outcomes(&self) -> &[Outcome] {
+        match &self.0 {
+            Scope::All(outcome) => std::slice::from_ref(outcome),
+            Scope::Each(outcomes) => outcomes,
+        }
+    }
+
+    /// Whether every message of the call is acknowledged.
+    #[inline]
+    pub fn is_ack(&self) -> bool {
+        self.outcomes()
+            .iter()
+            .all(|outcome| matches!(outcome, Outcome::Ack))
+    }
+
+    /// Turns the wrong number of outcomes for a call of `messages` into a failure.
+    #[doc(hidden)]
+    #[inline]
+    pub fn checked(self, messages: usize) -> Self {
+        match &self.0 {
+            Scope::Each(outcomes) if outcomes.len() != messages => Self::fail(format!(
+                "the handler gave {} outcomes for {messages} messages",
+                outcomes.len()
+            )),
+            _ => self,
+        }
+    }
+
+    /// The outcome of one message of a [`checked`](Self::checked) call.
+    #[doc(hidden)]
+    #[inline]
+    pub fn of(&self, index: usize) -> &Outcome {
+        match &self.0 {
+            Scope::All(outcome) => outcome,
+            Scope::Each(outcomes) => &outcomes[index],
+        }
     }
 }
 
@@ -82,29 +145,43 @@ impl Outcome {
         }
     }
 
+    /// What it says of the handler's dependencies: that they fail, that they work, or nothing.
+    pub fn has_failed(&self) -> Option<bool> {
+        match self {
+            Self::Ack => Some(false),
+            Self::Retry | Self::Failed(_) | Self::Panicked(_) | Self::TimedOut(_) => Some(true),
+            _ => None,
+        }
+    }
+
     /// Whether the call was cut short, which may have left the handler's own state half changed.
     pub fn is_crash(&self) -> bool {
         matches!(self, Self::Panicked(_) | Self::TimedOut(_))
     }
 }
 
-impl From<HandlerOutcome> for Outcome {
-    fn from(outcome: HandlerOutcome) -> Self {
-        outcome.0
+impl From<Outcome> for HandlerOutcome {
+    fn from(outcome: Outcome) -> Self {
+        Self(Scope::All(outcome))
     }
 }
 
 /// What a `#[subscriber]` function may return.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot return `{Self}`",
-    note = "return `()`, `HandlerOutcome`, or a `Result` of one of them"
+    note = "return `()`, `HandlerOutcome`, `Reply(value)`, a `Vec<HandlerOutcome>` for a batch, or a `Result` of one of them"
 )]
 pub trait IntoOutcome {
+    /// What it gives on success.
+    type Answer;
+
     /// The result that the same handler, written as a [`Handle`](crate::Handle), would return.
-    fn into_outcome(self) -> Result<(), HandlerOutcome>;
+    fn into_outcome(self) -> Result<Self::Answer, HandlerOutcome>;
 }
 
 impl IntoOutcome for () {
+    type Answer = ();
+
     #[inline]
     fn into_outcome(self) -> Result<(), HandlerOutcome> {
         Ok(())
@@ -112,20 +189,42 @@ impl IntoOutcome for () {
 }
 
 impl IntoOutcome for HandlerOutcome {
+    type Answer = ();
+
     #[inline]
     fn into_outcome(self) -> Result<(), HandlerOutcome> {
         Err(self)
     }
 }
 
-impl<T: IntoOutcome> IntoOutcome for Result<T, HandlerOutcome> {
+impl IntoOutcome for Vec<HandlerOutcome> {
+    type Answer = ();
+
     fn into_outcome(self) -> Result<(), HandlerOutcome> {
+        Err(HandlerOutcome::each(self))
+    }
+}
+
+impl<T> IntoOutcome for Reply<T> {
+    type Answer = Self;
+
+    fn into_outcome(self) -> Result<Self, HandlerOutcome> {
+        Ok(self)
+    }
+}
+
+impl<T: IntoOutcome> IntoOutcome for Result<T, HandlerOutcome> {
+    type Answer = T::Answer;
+
+    fn into_outcome(self) -> Result<T::Answer, HandlerOutcome> {
         self?.into_outcome()
     }
 }
 
 impl<T: IntoOutcome, E: Display> IntoOutcome for Result<T, E> {
-    fn into_outcome(self) -> Result<(), HandlerOutcome> {
+    type Answer = T::Answer;
+
+    fn into_outcome(self) -> Result<T::Answer, HandlerOutcome> {
         self.map_err(HandlerOutcome::fail)?.into_outcome()
     }
 }

@@ -1,20 +1,70 @@
+//! The types that a handler takes and sends.
+
 use std::ops::Deref;
 
 use bytes::Bytes;
 
-use crate::Message;
+use crate::{Codec, Message};
 
-/// A type that a handler can take as its message: any serde type, read from JSON, or [`Raw`].
+/// A type that can be read from a message: any serde type, [`Raw`], or `Proto<T>`.
+///
+/// Implement it for a type with a format of its own.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read from a message",
     note = "add `#[derive(serde::Deserialize)]` to it, or take `&Raw` for the bytes"
 )]
 pub trait Payload: Sized {
     /// Reads the message's body. The error goes into the dead letter.
-    fn decode(message: &Message) -> Result<Self, String>;
+    fn decode(message: &Message, codec: &Codec) -> Result<Self, String>;
 }
 
-/// A message's body, undecoded.
+/// A type that can be a message's body: any serde type, [`Raw`], or `Proto<T>`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be sent as a message",
+    note = "add `#[derive(serde::Serialize)]` to it, or send `Raw` bytes"
+)]
+pub trait Encode {
+    /// Writes the body.
+    fn encode(&self, codec: &Codec) -> Result<Bytes, String>;
+}
+
+/// What a handler takes: one [`Payload`], or a slice of them, which makes it a batch handler.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be read from a message",
+    note = "add `#[derive(serde::Deserialize)]` to it, or take `&Raw` for the bytes"
+)]
+pub trait Input {
+    /// What one message becomes.
+    type Item: Payload;
+    /// Whether a call takes several.
+    const IS_BATCH: bool;
+
+    /// The handler's view of one call's items, of which there is at least one.
+    fn view(items: &[Self::Item]) -> &Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Payload> Input for T {
+    type Item = T;
+    const IS_BATCH: bool = false;
+
+    #[inline]
+    fn view(items: &[T]) -> &T {
+        &items[0]
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Payload> Input for [T] {
+    type Item = T;
+    const IS_BATCH: bool = true;
+
+    fn view(items: &[T]) -> &[T] {
+        items
+    }
+}
+
+/// A message's body as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Raw(pub Bytes);
 
@@ -27,44 +77,52 @@ impl Deref for Raw {
 }
 
 impl Payload for Raw {
-    fn decode(message: &Message) -> Result<Self, String> {
+    fn decode(message: &Message, _: &Codec) -> Result<Self, String> {
         Ok(Self(message.payload.clone()))
     }
 }
 
-#[cfg(feature = "json")]
-mod json {
-    use serde::de::DeserializeOwned;
+/// The whole message, undecoded.
+impl Payload for Message {
+    fn decode(message: &Message, _: &Codec) -> Result<Self, String> {
+        Ok(message.clone())
+    }
+}
 
-    use super::{Message, Payload};
+impl Encode for Raw {
+    fn encode(&self, _: &Codec) -> Result<Bytes, String> {
+        Ok(self.0.clone())
+    }
+}
 
-    impl<T: DeserializeOwned> Payload for T {
-        #[inline]
-        fn decode(message: &Message) -> Result<Self, String> {
-            // Checking UTF-8 once is faster than letting the parser check each string.
-            let text = str::from_utf8(&message.payload)
-                .map_err(|error| format!("the body is not UTF-8, so not JSON: {error}"))?;
-            let text = match &message.details {
-                Some(details) if details.null_value => "null",
-                _ => text.strip_prefix('\u{feff}').unwrap_or(text),
-            };
-            serde_json::from_str(text).map_err(|error| explain::<T>(text, &error))
+/// A Protobuf message, as `prost` generates them.
+#[cfg(feature = "protobuf")]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proto<T>(pub T);
+
+#[cfg(feature = "protobuf")]
+mod protobuf {
+    use super::*;
+
+    impl<T> Deref for Proto<T> {
+        type Target = T;
+
+        fn deref(&self) -> &T {
+            &self.0
         }
     }
 
-    /// Tracking the path costs time, so only a payload that has already failed pays for it.
-    #[cold]
-    fn explain<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> String {
-        if text.trim().is_empty() {
-            return "the body is empty, and JSON was expected".to_owned();
+    impl<T: prost::Message + Default> Payload for Proto<T> {
+        fn decode(message: &Message, _: &Codec) -> Result<Self, String> {
+            T::decode(message.payload.clone())
+                .map(Self)
+                .map_err(|error| error.to_string())
         }
-        let mut parser = serde_json::Deserializer::from_str(text);
-        match serde_path_to_error::deserialize::<_, T>(&mut parser) {
-            Err(located) if located.path().iter().next().is_some() => {
-                let path = crate::one_line(&located.path().to_string(), 256);
-                format!("invalid JSON in field `{path}`: {error}")
-            }
-            _ => format!("invalid JSON: {error}"),
+    }
+
+    impl<T: prost::Message> Encode for Proto<T> {
+        fn encode(&self, _: &Codec) -> Result<Bytes, String> {
+            Ok(self.0.encode_to_vec().into())
         }
     }
 }

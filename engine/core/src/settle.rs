@@ -87,6 +87,19 @@ pub enum Action {
 }
 
 impl Action {
+    /// If the message is to come again, how long that should take.
+    pub fn returns_within(&self) -> Option<Duration> {
+        match *self {
+            Self::Delay(wait)
+            | Self::Copy(wait)
+            | Self::Refuse {
+                ack_timeout: wait, ..
+            } => Some(wait),
+            Self::Expire => Some(Duration::ZERO),
+            Self::Ack | Self::Discard | Self::DeadLetter(_) => None,
+        }
+    }
+
     /// The error that goes with [`Refuse`](Self::Refuse).
     pub fn refusal(&self) -> Option<String> {
         let Self::Refuse { delay, ack_timeout } = self else {

@@ -5,8 +5,8 @@
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::{
-    Error, Expr, FnArg, GenericArgument, ItemFn, PathArguments, Result, Type, Visibility,
-    ext::IdentExt, spanned::Spanned,
+    Error, Expr, FnArg, GenericArgument, ItemFn, PathArguments, Result, ReturnType, Type,
+    Visibility, ext::IdentExt, spanned::Spanned,
 };
 
 pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream> {
@@ -62,6 +62,12 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
     let label = name.unraw().to_string();
     let into_outcome =
         quote_spanned!(signature.output.span()=> ::callboard::IntoOutcome::into_outcome);
+    let output = match &signature.output {
+        ReturnType::Default => quote!(()),
+        ReturnType::Type(_, output) => quote!(#output),
+    };
+    let answer =
+        quote_spanned!(signature.output.span()=> <#output as ::callboard::IntoOutcome>::Answer);
     Ok(quote! {
         #[doc(hidden)]
         #[allow(non_camel_case_types)]
@@ -72,7 +78,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
             ::callboard::subscriber(#source, #name {}).name(#label).build()
         }
 
-        impl #generics ::callboard::Handle<#payload, (), (), (), #state> for #name
+        impl #generics ::callboard::Handle<#payload, #answer, (), (), #state> for #name
         where
             #(#bounds,)*
         {
@@ -82,7 +88,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 __input: &#payload,
                 _: &(),
                 __ctx: &mut ::callboard::Context<'_, (), #state>,
-            ) -> ::core::result::Result<(), ::callboard::HandlerOutcome> {
+            ) -> ::core::result::Result<#answer, ::callboard::HandlerOutcome> {
                 #function
                 #(#extracts)*
                 let __call = #name(__input, #(#arguments),*).await;

@@ -1,18 +1,21 @@
 //! The memory broker's queues, and which of them a subject reaches.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
+    time::Duration,
 };
 
-use bytes::Bytes;
-use callboard_core::{DeadLetter, Headers, Message, TimerQueue};
-use tokio::sync::Notify;
+use callboard_core::{DeadLetter, Message, TimerQueue, after};
+use foldhash::HashMap;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
 
-use super::PublishError;
 use crate::{source::Kind, subject};
 
-pub(super) const MAX_BACKLOG: usize = 1 << 25;
+const MAX_BACKLOG: usize = 1 << 25;
 const MAX_CACHED_ROUTES: usize = 16 * 1024;
 
 #[derive(Default)]
@@ -20,6 +23,7 @@ pub(super) struct Bus {
     queues: BTreeMap<u64, Queue>,
     queues_made: u64,
     routes: HashMap<Arc<str>, Vec<Choice>>,
+    inboxes: HashMap<String, oneshot::Sender<Message>>,
     pub(super) letters: Vec<DeadLetter>,
     /// What was published, while a test is watching.
     pub(super) record: Option<Vec<Arc<Message>>>,
@@ -93,33 +97,60 @@ impl Bus {
         }
     }
 
+    /// The subject's text, shared with earlier messages if it has had any.
+    pub(super) fn intern(&self, subject: &str) -> Arc<str> {
+        self.routes
+            .get_key_value(subject)
+            .map_or_else(|| subject.into(), |(known, _)| known.clone())
+    }
+
+    /// A subject whose first message goes to `answer`.
+    pub(super) fn open_inbox(&mut self, answer: oneshot::Sender<Message>) -> String {
+        if self.inboxes.len() == self.inboxes.capacity() {
+            self.inboxes.retain(|_, answer| !answer.is_closed());
+        }
+        let inbox = format!("_INBOX.{:032x}", fastrand::u128(..));
+        self.inboxes.insert(inbox.clone(), answer);
+        inbox
+    }
+
+    /// Returns how many got the message.
     pub(super) fn publish(
         &mut self,
-        subject: &str,
-        headers: Headers,
-        payload: Bytes,
-    ) -> Result<(), PublishError> {
-        let subject = match self.routes.get_key_value(subject) {
-            Some((known, _)) => known.clone(),
-            None => self.add_route(subject)?,
-        };
+        message: Message,
+        delay: Option<Duration>,
+    ) -> Result<usize, String> {
+        if let Some(answer) = self.inboxes.remove(&*message.subject) {
+            return Ok(answer.send(message).is_ok().into());
+        }
+        if !self.routes.contains_key(&message.subject) {
+            self.add_route(&message.subject)?;
+        }
         let choices = self
             .routes
-            .get_mut(&subject)
+            .get_mut(&message.subject)
             .map_or(&mut [][..], |choices| choices);
         for choice in choices.iter_mut() {
             choice.turn = (choice.turn + 1) % choice.queues.len();
             let queue = &self.queues[&choice.queues[choice.turn]];
             if queue.ready.len() >= MAX_BACKLOG {
-                return Err(PublishError::Full(queue.source.to_string()));
+                return Err(format!(
+                    "{} already has {MAX_BACKLOG} messages waiting",
+                    queue.source
+                ));
             }
         }
-        let message = Arc::new(Message::new(subject, payload).with_headers(headers));
-        for choice in choices {
+        let message = Arc::new(message);
+        for choice in choices.iter() {
             let Some(queue) = self.queues.get_mut(&choice.queues[choice.turn]) else {
                 continue;
             };
-            queue.ready.push_back((message.clone(), 1));
+            match delay {
+                Some(delay) => queue
+                    .delayed
+                    .push(after(Instant::now(), delay), (message.clone(), 1)),
+                None => queue.ready.push_back((message.clone(), 1)),
+            }
             if std::mem::take(&mut queue.is_awaited) {
                 queue.changed.notify_waiters();
             }
@@ -127,18 +158,14 @@ impl Bus {
         if let Some(record) = &mut self.record {
             record.push(message);
         }
-        Ok(())
+        Ok(choices.len())
     }
 
-    fn add_route(&mut self, subject: &str) -> Result<Arc<str>, PublishError> {
-        let refusal = |fault| PublishError::Subject {
-            subject: callboard_core::one_line(subject, 120),
-            fault,
-        };
-        subject::check_literal(subject).map_err(refusal)?;
+    fn add_route(&mut self, subject: &Arc<str>) -> Result<(), String> {
+        subject::check_literal(subject).map_err(|fault| format!("the subject {fault}"))?;
         let mut choices: Vec<Choice> = Vec::new();
         for (id, queue) in &self.queues {
-            if !queue.source.reads(subject) && queue.also_reads.as_deref() != Some(subject) {
+            if !queue.source.reads(subject) && queue.also_reads.as_deref() != Some(&**subject) {
                 continue;
             }
             let is_its_group = |choice: &&mut Choice| {
@@ -156,8 +183,7 @@ impl Bus {
         if self.routes.len() >= MAX_CACHED_ROUTES {
             self.routes.clear();
         }
-        let subject = Arc::<str>::from(subject);
         self.routes.insert(subject.clone(), choices);
-        Ok(subject)
+        Ok(())
     }
 }

@@ -213,9 +213,13 @@ impl Outlet for MemoryOutlet {
         Box::pin(async {
             let mut bus = self.bus.lock();
             if let Some(destination) = &self.dead_letter {
-                let message = copies::letter_message(letter);
-                bus.publish(destination, message.headers, message.payload)
-                    .map_err(|error| error.to_string())?;
+                bus.publish(
+                    Message {
+                        subject: destination.as_str().into(),
+                        ..copies::letter_message(letter)
+                    },
+                    None,
+                )?;
             }
             bus.letters.push(letter.clone());
             Ok(())
@@ -227,10 +231,7 @@ impl Outlet for MemoryOutlet {
             let route = self.route.as_ref().ok_or("only Core makes copies")?;
             let mut bus = self.bus.lock();
             let mut copies = copies.into_iter().map(|copy| route.stamp(copy));
-            copies.try_for_each(|copy| {
-                bus.publish(&copy.subject, copy.headers, copy.payload)
-                    .map_err(|error| error.to_string())
-            })
+            copies.try_for_each(|copy| bus.publish(copy, None).map(drop))
         })
     }
 }

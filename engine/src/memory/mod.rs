@@ -2,11 +2,16 @@
 
 mod bus;
 mod feed;
+mod sender;
 
 use std::{rc::Rc, sync::Arc};
 
 use bytes::Bytes;
-use callboard_core::{DeadLetter, Headers, transport::Feed};
+use callboard_core::{
+    DeadLetter, Headers, Message,
+    publish::{PublishError, Sender},
+    transport::Feed,
+};
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
@@ -27,23 +32,6 @@ pub struct MemoryBroker {
     bus: Arc<Mutex<Bus>>,
 }
 
-/// Why [`MemoryBroker`] refused a message. No subscription got it.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum PublishError {
-    /// The subject cannot be published to.
-    #[error("the subject {subject:?} {fault}")]
-    Subject {
-        /// The subject.
-        subject: String,
-        /// What is wrong with it.
-        fault: &'static str,
-    },
-    /// A subscription is too far behind.
-    #[error("{0} already has {max} messages waiting", max = bus::MAX_BACKLOG)]
-    Full(String),
-}
-
 impl MemoryBroker {
     /// An empty broker.
     pub fn new() -> Self {
@@ -55,7 +43,8 @@ impl MemoryBroker {
         self.publish_with_headers(subject, Headers::new(), payload)
     }
 
-    /// Publishes a message.
+    /// Publishes a message. It is refused, and no subscription gets it, if one of them already has
+    /// 33,554,432 waiting.
     pub fn publish_with_headers(
         &self,
         subject: &str,
@@ -63,7 +52,11 @@ impl MemoryBroker {
         payload: impl Into<Bytes>,
     ) -> Result<(), PublishError> {
         let payload = payload.into();
-        self.bus.lock().publish(subject, headers, payload)
+        let mut bus = self.bus.lock();
+        let message = Message::new(bus.intern(subject), payload).with_headers(headers);
+        bus.publish(message, None)
+            .map(drop)
+            .map_err(|cause| PublishError::new(subject, cause))
     }
 
     /// Every dead letter so far, oldest first.
@@ -85,15 +78,15 @@ impl MemoryBroker {
     }
 
     /// Publishes without recording.
-    pub(crate) fn inject(&self, message: callboard_core::Message) -> Result<(), PublishError> {
+    pub(crate) fn inject(&self, message: Message) -> Result<usize, String> {
         let mut bus = self.bus.lock();
         let record = bus.record.take();
-        let result = bus.publish(&message.subject, message.headers, message.payload);
+        let result = bus.publish(message, None);
         bus.record = record;
         result
     }
 
-    pub(crate) fn recorded(&self) -> Vec<Arc<callboard_core::Message>> {
+    pub(crate) fn recorded(&self) -> Vec<Arc<Message>> {
         self.bus.lock().record.clone().unwrap_or_default()
     }
 
@@ -140,6 +133,21 @@ impl Transport for Imitation {
 }
 
 impl Connection for MemoryBroker {
+    fn sender(&self) -> Rc<dyn Sender> {
+        Rc::new(self.clone())
+    }
+
+    fn is_streamed<'a>(
+        &'a self,
+        destination: &'a str,
+    ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
+        Box::pin(async {
+            crate::subject::check_literal(destination)
+                .map(|()| None)
+                .map_err(|fault| format!("the subject {fault}"))
+        })
+    }
+
     fn open<'a>(
         &'a self,
         plan: &'a Plan,

@@ -7,13 +7,13 @@ use std::{fmt, rc::Rc};
 
 use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::link::Link;
 use crate::subject;
 
 pub(super) const CONSUMER_NOT_FOUND: u64 = 10014;
-pub(super) const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
+const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
 pub(super) const MESSAGE_TOO_LARGE: u64 = 10054;
 pub(super) const STREAM_NAME_IN_USE: u64 = 10058;
 pub(super) const STREAM_NOT_FOUND: u64 = 10059;
@@ -93,10 +93,7 @@ impl Api {
     ) -> Result<Value, ApiError> {
         let (link, client) = (&self.link, &self.link.client);
         if !link.is_up() {
-            return Err(ApiError::Failed(format!(
-                "not connected to {}",
-                link.address
-            )));
+            return Err(ApiError::Failed(link.down()));
         }
         // An inbox of its own, since the client's shared one never forgets an unanswered request.
         let inbox = client.new_inbox();
@@ -141,6 +138,21 @@ impl Api {
         {
             Err(error) if error.is(STREAM_NOT_FOUND) => Ok(None),
             info => info.map(Some),
+        }
+    }
+
+    /// The name of the stream that stores `subject`, if one does.
+    pub(super) async fn stream_of(&self, subject: &str) -> Result<Option<String>, ApiError> {
+        match self
+            .call("STREAM.NAMES", &json!({ "subject": subject }))
+            .await
+        {
+            Err(error)
+                if matches!(error, ApiError::Unserved) || error.is(NOT_ENABLED_FOR_ACCOUNT) =>
+            {
+                Ok(None)
+            }
+            answer => Ok(answer?["streams"][0].as_str().map(str::to_owned)),
         }
     }
 

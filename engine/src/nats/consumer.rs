@@ -6,7 +6,12 @@ use callboard_core::MAX_DELAY;
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError, CONSUMER_NOT_FOUND, MAX_ACK_PENDING_TOO_HIGH};
-use crate::{JetStreamSubject, mount::Plan, source::Kind, subject};
+use crate::{
+    JetStreamSubject,
+    mount::Plan,
+    source::{Kind, Start},
+    subject,
+};
 
 /// How long the server keeps an unnamed consumer whose service died or lost its connection.
 const ORPHAN_LIFE: Duration = Duration::from_secs(3600);
@@ -20,6 +25,8 @@ pub(super) struct Consumer {
     stream_info: Value,
     /// The consumer as the server last described it.
     info: Value,
+    /// The stream sequence up to which everything was settled when last read.
+    pub(super) ack_floor: u64,
 }
 
 /// Finds what would keep `source` from opening, and changes nothing.
@@ -129,6 +136,28 @@ fn declared(source: &JetStreamSubject) -> Vec<(&'static str, Value)> {
     fields
 }
 
+fn set_start(config: &mut Value, start: Start) {
+    if let Some(fields) = config.as_object_mut() {
+        fields.retain(|field, _| !field.starts_with("opt_start_"));
+    }
+    config["deliver_policy"] = match start {
+        Start::Earliest | Start::Sequence(1) => "all",
+        Start::Latest => "new",
+        Start::Sequence(sequence) => {
+            config["opt_start_seq"] = sequence.into();
+            "by_start_sequence"
+        }
+        Start::Time(time) => {
+            config["opt_start_time"] = jiff::Timestamp::try_from(time)
+                .unwrap_or_default()
+                .to_string()
+                .into();
+            "by_start_time"
+        }
+    }
+    .into();
+}
+
 fn nanos(duration: Duration) -> u64 {
     duration.min(MAX_DELAY).as_nanos() as u64
 }
@@ -168,6 +197,7 @@ impl Consumer {
             is_durable,
             stream_info,
             info: Value::Null,
+            ack_floor: 0,
         };
         match existing {
             Some(info) => consumer.update(info, source).await?,
@@ -185,12 +215,12 @@ impl Consumer {
         let mut config = json!({
             "name": self.name,
             "ack_policy": "explicit",
-            "deliver_policy": "all",
             // The cap is the engine's, so that a letter that cannot be stored is not stranded.
             "max_deliver": -1,
             // A waiting retry holds one of these, so the default of 1,000 would soon stop fresh work.
             "max_ack_pending": i32::MAX,
         });
+        set_start(&mut config, source.start);
         match self.is_durable {
             true => config["durable_name"] = self.name.as_str().into(),
             false => config["inactive_threshold"] = nanos(self.orphan_life()).into(),
@@ -227,7 +257,7 @@ impl Consumer {
     }
 
     async fn update(&mut self, info: Value, source: &JetStreamSubject) -> Result<(), String> {
-        self.info = info;
+        self.learn(info);
         let mut config = self.config().clone();
         fits(&config, source, &self.name)?;
         // One filter may also be written as a list of one.
@@ -261,13 +291,14 @@ impl Consumer {
             .map(|filter| format!(".{filter}"))
             .unwrap_or_default();
         let operation = format!("CONSUMER.CREATE.{}.{}{filter}", self.stream, self.name);
-        self.info = self
+        let info = self
             .api
             .call(
                 &operation,
                 &json!({ "stream_name": self.stream, "config": config }),
             )
             .await?;
+        self.learn(info);
         Ok(())
     }
 
@@ -278,7 +309,20 @@ impl Consumer {
     }
 
     pub(super) fn learn(&mut self, info: Value) {
+        let is_same = info["created"] == self.info["created"];
         self.info = info;
+        // A consumer that has settled nothing yet may report zero, wherever it started.
+        let delivered = self.info["delivered"]["stream_seq"]
+            .as_u64()
+            .filter(|_| self.unacknowledged() == 0);
+        let start = self.limit("opt_start_seq").map(|start| start - 1);
+        let floors = [
+            self.info["ack_floor"]["stream_seq"].as_u64(),
+            delivered,
+            start,
+            is_same.then_some(self.ack_floor),
+        ];
+        self.ack_floor = floors.into_iter().max().flatten().unwrap_or(0);
     }
 
     /// Makes a deleted consumer again with the settings that it had. It starts after the last ack
@@ -294,21 +338,10 @@ impl Consumer {
         let is_same_stream = stream["created"] == self.stream_info["created"];
         // A work queue holds only what is unfinished, and allows no other start.
         let resumes = is_same_stream && stream["config"]["retention"] != "workqueue";
-        let start = if resumes { self.ack_floor() + 1 } else { 1 };
+        let start = if resumes { self.ack_floor + 1 } else { 1 };
 
         let mut config = self.config().clone();
-        if let Some(fields) = config.as_object_mut() {
-            fields.retain(|field, _| !field.starts_with("opt_start_"));
-        }
-        config["deliver_policy"] = if start > 1 {
-            "by_start_sequence"
-        } else {
-            "all"
-        }
-        .into();
-        if start > 1 {
-            config["opt_start_seq"] = start.into();
-        }
+        set_start(&mut config, Start::Sequence(start));
         // If another replica gets there first this fails, and the next inquiry finds its consumer.
         self.send(&config)
             .await
@@ -348,20 +381,6 @@ impl Consumer {
             .chain(self.limit("ack_wait"))
             .min()
             .map_or(Duration::from_secs(30), Duration::from_nanos)
-    }
-
-    /// The stream sequence up to which everything is settled. A consumer that has settled nothing
-    /// yet may report zero, wherever it started.
-    pub(super) fn ack_floor(&self) -> u64 {
-        let floor = self.info["ack_floor"]["stream_seq"].as_u64().unwrap_or(0);
-        let is_caught_up = self.unacknowledged() == 0;
-        let delivered = self.info["delivered"]["stream_seq"]
-            .as_u64()
-            .filter(|_| is_caught_up)
-            .unwrap_or(0);
-        floor
-            .max(delivered)
-            .max(self.limit("opt_start_seq").map_or(0, |start| start - 1))
     }
 
     /// Messages that any replica holds, or that wait for a retry.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::Instant};
 
 use super::{
-    api::{Api, ApiError, MESSAGE_TOO_LARGE, NOT_ENABLED_FOR_ACCOUNT},
+    api::{Api, ApiError, MESSAGE_TOO_LARGE},
     wire,
 };
 use crate::{broker::Identity, copies, subject};
@@ -150,27 +150,15 @@ impl LetterStore {
         if let Some((_, is_retained)) = known.filter(|(since, _)| since.elapsed() < REMEMBER) {
             return Some(is_retained);
         }
-        let is_retained = match self
-            .api
-            .call("STREAM.NAMES", &json!({ "subject": subject }))
-            .await
-        {
-            Ok(answer) => match answer["streams"][0].as_str() {
-                // An interest stream confirms a message that it drops at once for lack of consumers.
-                Some(name) => self
-                    .api
-                    .stream(name)
-                    .await
-                    .ok()?
-                    .is_some_and(|it| it["config"]["retention"] != "interest"),
-                None => false,
-            },
-            Err(error)
-                if matches!(error, ApiError::Unserved) || error.is(NOT_ENABLED_FOR_ACCOUNT) =>
-            {
-                false
-            }
-            Err(_) => return None,
+        let is_retained = match self.api.stream_of(subject).await.ok()? {
+            // An interest stream confirms a message that it drops at once for lack of consumers.
+            Some(name) => self
+                .api
+                .stream(&name)
+                .await
+                .ok()?
+                .is_some_and(|it| it["config"]["retention"] != "interest"),
+            None => false,
         };
         self.retained
             .borrow_mut()

@@ -2,7 +2,6 @@
 
 use std::{
     cell::RefCell,
-    pin::pin,
     rc::{Rc, Weak},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -12,11 +11,14 @@ use async_nats::{
     Client, ConnectOptions, Event, ServerAddr, ServerError, Subscriber, connection::State,
 };
 use callboard_core::transport::{Concern, Intake};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use percent_encoding::percent_decode_str;
 use tokio::{
-    sync::{broadcast, watch},
-    task::spawn_local,
+    sync::{
+        broadcast::{self, error::RecvError},
+        watch,
+    },
+    task::{spawn_local, unconstrained},
     time::{Instant, sleep, timeout},
 };
 
@@ -139,17 +141,15 @@ impl Link {
         subjects: &[&str],
         work: impl Future<Output = Result<T, String>>,
     ) -> Result<T, String> {
-        let mut denials = self.denials.subscribe();
-        let mut denied = pin!(async {
+        let mut refusals = self.refusals();
+        let denied = async {
             loop {
-                match denials.recv().await {
-                    Ok(denial) if subjects.iter().any(|subject| names(&denial, subject)) => {
-                        return Err(explain(&denial));
-                    }
-                    _ => {}
+                refusals.next().await;
+                if let Some(cause) = subjects.iter().find_map(|subject| refusals.of(subject)) {
+                    return Err(cause);
                 }
             }
-        });
+        };
         // The refusal travels through a task of the client's, which must get its turn first.
         let work = async {
             let result = timeout(PATIENCE, work).await;
@@ -163,7 +163,7 @@ impl Link {
         };
         tokio::select! {
             biased;
-            denied = &mut denied => denied,
+            denied = denied => denied,
             result = work => result,
         }
     }
@@ -217,21 +217,39 @@ impl Link {
         subjects: &[&str],
         send: impl Future<Output = Result<T, String>>,
     ) -> Result<T, String> {
-        let before = connection(&self.client);
-        let lost = || Err(format!("not connected to {}", self.address));
+        let before = self.connection();
+        let lost = || Err(self.down());
         if !self.is_up() {
             return lost();
         }
         let work = async {
             let sent = send.await?;
             self.round_trip().await?;
-            if connection(&self.client) == before {
+            if self.connection() == before {
                 Ok(sent)
             } else {
                 lost()
             }
         };
         self.unless_denied(subjects, work).await
+    }
+
+    /// Starts listening for refusals.
+    pub(super) fn refusals(&self) -> Refusals {
+        Refusals {
+            denials: self.denials.subscribe(),
+            heard: Vec::new(),
+            has_missed: false,
+        }
+    }
+
+    /// See [`Condition::connection`].
+    pub(super) fn connection(&self) -> u64 {
+        connection(&self.client)
+    }
+
+    pub(super) fn down(&self) -> String {
+        format!("not connected to {}", self.address)
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -290,14 +308,50 @@ impl Link {
     }
 }
 
+/// What the server's permissions have refused since this was made.
+pub(super) struct Refusals {
+    denials: broadcast::Receiver<String>,
+    heard: Vec<String>,
+    has_missed: bool,
+}
+
+impl Refusals {
+    /// Waits for one more.
+    pub(super) async fn next(&mut self) {
+        match self.denials.recv().await {
+            Ok(denial) => self.hear(denial),
+            Err(RecvError::Lagged(_)) => self.has_missed = true,
+            Err(RecvError::Closed) => std::future::pending().await,
+        }
+    }
+
+    /// Why `subject` was refused, if it was or may have been.
+    pub(super) fn of(&mut self, subject: &str) -> Option<String> {
+        while !self.denials.is_empty() {
+            unconstrained(self.next()).now_or_never()?;
+        }
+        let denial = self.heard.iter().find(|denial| names(denial, subject));
+        let missed = || {
+            self.has_missed.then(|| {
+                "the server's permissions refused too many messages to tell which".to_owned()
+            })
+        };
+        denial.map(|denial| explain(denial)).or_else(missed)
+    }
+
+    fn hear(&mut self, denial: String) {
+        if !self.heard.contains(&denial) {
+            self.heard.push(denial);
+        }
+    }
+}
+
 fn connection(client: &Client) -> u64 {
     client.statistics().connects.load(Relaxed)
 }
 
-/// Whether a denial is about `subject`, or with a final dot, about anything under it.
 fn names(denial: &str, subject: &str) -> bool {
-    let end = if subject.ends_with('.') { "" } else { "\"" };
-    denial.contains(&format!("to \"{subject}{end}"))
+    denial.contains(&format!("to \"{subject}\""))
 }
 
 fn explain(denial: &str) -> String {

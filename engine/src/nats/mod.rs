@@ -1,5 +1,6 @@
 //! NATS Core and JetStream, on the `async-nats` client.
 
+mod answers;
 mod api;
 mod consumer;
 mod core_feed;
@@ -8,6 +9,7 @@ mod leases;
 mod letters;
 mod link;
 mod pull;
+mod sender;
 mod stream_feed;
 mod trial;
 mod wire;
@@ -15,16 +17,18 @@ mod wire;
 use std::rc::Rc;
 
 use async_nats::{Client, ConnectOptions, ServerAddr};
-use callboard_core::transport::Feed;
+use callboard_core::{publish::Sender, transport::Feed};
 use futures_util::future::LocalBoxFuture;
 
 use self::{
-    api::Api, core_feed::CoreFeed, letters::LetterStore, link::Link, stream_feed::StreamFeed,
+    api::Api, core_feed::CoreFeed, letters::LetterStore, link::Link, sender::NatsSender,
+    stream_feed::StreamFeed,
 };
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
     mount::Plan,
     source::Kind,
+    subject,
 };
 
 /// A NATS server or cluster, for Core and JetStream sources.
@@ -160,6 +164,25 @@ struct NatsConnection {
 }
 
 impl Connection for NatsConnection {
+    fn sender(&self) -> Rc<dyn Sender> {
+        Rc::new(NatsSender::new(self.api.link.clone()))
+    }
+
+    fn is_streamed<'a>(
+        &'a self,
+        destination: &'a str,
+    ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
+        Box::pin(async {
+            subject::check_literal(destination).map_err(|fault| format!("the subject {fault}"))?;
+            Ok(self
+                .api
+                .stream_of(destination)
+                .await
+                .ok()
+                .map(|stream| stream.is_some()))
+        })
+    }
+
     fn address(&self) -> Option<&str> {
         Some(&self.api.link.address)
     }

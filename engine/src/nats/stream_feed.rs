@@ -230,7 +230,7 @@ impl StreamFeed {
             messages += 1;
             bytes += message.length as u64;
             let (mut message, ack_subject) = self.reader.read(message);
-            message.position = stamp.position;
+            (message.position, message.progress) = (stamp.position, stamp.progress);
             let Some(receipt) =
                 ack_subject.and_then(|subject| self.leases.take(stamp.position, subject))
             else {
@@ -296,7 +296,9 @@ impl StreamFeed {
 
     fn tick(&mut self) {
         self.inquiry.is_wanted |= self.pulls.abandon_if_silent();
-        let has_news = self.inquiry.has_delivered || self.consumer.unacknowledged() > 0;
+        let has_news = self.inquiry.has_delivered
+            || self.consumer.unacknowledged() > 0
+            || !self.pulls.is_open();
         let is_due = self.inquiry.is_wanted
             || (has_news && self.inquiry.last_at.elapsed() >= INQUIRY_INTERVAL);
         if is_due && !self.inquiry.is_running && !self.is_stopping && self.link.is_up() {
@@ -314,6 +316,7 @@ impl StreamFeed {
         let fault = match answer {
             Ok(Some(info)) => {
                 self.consumer.learn(info);
+                port.intake().set_backlog(self.consumer.backlog());
                 return port
                     .intake()
                     .report(Concern::Flow, self.hindrance(has_delivered));
@@ -346,7 +349,7 @@ impl StreamFeed {
 
     /// What holds messages up although the consumer is there.
     fn hindrance(&mut self, has_delivered: bool) -> Option<String> {
-        let (floor, unacknowledged) = (self.consumer.ack_floor(), self.consumer.unacknowledged());
+        let (floor, unacknowledged) = (self.consumer.ack_floor, self.consumer.unacknowledged());
         let are_elsewhere = unacknowledged > self.leases.len() as u64;
         if floor != self.drops.0 || unacknowledged == 0 {
             self.drops = (floor, 0);

@@ -195,6 +195,7 @@ impl Entry {
             headers.append(key, value);
         }
         Message {
+            progress: Default::default(),
             subject: origin.subject.clone(),
             payload,
             headers,

@@ -10,7 +10,7 @@
 //! | What a consumer owes its broker, without I/O | `session` |
 //! | Connections | `dial`, `auth`, `oauth2`, `link`, `pool`, `lookup` |
 //! | A subscription | `feed`, `reader`, `discovery`, `letters` |
-//! | Publishing | `producer` |
+//! | Publishing | `producer`, `sender` |
 
 mod auth;
 mod chunks;
@@ -30,13 +30,14 @@ mod outgoing;
 mod pool;
 mod producer;
 mod reader;
+mod sender;
 mod session;
 #[cfg(test)]
 mod tests;
 
 use std::{path::PathBuf, rc::Rc, sync::Arc};
 
-use callboard_core::transport::Feed;
+use callboard_core::{publish::Sender, transport::Feed};
 use futures_util::future::LocalBoxFuture;
 
 #[cfg(feature = "pulsar-oauth2")]
@@ -51,7 +52,7 @@ use self::{
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
     mount::Plan,
-    source::Kind,
+    source::{Kind, topic},
 };
 
 /// A Pulsar cluster, or a proxy in front of one.
@@ -143,6 +144,21 @@ struct PulsarConnection {
 }
 
 impl Connection for PulsarConnection {
+    fn sender(&self) -> Rc<dyn Sender> {
+        Rc::new(self.producer.clone())
+    }
+
+    fn is_streamed<'a>(
+        &'a self,
+        destination: &'a str,
+    ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
+        Box::pin(async {
+            topic::check(destination)
+                .map(|()| None)
+                .map_err(|fault| format!("the topic {fault}"))
+        })
+    }
+
     fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {
         Box::pin(async {
             match &plan.source {

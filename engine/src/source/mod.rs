@@ -9,6 +9,8 @@ pub(crate) mod topic;
 use std::fmt;
 
 pub(crate) use self::nats::Core;
+#[cfg(feature = "nats")]
+pub(crate) use self::nats::Start;
 #[cfg(feature = "pulsar")]
 pub(crate) use self::pulsar::Topics;
 pub use self::{
@@ -31,6 +33,12 @@ pub(crate) enum Kind {
     Core(Core),
     JetStream(JetStreamSubject),
     Pulsar(PulsarSubscription),
+}
+
+impl Default for Kind {
+    fn default() -> Self {
+        Self::Bare(String::new())
+    }
 }
 
 impl Kind {

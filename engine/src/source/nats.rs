@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::{Kind, Source, mistake};
 use crate::subject;
@@ -101,6 +101,17 @@ pub struct JetStreamSubject {
     pub(crate) ack_wait: Option<Duration>,
     pub(crate) max_ack_pending: Option<u32>,
     pub(crate) creates_stream: bool,
+    pub(crate) start: Start,
+}
+
+/// Where a new consumer starts.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "read by the `nats` feature")]
+pub(crate) enum Start {
+    Earliest,
+    Latest,
+    Sequence(u64),
+    Time(SystemTime),
 }
 
 impl JetStreamSubject {
@@ -113,6 +124,7 @@ impl JetStreamSubject {
             ack_wait: None,
             max_ack_pending: None,
             creates_stream: false,
+            start: Start::Earliest,
         }
     }
 
@@ -138,6 +150,34 @@ impl JetStreamSubject {
     pub fn max_ack_pending(mut self, messages: u32) -> Self {
         self.max_ack_pending = Some(messages);
         self
+    }
+
+    /// Starts a new consumer after what the stream already holds. An existing one keeps its place.
+    #[must_use]
+    pub fn start_at_latest(self) -> Self {
+        Self {
+            start: Start::Latest,
+            ..self
+        }
+    }
+
+    /// Starts a new consumer at this stream sequence. An existing one keeps its place.
+    #[must_use]
+    pub fn start_at_sequence(self, sequence: u64) -> Self {
+        Self {
+            start: Start::Sequence(sequence.max(1)),
+            ..self
+        }
+    }
+
+    /// Starts a new consumer at the first message stored at or after `time`. An existing one keeps
+    /// its place.
+    #[must_use]
+    pub fn start_at_time(self, time: SystemTime) -> Self {
+        Self {
+            start: Start::Time(time),
+            ..self
+        }
     }
 
     /// Makes the stream if it is missing, with the server's defaults and the subjects that this app

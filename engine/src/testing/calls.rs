@@ -6,7 +6,7 @@ use callboard_actors::Observer;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Message, Outcome, Payload};
+use crate::{Codec, Message, Outcome, Payload};
 
 #[derive(Clone, Default)]
 pub(super) struct Record(Arc<Mutex<HashMap<String, Vec<Call>>>>);
@@ -80,13 +80,16 @@ impl Calls {
         self
     }
 
-    /// Each call's payload.
+    /// Each call's payload, read as JSON.
     ///
     /// # Panics
     /// If one is not a `T`.
     #[track_caller]
     pub fn payloads<T: Payload>(&self) -> Vec<T> {
-        let payloads: Result<_, _> = self.iter().map(|call| T::decode(&call.message)).collect();
+        let payloads: Result<_, _> = self
+            .iter()
+            .map(|call| T::decode(&call.message, &Codec::Json))
+            .collect();
         match payloads {
             Ok(payloads) => payloads,
             Err(error) => panic!("{error}; {self}"),

@@ -42,8 +42,8 @@ use serde::Serialize;
 pub use self::calls::{Call, Calls};
 use self::{calls::Record, stage::Stage};
 use crate::{
-    App, Broker, DeadLetter, Error, Health, MemoryBroker, Message, RunningApp, boot::boot,
-    memory::Imitation, subject,
+    App, Broker, DeadLetter, Encode, Error, Health, MemoryBroker, Message, Payload, PublishError,
+    RunningApp, boot::boot, memory::Imitation, subject,
 };
 
 /// The production app and its real actors, with every broker replaced by one in memory.
@@ -78,12 +78,19 @@ impl TestApp {
         }
         brokers.iter().for_each(MemoryBroker::begin_test);
         let record = Record::default();
-        let control = stage
-            .run(boot(blueprint, state, Some(record.observer())))
+        let host = Some(tokio::runtime::Handle::current());
+        let running = stage
+            .run(boot(
+                blueprint,
+                state,
+                host,
+                Some(record.observer()),
+                &mut None,
+            ))
             .await?;
         Ok(Self {
             stage,
-            running: RunningApp::new(control),
+            running,
             brokers,
             record,
         })
@@ -114,6 +121,24 @@ impl TestApp {
                 .unwrap_or_else(|error| panic!("cannot publish: {error}"));
         }
         self.stage.run(async {}).await;
+    }
+
+    /// Sends `value` as a request in the first broker's format, and returns the answer. Time passes
+    /// as far as that needs, up to `timeout`.
+    pub async fn request<R: Payload>(
+        &self,
+        subject: &str,
+        value: &(impl Encode + ?Sized),
+        timeout: Duration,
+    ) -> Result<R, PublishError> {
+        self.stage
+            .run(
+                self.running
+                    .publisher()
+                    .publish(subject, value)
+                    .request(timeout),
+            )
+            .await
     }
 
     /// Moves time on, firing each timer in order. Time moves at no other point before shutdown.

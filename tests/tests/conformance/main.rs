@@ -1,6 +1,7 @@
 //! One set of promises, run against every transport.
 
 mod promises;
+mod tuning;
 mod worlds;
 
 /// Makes a test of each promise in each world.
@@ -9,7 +10,7 @@ macro_rules! conform {
         mod $module {
             use crate::worlds::*;
 
-            conform! { @tests $world:
+            conform! { @tests promises $world:
                 messages_are_handled_once_and_in_order,
                 the_handler_sees_subject_headers_and_payload,
                 retry_after_brings_a_message_back_no_sooner,
@@ -27,12 +28,25 @@ macro_rules! conform {
                 a_paused_subscription_loses_nothing,
                 shutdown_lets_a_running_call_finish,
             }
+            conform! { @tests tuning $world:
+                a_key_waits_for_its_retry_and_other_keys_do_not,
+                keys_stay_in_order_through_failures_at_full_concurrency,
+                a_full_park_does_not_block_the_retry_that_it_waits_for,
+                a_batch_larger_than_the_prefetch_fills,
+                a_batch_that_does_not_fill_runs_after_its_wait,
+                a_bad_element_is_isolated_and_the_rest_succeed,
+                a_rate_limit_spaces_the_calls,
+                a_breaker_holds_messages_back_until_a_probe_succeeds,
+                live_changes_lose_repeat_and_reorder_nothing,
+                an_actor_is_replaced_after_a_panic,
+                dedupe_skips_repeats_and_not_retries,
+            }
         }
     )*};
-    (@tests $world:ty: $($promise:ident,)*) => {$(
+    (@tests $suite:ident $world:ty: $($promise:ident,)*) => {$(
         #[tokio::test]
         async fn $promise() {
-            crate::promises::$promise::<$world>().await;
+            crate::$suite::$promise::<$world>().await;
         }
     )*};
 }

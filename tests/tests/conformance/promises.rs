@@ -234,13 +234,14 @@ pub async fn the_longest_delay_just_waits<W: World>() {
 
 pub async fn a_paused_subscription_loses_nothing<W: World>() {
     let (world, handler) = plain::<W>().await;
-    assert!(world.app().pause("jobs") && !world.app().pause("misspelt"));
+    let tuner = world.app().subscription("jobs").unwrap();
+    tuner.pause();
     for id in 0..20 {
         world.send(id, &[]).await;
     }
     world.until(|it| it.status == Status::Paused).await;
     assert_eq!(handler.count(), 0);
-    assert!(world.app().resume("jobs"));
+    tuner.resume();
     world.until(|it| it.counts.acked == 20).await;
     assert_eq!(handler.ids(), Vec::from_iter(0..20));
 }

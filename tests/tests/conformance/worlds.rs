@@ -9,11 +9,15 @@ use callboard::{
 use callboard_tests::{Job, Letter, Scripted, Server, Step, Topic, eventually, ms};
 
 pub trait World: Sized {
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self;
+    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self;
     async fn publish(&self, headers: &[(&str, &str)], payload: Bytes);
     /// Every dead letter that is stored by now.
     async fn letters(&self) -> Vec<Letter>;
     fn app(&self) -> &RunningApp;
+
+    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+        Self::with(|b, source| configure(b.include(handler.on(source)))).await
+    }
 
     /// The subject or topic, as the handler sees it.
     fn subject(&self) -> String {
@@ -95,10 +99,9 @@ fn stored(letters: Vec<DeadLetter>) -> Vec<Letter> {
 pub struct Memory(MemoryBroker, RunningApp);
 
 impl World for Memory {
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
         let broker = MemoryBroker::new();
-        let app =
-            engine().with_broker(broker.clone(), |b| configure(b.include(handler.on("jobs"))));
+        let app = engine().with_broker(broker.clone(), |b| mount(b, "jobs".into()));
         Self(broker, app.start().await.unwrap())
     }
 
@@ -120,10 +123,8 @@ impl World for Memory {
 pub struct Simulated<S>(TestApp, PhantomData<S>);
 
 impl<S: Kind> World for Simulated<S> {
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
-        let app = engine().with_broker(S::broker(), |b| {
-            configure(b.include(handler.on(S::source())))
-        });
+    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
+        let app = engine().with_broker(S::broker(), |b| mount(b, S::source()));
         Self(TestApp::start(app).await.unwrap(), PhantomData)
     }
 
@@ -162,11 +163,9 @@ impl<S: Kind> World for Simulated<S> {
 pub struct Real<S>(Server, RunningApp, PhantomData<S>);
 
 impl<S: Kind> World for Real<S> {
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
         let server = Server::start().await;
-        let app = server
-            .run(|b| configure(b.include(handler.on(S::source()))))
-            .await;
+        let app = server.run(|b| mount(b, S::source())).await;
         Self(server, app, PhantomData)
     }
 
@@ -186,9 +185,12 @@ impl<S: Kind> World for Real<S> {
 pub struct RealPulsar(Topic<'static>, RunningApp);
 
 impl World for RealPulsar {
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
+    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
         let topic = Topic::fresh("jobs");
-        let app = topic.run(handler, topic.source(), configure).await;
+        let app = engine().with_broker(PulsarBroker::new(topic.broker.url()), |b| {
+            mount(b, topic.source().into())
+        });
+        let app = app.start().await.unwrap();
         Self(topic, app)
     }
 

@@ -26,7 +26,8 @@ async fn on_jetstream_the_delay_rides_the_nak_and_nothing_is_published() {
     assert_eq!(handler.calls(), [(1, 1), (1, 2)]);
     assert!(seen[1].at - seen[0].at >= ms(400));
     assert_eq!(seen[1].message.position.to_string(), "1");
-    assert_eq!(seen[1].message, seen[0].message);
+    assert_eq!(seen[1].message.headers, seen[0].message.headers);
+    assert_eq!(seen[1].message.progress.consumer_sequence, 2);
 }
 
 #[tokio::test]

@@ -1,7 +1,12 @@
 //! What needs no server: handler forms, supervision, the memory broker and `TestApp`.
 
+mod actors;
+mod codecs;
+mod composition;
+mod concurrency;
 mod handlers;
 mod memory;
+mod pacing;
 mod supervision;
 mod test_app;
 

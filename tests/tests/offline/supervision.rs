@@ -174,7 +174,7 @@ async fn a_budget_counts_distinct_messages_and_then_pauses() {
     assert_eq!((handler.count(), status()), (33, Status::Paused));
     assert_mentions(app.health(), &["crash budget", "scripted panic"]);
 
-    assert!(app.running().resume("jobs"));
+    app.running().subscription("jobs").unwrap().resume();
     app.advance(ms(1000)).await;
     assert_eq!(app.health().subscriptions[0].counts.acked, 3);
 }

@@ -71,7 +71,7 @@ async fn a_redelivery_counts_toward_the_cap_on_another_replica() {
     until("a call", || handlers.iter().any(|it| it.count() > 0)).await;
     let leaver = usize::from(handlers[0].count() == 0);
     let apps = [first, second];
-    assert!(apps[leaver].pause("jobs"));
+    apps[leaver].subscription("jobs").unwrap().pause();
     let received = || {
         apps.iter()
             .map(|app| app.health().subscriptions[0].counts.received)

@@ -8,6 +8,7 @@ mod java;
 mod letters;
 mod overload;
 mod payloads;
+mod publishing;
 mod recovery;
 mod shutdown;
 mod spec;

@@ -11,7 +11,7 @@ async fn a_message_that_only_waited_through_three_deploys_keeps_its_attempts() {
     let stays = topic
         .run(&Scripted::default(), topic.source(), |_| {})
         .await;
-    assert!(stays.pause("jobs"));
+    stays.subscription("jobs").unwrap().pause();
     topic.send_all(100..110, &[], 10).await;
     health(&stays, |it| it.queued == 10).await;
 

@@ -137,6 +137,12 @@ pub enum Concern {
     Copies,
     /// Pending retries cannot be saved.
     StateFolder,
+    /// The circuit breaker is open.
+    Breaker,
+    /// The host's actor that handles the messages has stopped.
+    Target,
+    /// Replies cannot be published.
+    Replies,
     /// The crash budget is spent.
     Budget,
 }

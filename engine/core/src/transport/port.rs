@@ -13,6 +13,15 @@ pub trait Intake: Send + Sync {
     /// What the subscription can take at present.
     fn demand(&self) -> Demand;
 
+    /// How many overdue retries have been missed since the last call. They are fetched although
+    /// the mailbox is full, since what fills it may be waiting for them.
+    fn take_overdue(&self) -> usize {
+        0
+    }
+
+    /// Tells health how many messages wait at the broker.
+    fn set_backlog(&self, _messages: u64) {}
+
     /// Tells health what is wrong, or with `None` that it no longer is. Only the start and the
     /// end of a trouble are logged.
     fn report(&self, concern: Concern, cause: Option<String>);
@@ -26,7 +35,7 @@ pub trait Intake: Send + Sync {
 pub struct Demand {
     /// Whether it wants nothing for now.
     pub paused: bool,
-    /// Calls that can run at once.
+    /// Messages that can be in calls at once.
     pub workers: usize,
     /// How many messages may wait for a worker.
     pub max_queued: usize,
@@ -44,6 +53,7 @@ pub struct Port {
     prefetch: Prefetch,
     unsettled: usize,
     typical_weight: usize,
+    overdue: usize,
     stopped: bool,
 }
 
@@ -57,6 +67,7 @@ impl Port {
             prefetch,
             unsettled: 0,
             typical_weight: 1,
+            overdue: 0,
             stopped: false,
         }
     }
@@ -76,6 +87,7 @@ impl Port {
         // It rises at once and falls slowly, since guessing low is what costs memory.
         self.typical_weight = heaviest.max(self.typical_weight - self.typical_weight / 4);
         self.unsettled += deliveries.len();
+        self.overdue = self.overdue.saturating_sub(deliveries.len());
         self.intake.deliver(deliveries);
     }
 
@@ -112,7 +124,8 @@ impl Port {
         let affordable = (demand.max_bytes / self.typical_weight).max(1);
         let room = wanted.min(affordable).saturating_sub(self.unsettled);
         let spare = ahead.min(affordable.saturating_sub(demand.workers));
-        if room * 2 >= spare { room } else { 0 }
+        self.overdue = self.overdue.max(self.intake.take_overdue());
+        self.overdue.max(if room * 2 >= spare { room } else { 0 })
     }
 
     /// Deliveries that have not been settled.

@@ -1,0 +1,137 @@
+//! A subscription as its feed sees it.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use callboard_core::{
+    Packed,
+    transport::{Concern, Delivery, Demand, Intake},
+};
+
+use crate::{
+    mailbox::{Finished, Mailbox},
+    subscription::Subscription,
+};
+
+/// How many messages are fetched ahead at most, unless the mount sets a mailbox size.
+const MAX_PREFETCH: usize = 8192;
+const MAX_BYTES: usize = 256 << 20;
+
+pub(crate) struct Inlet(pub(crate) Arc<Subscription>);
+
+impl Inlet {
+    fn max_bytes(&self, mailbox: &Mailbox) -> usize {
+        let is_bounded_by_count = !self.0.abilities.keeps && mailbox.gate.max_queued.is_some();
+        self.0
+            .settings
+            .mailbox_bytes
+            .unwrap_or(if is_bounded_by_count {
+                usize::MAX
+            } else {
+                MAX_BYTES
+            })
+    }
+
+    /// Queues what fits, from a broker that cannot be told to slow down. Returns the rest.
+    fn admit(&self, mailbox: &mut Mailbox, deliveries: &mut Vec<Delivery>) -> Vec<Delivery> {
+        // What idle workers are about to take does not wait.
+        let idle = mailbox
+            .gate
+            .workers()
+            .saturating_sub(mailbox.running())
+            .saturating_mul(mailbox.gate.batch);
+        let max_queued = mailbox
+            .gate
+            .max_queued
+            .map_or(usize::MAX, |most| most.saturating_add(idle));
+        let mut room = max_queued.saturating_sub(mailbox.queued() + mailbox.parked());
+        let max_bytes = self
+            .max_bytes(mailbox)
+            .saturating_sub(self.0.letter_bytes.load(Relaxed));
+        // A mailbox that is full of messages which wait for a retry must let that retry in.
+        let mut awaited = mailbox.awaited();
+        let (mut refused, now) = (Vec::new(), mailbox.timings.now());
+        for delivery in deliveries.drain(..) {
+            if room > 0 && mailbox.queued_bytes() < max_bytes {
+                room -= 1;
+            } else if delivery.attempt > 1 && awaited > 0 {
+                awaited -= 1;
+            } else {
+                refused.push(delivery);
+                continue;
+            }
+            let weight = delivery.message.weight();
+            mailbox.push(delivery, weight, now);
+        }
+        refused
+    }
+}
+
+impl Intake for Inlet {
+    fn deliver(&self, deliveries: &mut Vec<Delivery>) {
+        let subscription = &self.0;
+        subscription.counts.lock().received += deliveries.len() as u64;
+        subscription.unsettled.fetch_add(deliveries.len(), Relaxed);
+        let defective = deliveries.extract_if(.., |delivery| delivery.defect.is_some());
+        let defective = defective.filter_map(|mut delivery| {
+            delivery
+                .defect
+                .take()
+                .map(|defect| Finished::new(delivery, *defect))
+        });
+        subscription.settle(defective.collect::<Vec<_>>().into());
+        if subscription.abilities.keeps {
+            subscription.with_mailbox(|mailbox| {
+                let now = mailbox.timings.now();
+                deliveries
+                    .drain(..)
+                    .for_each(|delivery| mailbox.push(delivery, 0, now))
+            });
+        } else {
+            subscription
+                .overflow(subscription.with_mailbox(|mailbox| self.admit(mailbox, deliveries)));
+        }
+    }
+
+    fn demand(&self) -> Demand {
+        let mailbox = self.0.mailbox.lock();
+        let gate = &mailbox.gate;
+        let max_queued = gate.max_queued.unwrap_or(MAX_PREFETCH);
+        // Parked messages share the mailbox's limit, but must not count as work at hand.
+        let parked = mailbox.parked().min(max_queued - 1);
+        Demand {
+            paused: gate.is_paused || self.0.is_stalled.load(Relaxed),
+            workers: gate.workers().saturating_mul(gate.batch),
+            max_queued: max_queued - parked,
+            max_bytes: self.max_bytes(&mailbox),
+            set_aside: parked + self.0.letters_waiting.load(Relaxed).min(MAX_PREFETCH),
+        }
+    }
+
+    fn take_overdue(&self) -> usize {
+        self.0.mailbox.lock().take_overdue()
+    }
+
+    fn set_backlog(&self, messages: u64) {
+        *self.0.backlog.lock() = Some(messages);
+    }
+
+    fn report(&self, concern: Concern, cause: Option<String>) {
+        if concern == Concern::Connection {
+            self.0.mailbox.lock().set_cut_off(cause.is_some());
+        }
+        self.0.set_trouble(concern, cause);
+    }
+
+    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
+        let subscription = &self.0;
+        let has_room = subscription.pending.lock().bytes() < subscription.settings.retry_bytes;
+        let adopts = has_room && !subscription.abilities.keeps && !subscription.is_stopping();
+        if adopts {
+            subscription.schedule(copies);
+        }
+        adopts
+    }
+}

@@ -1,0 +1,172 @@
+//! The limits on starting a call. They can change while the subscription runs.
+
+use std::time::Duration;
+
+use callboard_core::{
+    HandlerOutcome, Outcome, after,
+    pace::{AutoWorkers, Breaker, Rate, RateLimiter},
+};
+use tokio::time::Instant;
+
+use crate::settings::{Settings, Workers};
+
+pub(crate) struct Gate {
+    pub(crate) is_paused: bool,
+    /// Shutdown has begun, so no batch will grow.
+    pub(crate) is_closing: bool,
+    pub(crate) max_queued: Option<usize>,
+    /// Messages in a call.
+    pub(crate) batch: usize,
+    batch_wait: Duration,
+    batch_due: Option<Instant>,
+    workers: usize,
+    auto: Option<Box<AutoWorkers>>,
+    rate: Option<Box<RateLimiter>>,
+    breaker: Option<Box<Breaker>>,
+}
+
+/// When the next call may start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Opening {
+    Now,
+    At(Instant),
+    /// Not until something else changes.
+    Never,
+}
+
+impl Gate {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let mut gate = Self {
+            is_paused: false,
+            is_closing: false,
+            max_queued: settings.mailbox,
+            batch: settings.batch.unwrap_or(1),
+            batch_wait: settings.batch_wait,
+            batch_due: None,
+            workers: 1,
+            auto: None,
+            rate: None,
+            breaker: settings
+                .breaker
+                .map(|breaker| Box::new(Breaker::new(breaker))),
+        };
+        gate.set_workers(settings.workers());
+        gate.set_rate(settings.rate);
+        gate
+    }
+
+    #[inline]
+    pub(crate) fn workers(&self) -> usize {
+        self.workers
+    }
+
+    pub(crate) fn set_workers(&mut self, workers: Workers) {
+        (self.workers, self.auto) = match workers {
+            Workers::Fixed(workers) => (workers, None),
+            Workers::Auto(range) => (
+                *range.start(),
+                Some(Box::new(AutoWorkers::new(range, Instant::now()))),
+            ),
+        };
+    }
+
+    pub(crate) fn rate(&self) -> Option<Rate> {
+        self.rate.as_ref().map(|limiter| limiter.rate())
+    }
+
+    pub(crate) fn set_rate(&mut self, rate: Option<Rate>) {
+        self.rate = rate.map(|rate| Box::new(RateLimiter::new(rate, Instant::now())));
+    }
+
+    pub(crate) fn breaker_is_open(&self) -> bool {
+        self.breaker
+            .as_ref()
+            .is_some_and(|breaker| breaker.open_until().is_some())
+    }
+
+    /// Whether a queue that does not move is only doing as it is told.
+    pub(crate) fn is_holding_back(&self, now: Instant) -> bool {
+        self.breaker_is_open()
+            || self.batch_due.is_some_and(|due| due > now)
+            || self.rate.as_ref().is_some_and(|rate| rate.opens_at() > now)
+    }
+
+    #[inline]
+    pub(super) fn opening(&mut self, ready: usize, is_alone: bool) -> Opening {
+        if self.is_paused {
+            Opening::Never
+        } else if self.batch == 1 && self.rate.is_none() && self.breaker.is_none() {
+            Opening::Now
+        } else {
+            self.timed_opening(ready >= self.batch || is_alone || self.is_closing)
+        }
+    }
+
+    fn timed_opening(&mut self, is_batch_whole: bool) -> Opening {
+        if self
+            .breaker
+            .as_ref()
+            .is_some_and(|breaker| breaker.is_probing())
+        {
+            return Opening::Never;
+        }
+        let batch = (!is_batch_whole).then(|| {
+            *self
+                .batch_due
+                .get_or_insert_with(|| after(Instant::now(), self.batch_wait))
+        });
+        let rate = self.rate.as_ref().map(|rate| rate.opens_at());
+        let breaker = self
+            .breaker
+            .as_ref()
+            .and_then(|breaker| breaker.open_until());
+        match batch.max(rate).max(breaker) {
+            Some(time) if time > Instant::now() => Opening::At(time),
+            _ => Opening::Now,
+        }
+    }
+
+    /// Notes a call's start, and returns its time if that is needed at its end.
+    #[inline]
+    pub(super) fn started(&mut self, serial: u64, messages: usize) -> Option<Instant> {
+        self.batch_due = None;
+        if let Some(rate) = &mut self.rate {
+            rate.spend(messages, Instant::now());
+        }
+        if let Some(breaker) = &mut self.breaker {
+            breaker.started(serial);
+        }
+        self.auto.is_some().then(Instant::now)
+    }
+
+    /// `outcome` is `None` if the call says nothing of the handler.
+    #[inline]
+    pub(super) fn ended(
+        &mut self,
+        serial: u64,
+        since: Option<Instant>,
+        outcome: Option<&HandlerOutcome>,
+        is_full: bool,
+    ) {
+        if self.breaker.is_none() && self.auto.is_none() {
+            return;
+        }
+        // A batch in which anything succeeds has reached its dependency.
+        let outcomes = outcome.map_or(&[][..], HandlerOutcome::outcomes);
+        let outcome = outcomes
+            .iter()
+            .min_by_key(|it| it.has_failed().map_or(2, u8::from));
+        let now = Instant::now();
+        if let Some(breaker) = &mut self.breaker {
+            breaker.ended(serial, outcome, now);
+        }
+        if let (Some(auto), Some(since), Some(outcome)) = (&mut self.auto, since, outcome) {
+            // An overloaded dependency is often met with `retry_after`.
+            let has_failed = outcome
+                .has_failed()
+                .unwrap_or(matches!(outcome, Outcome::RetryAfter(_)));
+            auto.ended(since, has_failed, is_full, now);
+            self.workers = auto.workers();
+        }
+    }
+}

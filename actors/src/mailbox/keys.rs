@@ -1,0 +1,194 @@
+//! Order within a key. Only one message of a key is ever ready, running or out for a retry.
+
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    num::NonZeroU64,
+    sync::Arc,
+    time::Duration,
+};
+
+use callboard_core::{Message, TimerQueue, after};
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::Queued;
+
+/// How often a retry that is due and has not come is asked for.
+const NUDGE: Duration = Duration::from_millis(200);
+const SORT_AT_ONCE: usize = 512;
+
+pub(super) struct Keys {
+    /// A key may come from users' code, so it is the consumer that works it out.
+    pub(super) unsorted: VecDeque<Queued>,
+    /// The keys that have a message under way.
+    lanes: HashMap<NonZeroU64, Lane>,
+    checks: TimerQueue<(NonZeroU64, u64)>,
+    grace: Duration,
+    waits_begun: u64,
+    pub(super) is_cut_off: bool,
+    pub(super) parked: usize,
+    pub(super) awaited: usize,
+    pub(super) overdue: usize,
+    pub(super) breaks: u64,
+}
+
+#[derive(Default)]
+struct Lane {
+    parked: VecDeque<Queued>,
+    retry: Option<Box<Retry>>,
+}
+
+struct Retry {
+    identity: u64,
+    /// Tells this wait from an earlier one, whose check may still be queued.
+    number: u64,
+    give_up_at: Instant,
+}
+
+impl Keys {
+    pub(super) fn new(grace: Duration) -> Self {
+        Self {
+            unsorted: VecDeque::new(),
+            lanes: HashMap::default(),
+            checks: TimerQueue::default(),
+            grace,
+            waits_begun: 0,
+            is_cut_off: false,
+            parked: 0,
+            awaited: 0,
+            overdue: 0,
+            breaks: 0,
+        }
+    }
+
+    pub(super) fn to_sort(&self) -> Option<Vec<Arc<Message>>> {
+        let first = self.unsorted.iter().take(SORT_AT_ONCE);
+        (!self.unsorted.is_empty()).then(|| first.map(|it| it.delivery.message.clone()).collect())
+    }
+
+    pub(super) fn sort(
+        &mut self,
+        messages: &[Arc<Message>],
+        keys: Vec<Option<NonZeroU64>>,
+        ready: &mut VecDeque<Queued>,
+    ) {
+        for (message, key) in messages.iter().zip(keys) {
+            // Another thread may have sorted or taken them meanwhile.
+            if !self
+                .unsorted
+                .front()
+                .is_some_and(|it| Arc::ptr_eq(&it.delivery.message, message))
+            {
+                continue;
+            }
+            let Some(queued) = self.unsorted.pop_front().map(|it| Queued { key, ..it }) else {
+                return;
+            };
+            match key.map(|key| self.lanes.entry(key)) {
+                None => ready.push_back(queued),
+                Some(Entry::Vacant(lane)) => {
+                    lane.insert(Lane::default());
+                    ready.push_back(queued);
+                }
+                Some(Entry::Occupied(lane)) => {
+                    let lane = lane.into_mut();
+                    if lane
+                        .retry
+                        .take_if(|retry| {
+                            queued.delivery.attempt > 1 && retry.identity == message.identity()
+                        })
+                        .is_some()
+                    {
+                        self.awaited -= 1;
+                        ready.push_back(queued);
+                    } else {
+                        self.parked += 1;
+                        lane.parked.push_back(queued);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The key's next message goes to the head of the queue, as a busy key sets the pace.
+    pub(super) fn release(&mut self, key: NonZeroU64, ready: &mut VecDeque<Queued>) {
+        let Entry::Occupied(mut lane) = self.lanes.entry(key) else {
+            return;
+        };
+        match lane.get_mut().parked.pop_front() {
+            Some(next) => {
+                self.parked -= 1;
+                ready.push_front(next);
+            }
+            None => drop(lane.remove()),
+        }
+    }
+
+    pub(super) fn await_retry(&mut self, key: NonZeroU64, identity: u64, due: Instant) {
+        self.waits_begun += 1;
+        self.awaited += 1;
+        let retry = Retry {
+            identity,
+            number: self.waits_begun,
+            give_up_at: after(due, self.grace),
+        };
+        self.lanes.entry(key).or_default().retry = Some(Box::new(retry));
+        self.checks.push(after(due, NUDGE), (key, self.waits_begun));
+    }
+
+    pub(super) fn next_check(&self) -> Option<Instant> {
+        self.checks.next_due()
+    }
+
+    /// Gives up on retries that another replica must have taken. Says whether others are overdue.
+    pub(super) fn check_awaited(&mut self, ready: &mut VecDeque<Queued>, is_paused: bool) -> bool {
+        // One of the unsorted may be the retry.
+        if self.checks.is_empty() || !self.unsorted.is_empty() {
+            return false;
+        }
+        let (now, overdue) = (Instant::now(), self.overdue);
+        while let Some((key, number)) = self.checks.pop_due(now) {
+            let Some(lane) = self.lanes.get_mut(&key) else {
+                continue;
+            };
+            let Some(retry) = lane.retry.as_mut().filter(|retry| retry.number == number) else {
+                continue;
+            };
+            if self.is_cut_off || is_paused {
+                retry.give_up_at = after(now, self.grace);
+            }
+            if now < retry.give_up_at {
+                self.overdue = (self.overdue + 1).min(self.awaited);
+                self.checks.push(now + NUDGE, (key, number));
+            } else {
+                lane.retry = None;
+                self.awaited -= 1;
+                self.breaks += 1;
+                self.release(key, ready);
+            }
+        }
+        self.overdue > overdue
+    }
+
+    pub(super) fn take_behind_retries(&mut self) -> Vec<Queued> {
+        let waiting = self.lanes.values_mut().filter(|lane| lane.retry.is_some());
+        let taken: Vec<_> = waiting.flat_map(|lane| lane.parked.drain(..)).collect();
+        self.parked -= taken.len();
+        taken
+    }
+
+    /// Appends all that it holds to `ready`, whose keys are forgotten, keeping each key's order.
+    pub(super) fn drain_into(&mut self, ready: &mut VecDeque<Queued>) {
+        let keys: Vec<_> = ready.iter().filter_map(|it| it.key).collect();
+        ready.extend(
+            self.lanes
+                .values_mut()
+                .flat_map(|lane| lane.parked.drain(..)),
+        );
+        ready.append(&mut self.unsorted);
+        self.parked = 0;
+        for key in keys {
+            self.lanes.remove(&key);
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! Every delivery of one subscription that is queued, running, or finished and not yet settled.
+
+mod calls;
+mod gate;
+mod keys;
+mod seats;
+mod timings;
+
+use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker, time::Duration};
+
+use callboard_core::{Message, transport::Delivery};
+use tokio::time::Instant;
+
+pub use self::{calls::Call, timings::Histogram};
+use self::{
+    calls::Slot,
+    gate::Opening,
+    keys::Keys,
+    seats::Seats,
+    timings::{Stamp, Timings},
+};
+pub(crate) use self::{
+    calls::{Ending, Finished, Outcomes},
+    gate::Gate,
+};
+
+/// Kept under one lock, which a worker takes once per call and the feed once per batch.
+pub(crate) struct Mailbox {
+    /// What may start, in order.
+    ready: VecDeque<Queued>,
+    /// What may not start yet, if the subscription keeps keys in order.
+    keys: Option<Box<Keys>>,
+    queued_bytes: usize,
+    pub(crate) gate: Gate,
+    pub(crate) seats: Seats,
+    pub(crate) timings: Timings,
+    slots: Vec<Slot>,
+    free_slots: Vec<usize>,
+    started: u64,
+    outcomes: Outcomes,
+    /// Whether even a plain acknowledgement must go the long way, for a test to see.
+    is_observed: bool,
+}
+
+struct Queued {
+    delivery: Delivery,
+    key: Option<NonZeroU64>,
+    arrived: Stamp,
+    weight: u32,
+    /// It was in a batch that crashed, and now runs by itself to find the culprit.
+    is_alone: bool,
+}
+
+/// What a consumer is to do next.
+pub(crate) enum Step {
+    Call(Call),
+    /// Work out these messages' keys, and pass them to [`Mailbox::sorted`].
+    Sort(Vec<Arc<Message>>),
+    /// It is woken when that changes, except that it must itself wake at `alarm`.
+    Wait {
+        /// Whether that is for lack of messages that may start, and not for lack of workers.
+        is_dry: bool,
+        alarm: Option<Instant>,
+        has_overdue: bool,
+    },
+}
+
+impl Mailbox {
+    /// With `key_grace`, keys are kept in order, and wait that long for a retry that is overdue.
+    pub(crate) fn new(
+        gate: Gate,
+        seats: usize,
+        key_grace: Option<Duration>,
+        is_observed: bool,
+    ) -> Self {
+        Self {
+            ready: VecDeque::new(),
+            keys: key_grace.map(|grace| Box::new(Keys::new(grace))),
+            queued_bytes: 0,
+            gate,
+            seats: Seats::new(seats),
+            timings: Timings::new(),
+            slots: Vec::new(),
+            free_slots: Vec::new(),
+            started: 0,
+            outcomes: Outcomes::default(),
+            is_observed,
+        }
+    }
+
+    /// `weight` counts toward [`queued_bytes`](Self::queued_bytes) until the delivery starts.
+    #[inline]
+    pub(crate) fn push(&mut self, delivery: Delivery, weight: usize, arrived: Stamp) {
+        let weight = weight.try_into().unwrap_or(u32::MAX);
+        self.queued_bytes += weight as usize;
+        let queued = Queued {
+            delivery,
+            key: None,
+            arrived,
+            weight,
+            is_alone: false,
+        };
+        match &mut self.keys {
+            Some(keys) => keys.unsorted.push_back(queued),
+            None => self.ready.push_back(queued),
+        }
+    }
+
+    pub(crate) fn next_step(&mut self, seat: usize, consumer: &Waker) -> Step {
+        self.seats.busy(seat);
+        let mut has_overdue = false;
+        if let Some(keys) = &mut self.keys {
+            has_overdue = keys.check_awaited(&mut self.ready, self.gate.is_paused);
+            if let Some(unsorted) = keys.to_sort() {
+                return Step::Sort(unsorted);
+            }
+        }
+        let mut call = Call::default();
+        if self.start(seat, &mut call) {
+            return Step::Call(call);
+        }
+        let opening = self.opening();
+        let alarm = self.alarm(opening);
+        self.seats.wait(seat, consumer, alarm);
+        Step::Wait {
+            is_dry: opening != Opening::Now,
+            alarm,
+            has_overdue,
+        }
+    }
+
+    /// Whether the head of the queue may start, workers aside.
+    #[inline]
+    fn opening(&mut self) -> Opening {
+        match self.ready.front() {
+            Some(head) => self.gate.opening(self.ready.len(), head.is_alone),
+            None => Opening::Never,
+        }
+    }
+
+    fn alarm(&self, opening: Opening) -> Option<Instant> {
+        let keys = self.keys.as_ref().and_then(|keys| keys.next_check());
+        match opening {
+            Opening::At(time) => Some(keys.map_or(time, |other| other.min(time))),
+            Opening::Now | Opening::Never => keys,
+        }
+    }
+
+    /// The consumers that have something new to do. Wake them after unlocking.
+    pub(crate) fn consumers_to_wake(&mut self) -> Vec<Waker> {
+        if !self.seats.any_waits() {
+            return Vec::new();
+        }
+        let opening = self.opening();
+        let has_unsorted = self
+            .keys
+            .as_ref()
+            .is_some_and(|keys| !keys.unsorted.is_empty());
+        let may_start = opening == Opening::Now && self.running() < self.gate.workers();
+        self.seats.wake(
+            may_start,
+            self.gate.workers(),
+            has_unsorted,
+            self.alarm(opening),
+        )
+    }
+
+    /// Takes the keys for [`Step::Sort`]. Says whether that parked any message.
+    pub(crate) fn sorted(
+        &mut self,
+        messages: &[Arc<Message>],
+        found: Vec<Option<NonZeroU64>>,
+    ) -> bool {
+        let parked = self.parked();
+        if let Some(keys) = &mut self.keys {
+            keys.sort(messages, found, &mut self.ready);
+        }
+        self.parked() > parked
+    }
+
+    /// Lets the key of a finished message go on: at once, or after the retry that is due then.
+    /// While shutting down nothing waits for a retry, and what would is returned.
+    pub(crate) fn end_key(
+        &mut self,
+        key: NonZeroU64,
+        retry: Option<(u64, Instant)>,
+    ) -> Vec<Delivery> {
+        let Some(keys) = &mut self.keys else {
+            return Vec::new();
+        };
+        match retry {
+            Some((identity, due)) => keys.await_retry(key, identity, due),
+            None => keys.release(key, &mut self.ready),
+        }
+        if self.gate.is_closing {
+            self.take_behind_retries()
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// The messages that cannot run before a retry has.
+    pub(crate) fn take_behind_retries(&mut self) -> Vec<Delivery> {
+        let taken = self
+            .keys
+            .as_mut()
+            .map(|keys| keys.take_behind_retries())
+            .unwrap_or_default();
+        self.queued_bytes -= taken.iter().map(|it| it.weight as usize).sum::<usize>();
+        taken.into_iter().map(|it| it.delivery).collect()
+    }
+
+    pub(crate) fn take_queued(&mut self, wanted: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
+        let mut all = mem::take(&mut self.ready);
+        if let Some(keys) = &mut self.keys {
+            keys.drain_into(&mut all);
+        }
+        self.queued_bytes = 0;
+        let mut taken = Vec::new();
+        for Queued {
+            delivery,
+            weight,
+            arrived,
+            ..
+        } in all
+        {
+            if wanted(&delivery) {
+                taken.push(delivery);
+            } else {
+                self.push(delivery, weight as usize, arrived);
+            }
+        }
+        taken
+    }
+
+    /// Tells keys that a retry which does not come may only be held up by an outage.
+    pub(crate) fn set_cut_off(&mut self, is_cut_off: bool) {
+        if let Some(keys) = &mut self.keys {
+            keys.is_cut_off = is_cut_off;
+        }
+    }
+
+    pub(crate) fn take_overdue(&mut self) -> usize {
+        self.keys
+            .as_mut()
+            .map_or(0, |keys| mem::take(&mut keys.overdue))
+    }
+
+    /// Retries that their keys wait for.
+    pub(crate) fn awaited(&self) -> usize {
+        self.keys.as_ref().map_or(0, |keys| keys.awaited)
+    }
+
+    pub(crate) fn order_breaks(&self) -> u64 {
+        self.keys.as_ref().map_or(0, |keys| keys.breaks)
+    }
+
+    /// Messages that wait for a worker.
+    pub(crate) fn queued(&self) -> usize {
+        self.ready.len() + self.keys.as_ref().map_or(0, |keys| keys.unsorted.len())
+    }
+
+    /// Messages that wait for an earlier one of their key.
+    pub(crate) fn parked(&self) -> usize {
+        self.keys.as_ref().map_or(0, |keys| keys.parked)
+    }
+
+    /// Of the queued and the parked together.
+    pub(crate) fn queued_bytes(&self) -> usize {
+        self.queued_bytes
+    }
+}

@@ -1,0 +1,110 @@
+//! Mounting handlers on a broker.
+
+use std::{any::Any, marker::PhantomData, sync::Arc};
+
+use callboard_actors::{Job, Workers, job};
+use callboard_core::{Answer, Extract, Handle, Input};
+
+use crate::{IntoSubscriber, Mount, mount::Plan};
+
+/// A slice handler's batch, unless its mount sets one.
+const DEFAULT_BATCH: usize = 256;
+
+pub(crate) type AnyState = Arc<dyn Any + Send + Sync>;
+
+/// Joins a handler to the app's state; `None` if that has another type.
+pub(crate) type Bind = Box<dyn FnOnce(AnyState) -> Option<Arc<dyn Job>> + Send>;
+
+/// The state as an `S`. What was added before `on_startup` takes no state.
+pub(crate) fn state_as<S: Send + Sync + 'static>(state: AnyState) -> Option<Arc<S>> {
+    state
+        .downcast()
+        .or_else(|_| (Arc::new(()) as AnyState).downcast())
+        .ok()
+}
+
+/// The handlers on one broker. `S` is the app's state.
+///
+/// A function that takes `&mut Mounts<S>` is a router: pass it to [`group`](Self::group).
+pub struct Mounts<S = ()> {
+    pub(crate) roster: Roster,
+    state: PhantomData<fn(S)>,
+}
+
+/// What was mounted on a broker, without its types.
+pub(crate) struct Roster {
+    pub(crate) broker_name: Option<String>,
+    pub(crate) defaults: Mount,
+    pub(crate) mounts: Vec<Mount>,
+    pub(crate) binds: Vec<Bind>,
+}
+
+impl<S: Send + Sync + 'static> Mounts<S> {
+    pub(crate) fn new() -> Self {
+        let roster = Roster {
+            broker_name: None,
+            defaults: Mount {
+                plan: Plan::default(),
+            },
+            mounts: Vec::new(),
+            binds: Vec::new(),
+        };
+        Self {
+            roster,
+            state: PhantomData,
+        }
+    }
+
+    /// Mounts a handler, and returns its settings.
+    pub fn include<H, In, R, O>(&mut self, subscriber: impl IntoSubscriber<H, In>) -> &mut Mount
+    where
+        H: Handle<In, R, O, (), S> + 'static,
+        In: Input + ?Sized + 'static,
+        R: Answer + 'static,
+        O: Extract<S> + 'static,
+    {
+        let subscriber = subscriber.into_subscriber();
+        let mut plan = Plan {
+            name: subscriber.name.into(),
+            source: subscriber.source.0,
+            is_batch: In::IS_BATCH,
+            replies: R::IS_REPLY,
+            ..self.roster.defaults.plan.clone()
+        };
+        // A default that means nothing to this handler is no mistake.
+        plan.settings.batch = In::IS_BATCH.then(|| plan.settings.batch.unwrap_or(DEFAULT_BATCH));
+        plan.reply_to = plan.reply_to.filter(|_| R::IS_REPLY);
+        plan.settings.workers = subscriber
+            .workers
+            .map(Workers::Fixed)
+            .or(plan.settings.workers);
+
+        let handler = subscriber.handler;
+        self.roster.binds.push(Box::new(move |state| {
+            Some(job(handler, state_as::<S>(state)?))
+        }));
+        let index = self.roster.mounts.len();
+        self.roster.mounts.push(Mount { plan });
+        &mut self.roster.mounts[index]
+    }
+
+    /// The settings that each later [`include`](Self::include) starts from. Outside any group, its
+    /// codec is also that of publishers to this broker.
+    pub fn defaults(&mut self) -> &mut Mount {
+        &mut self.roster.defaults
+    }
+
+    /// Runs `router`, and then undoes what it did to the [`defaults`](Self::defaults).
+    pub fn group(&mut self, router: impl FnOnce(&mut Self)) -> &mut Self {
+        let outer = self.roster.defaults.plan.clone();
+        router(self);
+        self.roster.defaults.plan = outer;
+        self
+    }
+
+    /// Names this broker, for [`Destination::on`](crate::Destination::on).
+    pub fn name_broker(&mut self, name: impl Into<String>) -> &mut Self {
+        self.roster.broker_name = Some(name.into());
+        self
+    }
+}

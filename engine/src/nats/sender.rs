@@ -1,0 +1,279 @@
+//! Replies and published messages on NATS.
+
+use std::{cell::RefCell, rc::Rc};
+
+use async_nats::{StatusCode, client::traits::Publisher, message::OutboundMessage};
+use callboard_core::{
+    Message,
+    publish::{InFlight, Outgoing, Receipt, Sender},
+};
+use futures_util::{
+    FutureExt,
+    future::{LocalBoxFuture, Shared},
+};
+use serde::Deserialize;
+use tokio::{
+    task::{unconstrained, yield_now},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    answers::{Answers, Tray},
+    link::{Link, PATIENCE, Refusals},
+    wire::{self, Reader},
+};
+use crate::subject;
+
+type Trip = Shared<LocalBoxFuture<'static, Result<(), String>>>;
+
+pub(super) struct NatsSender {
+    link: Rc<Link>,
+    answers: Rc<Answers>,
+    trips: Rc<RefCell<Trips>>,
+}
+
+/// One round trip confirms every Core message sent before it, so they share them.
+#[derive(Default)]
+struct Trips {
+    last: Option<Trip>,
+    has_left: bool,
+}
+
+/// A message between being sent and being confirmed.
+enum Fate {
+    AwaitsStream(async_nats::Subject),
+    AwaitsServer(async_nats::Subject),
+    Known(Result<Receipt, String>),
+}
+
+impl NatsSender {
+    pub(super) fn new(link: Rc<Link>) -> Self {
+        Self {
+            answers: Answers::new(link.client.clone()),
+            link,
+            trips: Rc::default(),
+        }
+    }
+
+    fn next_trip(&self) -> Trip {
+        let mut trips = self.trips.borrow_mut();
+        if let Some(trip) = trips.last.as_ref().filter(|_| !trips.has_left) {
+            return trip.clone();
+        }
+        let (earlier, link, shared) = (
+            trips.last.take(),
+            self.link.clone(),
+            Rc::downgrade(&self.trips),
+        );
+        let trip = async move {
+            if let Some(earlier) = earlier {
+                let _ = earlier.await;
+            }
+            if let Some(trips) = shared.upgrade() {
+                trips.borrow_mut().has_left = true;
+            }
+            link.round_trip().await
+        };
+        trips.has_left = false;
+        trips.last.insert(trip.boxed_local().shared()).clone()
+    }
+
+    async fn enqueue(
+        &self,
+        index: usize,
+        outgoing: Outgoing,
+        tray: &mut Option<Tray>,
+    ) -> Result<Fate, String> {
+        if outgoing.delay.is_some() {
+            return Err("NATS cannot delay a message".to_owned());
+        }
+        let mut message = checked(&self.link, outgoing.message)?;
+        let subject = message.subject.clone();
+        if outgoing.needs_stream {
+            let tray = match tray {
+                Some(tray) => tray,
+                None => tray.insert(self.answers.tray().await?),
+            };
+            message.reply = Some(tray.reply_subject(index));
+        }
+        self.link
+            .client
+            .publish_message(message)
+            .await
+            .map_err(|error| error.to_string())?;
+        Ok(if outgoing.needs_stream {
+            Fate::AwaitsStream(subject)
+        } else {
+            Fate::AwaitsServer(subject)
+        })
+    }
+}
+
+/// Refuses what the client would splice into the protocol, or silently alter.
+fn checked(link: &Link, message: Message) -> Result<OutboundMessage, String> {
+    subject::check_literal(&message.subject).map_err(|fault| format!("the subject {fault}"))?;
+    if let Some((name, _)) = message
+        .headers
+        .iter()
+        .find(|(_, value)| value.contains(['\r', '\n']))
+    {
+        return Err(format!(
+            "the value of header {name:?} contains a line break"
+        ));
+    }
+    if message
+        .details
+        .as_ref()
+        .is_some_and(|details| details.key.is_some())
+    {
+        return Err("NATS messages have no key; use the subject or a header".to_owned());
+    }
+    if !link.is_up() {
+        return Err(link.down());
+    }
+    wire::outbound(message)
+}
+
+impl Sender for NatsSender {
+    fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
+        Box::pin(async move {
+            let (link, count, deadline) =
+                (self.link.clone(), batch.len(), Instant::now() + PATIENCE);
+            let (connection, mut refusals) = (link.connection(), link.refusals());
+            let (mut fates, mut tray) = (Vec::with_capacity(count), None);
+            let enqueue = async {
+                for (index, outgoing) in batch.into_iter().enumerate() {
+                    let fate = self.enqueue(index, outgoing, &mut tray).await;
+                    fates.push(fate.unwrap_or_else(|cause| Fate::Known(Err(cause))));
+                }
+            };
+            let _ = timeout_at(deadline, unconstrained(enqueue)).await;
+            fates.resize_with(count, || Fate::Known(Err(link.down())));
+            let trip = fates
+                .iter()
+                .any(|fate| matches!(fate, Fate::AwaitsServer(_)))
+                .then(|| self.next_trip());
+
+            let receipts = async move {
+                if let Some(tray) = &mut tray {
+                    let _ =
+                        timeout_at(deadline, await_streams(tray, &mut fates, &mut refusals)).await;
+                }
+                let mut received = Ok(Receipt::default());
+                if let Some(trip) = trip {
+                    let is_answered = trip.await.is_ok() && link.connection() == connection;
+                    // A refusal travels through a task of the client's, which must get its turn.
+                    yield_now().await;
+                    received = if is_answered {
+                        received
+                    } else {
+                        Err(link.down())
+                    };
+                }
+                let receipts = fates.into_iter().map(|fate| match fate {
+                    Fate::Known(receipt) => receipt,
+                    Fate::AwaitsServer(subject) => {
+                        refusals.of(&subject).map_or_else(|| received.clone(), Err)
+                    }
+                    Fate::AwaitsStream(_) => {
+                        Err(format!("no stream confirmed it within {PATIENCE:?}"))
+                    }
+                });
+                receipts.collect()
+            };
+            InFlight(receipts.boxed_local())
+        })
+    }
+
+    fn request(&self, request: Message) -> LocalBoxFuture<'static, Result<Message, String>> {
+        let (link, answers) = (self.link.clone(), self.answers.clone());
+        Box::pin(async move {
+            let mut request = checked(&link, request)?;
+            let (mut tray, mut refusals, subject) = (
+                answers.tray().await?,
+                link.refusals(),
+                request.subject.clone(),
+            );
+            request.reply = Some(tray.reply_subject(0));
+            link.client
+                .publish_message(request)
+                .await
+                .map_err(|error| error.to_string())?;
+            loop {
+                tokio::select! {
+                    Some((_, answer)) = tray.arrivals.recv() => return match answer.status {
+                        Some(StatusCode::NO_RESPONDERS) => Err("nothing is subscribed to it".to_owned()),
+                        _ => Ok(Reader::default().read(answer).0),
+                    },
+                    () = refusals.next() => refusals.of(&subject).map_or(Ok(()), Err)?,
+                }
+            }
+        })
+    }
+}
+
+async fn await_streams(tray: &mut Tray, fates: &mut [Fate], refusals: &mut Refusals) {
+    let mut open = fates
+        .iter()
+        .filter(|fate| matches!(fate, Fate::AwaitsStream(_)))
+        .count();
+    let mut answers = Vec::new();
+    while open > 0 {
+        tokio::select! {
+            biased;
+            _ = tray.arrivals.recv_many(&mut answers, usize::MAX) => {
+                for (index, answer) in answers.drain(..) {
+                    // A plain subscriber of the subject may answer too, and is not listened to.
+                    if let (Some(fate @ Fate::AwaitsStream(_)), Some(receipt)) = (fates.get_mut(index), receipt(&answer)) {
+                        *fate = Fate::Known(receipt);
+                        open -= 1;
+                    }
+                }
+            }
+            () = refusals.next() => {
+                for fate in fates.iter_mut() {
+                    if let Fate::AwaitsStream(subject) = fate && let Some(cause) = refusals.of(subject) {
+                        *fate = Fate::Known(Err(cause));
+                        open -= 1;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn receipt(answer: &async_nats::Message) -> Option<Result<Receipt, String>> {
+    #[derive(Deserialize)]
+    struct PubAck {
+        seq: Option<u64>,
+        #[serde(default)]
+        duplicate: bool,
+        error: Option<Refusal>,
+    }
+
+    #[derive(Deserialize)]
+    struct Refusal {
+        description: String,
+    }
+
+    match answer.status {
+        Some(StatusCode::NO_RESPONDERS) => {
+            return Some(Err("no stream stores that subject".to_owned()));
+        }
+        Some(status) => {
+            return Some(Err(format!(
+                "the server answered {status} {}",
+                answer.description.as_deref().unwrap_or_default()
+            )));
+        }
+        None => {}
+    }
+    let ack: PubAck = serde_json::from_slice(&answer.payload).ok()?;
+    match ack.error {
+        Some(refusal) => Some(Err(format!(
+            "the stream refused it: {}",
+            refusal.description
+        ))),
+        None => Some(Ok(Receipt::stored(ack.seq?, ack.duplicate))),
+    }
+}

@@ -1,0 +1,149 @@
+//! The first half of start-up: connect, and find every mistake without changing anything.
+
+use std::rc::Rc;
+
+use callboard_core::{
+    Layers,
+    publish::{Address, Parcel, Post},
+};
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+
+use crate::{
+    Broker, Error, Problem,
+    broker::{Connection, Identity},
+    checks,
+    mount::Plan,
+    mounts::{Bind, Roster},
+};
+
+/// How many subscriptions are checked or opened at once on one broker.
+pub(crate) const AT_ONCE: usize = 32;
+
+/// One broker's share of the app.
+pub(crate) struct Side {
+    pub(crate) connection: Box<dyn Connection>,
+    pub(crate) plans: Vec<Plan>,
+    pub(crate) binds: Vec<Bind>,
+    pub(crate) parcels: Option<mpsc::UnboundedReceiver<Parcel>>,
+}
+
+pub(crate) async fn survey(
+    brokers: Vec<(Broker, Roster)>,
+    layers: &Layers,
+    identity: &Rc<Identity>,
+) -> Result<(Vec<Side>, Vec<Post>), Error> {
+    let mut problems = Vec::new();
+    if identity.app.trim().is_empty() {
+        problems.push(Problem::general(
+            "the app has no name; give one to `AppInfo::new`",
+        ));
+    }
+    if brokers.is_empty() {
+        problems.push(Problem::general(
+            "the app has no broker; add one with `with_broker`",
+        ));
+    }
+    let (mut posts, mut connections, mut all_plans, mut rest) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (Broker(transport), roster) in brokers {
+        let (family, address) = (transport.family(), transport.address());
+        let (parcels, inbox) = mpsc::unbounded_channel();
+        let codec = roster.defaults.plan.settings.codec.unwrap_or_default();
+        let mut plans: Vec<_> = roster.mounts.into_iter().map(|mount| mount.plan).collect();
+        for settings in plans.iter_mut().map(|plan| &mut plan.settings) {
+            settings.layers = layers.around(&settings.layers);
+            // What was included before the defaults were set keeps the format that it had.
+            settings.codec.get_or_insert_default();
+        }
+        checks::resolve(&mut plans, family, &identity.app, &identity.instance);
+        let connection = transport.connect(identity.clone()).await;
+        let failure = |cause| {
+            problems.push(Problem::general(format!(
+                "cannot connect to {address}: {cause}"
+            )))
+        };
+        connections.push(connection.map_err(failure).ok());
+        posts.push(Post {
+            name: roster.broker_name,
+            family,
+            codec,
+            parcels,
+        });
+        all_plans.push(plans);
+        rest.push((roster.binds, inbox));
+    }
+    problems.extend(checks::clashes(all_plans.iter().map(|plans| &plans[..])));
+
+    for (broker, plans) in all_plans.iter_mut().enumerate() {
+        let mistakes = stream::iter(plans).map(async |plan| {
+            let mut mistakes = checks::mistakes(plan, posts[broker].family);
+            // Only names that have passed the checks are ever sent to a broker.
+            if let Some(connection) = &connections[broker]
+                && plan.source.mistakes().is_empty()
+            {
+                mistakes.extend(connection.check(plan).await);
+            }
+            mistakes.extend(
+                route_replies(plan, broker, &posts, &connections)
+                    .await
+                    .err(),
+            );
+            let name = plan.name.clone();
+            stream::iter(mistakes).map(move |text| Problem::of(&name, text))
+        });
+        problems.extend(
+            mistakes
+                .buffered(AT_ONCE)
+                .flatten()
+                .collect::<Vec<_>>()
+                .await,
+        );
+    }
+    if !problems.is_empty() {
+        return Err(Error::Startup(problems));
+    }
+    let sides = connections.into_iter().flatten().zip(all_plans).zip(rest);
+    let sides = sides.map(|((connection, plans), (binds, inbox))| Side {
+        connection,
+        plans,
+        binds,
+        parcels: Some(inbox),
+    });
+    Ok((sides.collect(), posts))
+}
+
+async fn route_replies(
+    plan: &mut Plan,
+    home: usize,
+    posts: &[Post],
+    connections: &[Option<Box<dyn Connection>>],
+) -> Result<(), String> {
+    let Some(destination) = &plan.reply_to else {
+        return Ok(());
+    };
+    let explain = |fault| format!("reply_to({:?}): {fault}", destination.to_string());
+    let mut address = Address::find(destination, posts, home).map_err(explain)?;
+    if address.broker == home && plan.source.reads(&address.name) {
+        return Err(explain(
+            "this subscription would read its own replies; choose a destination outside its source"
+                .into(),
+        ));
+    }
+    if let Some(connection) = &connections[address.broker] {
+        match connection
+            .is_streamed(&address.name)
+            .await
+            .map_err(explain)?
+        {
+            Some(false) if address.needs_stream => {
+                return Err(explain("no stream stores that subject; create one".into()));
+            }
+            // The safer kind of confirmation is used wherever it can be had.
+            Some(true) if destination.is_bare() => address.needs_stream = true,
+            _ => {}
+        }
+    }
+    plan.reply_address = Some(address);
+    Ok(())
+}

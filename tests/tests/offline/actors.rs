@@ -1,0 +1,119 @@
+//! Users' actors as handlers.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use actix::prelude::{Actor, ActorContext, Handler, ResponseFuture};
+use callboard::{Outcome, actor, actor_pool, prelude::*, recipient};
+use callboard_tests::{Job, Step, Step::*, cause, health, ms};
+
+use crate::{engine, test_app};
+
+/// Rejects each message with its own number, so that a test can see who had it.
+struct Numbered(u32);
+
+impl Actor for Numbered {
+    type Context = actix::Context<Self>;
+}
+
+impl Handler<Incoming<Job>> for Numbered {
+    type Result = ResponseFuture<Result<(), HandlerOutcome>>;
+
+    fn handle(&mut self, job: Incoming<Job>, ctx: &mut Self::Context) -> Self::Result {
+        let (number, step) = (self.0, job.payload.steps[0]);
+        match step {
+            Panic => panic!("scripted panic"),
+            Drop => ctx.stop(),
+            _ => {}
+        }
+        Box::pin(async move {
+            tokio::time::sleep(ms(if step == Hang { 3_600_000 } else { 10 })).await;
+            Err(HandlerOutcome::reject(number))
+        })
+    }
+}
+
+fn numbering() -> impl Fn(&()) -> Numbered + Send + Sync {
+    let made = Arc::new(AtomicU32::new(0));
+    move |()| Numbered(made.fetch_add(1, Relaxed))
+}
+
+#[tokio::test]
+async fn an_actor_that_panics_hangs_or_stops_is_replaced() {
+    let app = test_app(|b| {
+        _ = b
+            .include(actor("jobs", numbering()).build())
+            .workers(3)
+            .timeout(ms(1000))
+            .max_attempts(1)
+    })
+    .await;
+    let steps: [Step; 7] = [Ack, Panic, Ack, Hang, Ack, Drop, Ack];
+    for step in steps {
+        app.publish_raw("jobs", Job::bytes(0, &[step])).await;
+        app.advance(ms(1000)).await;
+    }
+    let by = |number: u32| Outcome::Rejected(number.to_string());
+    let expected = [
+        by(0),
+        Outcome::Panicked("scripted panic".into()),
+        by(1),
+        Outcome::TimedOut(ms(1000)),
+        by(2),
+        by(2),
+        by(3),
+    ];
+    app.subscription("Numbered").assert_outcomes(&expected);
+}
+
+#[tokio::test]
+async fn a_pool_works_side_by_side_and_keeps_each_key_on_one_actor() {
+    let app = test_app(|b| {
+        b.include(actor_pool("jobs", 4, numbering()).build())
+            .name("free");
+        b.include(actor_pool("jobs", 4, numbering()).build())
+            .name("keyed")
+            .by_key_of(|job: &Job| job.id);
+    })
+    .await;
+    for index in 0..200 {
+        app.publish_raw("jobs", Job::bytes(index % 50, &[Ack]))
+            .await;
+    }
+    app.advance(ms(500)).await;
+    app.subscription("free").assert_called(200);
+    app.advance(ms(2000)).await;
+
+    let calls = app.subscription("keyed");
+    let mut homes: Vec<_> = calls
+        .payloads::<Job>()
+        .iter()
+        .zip(calls.iter())
+        .map(|(job, call)| (job.id, call.outcome.error()))
+        .collect();
+    homes.sort();
+    homes.dedup();
+    assert_eq!((calls.len(), homes.len()), (200, 50));
+    assert!(homes.iter().any(|(_, home)| *home != homes[0].1));
+}
+
+#[test]
+fn the_host_s_actor_is_a_target_and_health_names_its_death() {
+    actix::System::new().block_on(async {
+        let (broker, target) = (MemoryBroker::new(), Numbered(7).start());
+        let app = engine().with_broker(broker.clone(), |b| {
+            _ = b.include(recipient("jobs", target.recipient()).build())
+        });
+        let app = app.start().await.unwrap();
+        broker.publish("jobs", Job::bytes(0, &[Drop])).unwrap();
+        cause(&app, "only the host can start another").await;
+        broker.publish("jobs", Job::bytes(1, &[Ack])).unwrap();
+        health(&app, |it| {
+            it.counts.retried >= 1 && it.counts.dead_lettered == 1
+        })
+        .await;
+        assert_eq!(broker.dead_letters()[0].error, "7");
+    });
+}
