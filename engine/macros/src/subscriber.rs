@@ -89,6 +89,8 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 _: &(),
                 __ctx: &mut ::callboard::Context<'_, (), #state>,
             ) -> ::core::result::Result<#answer, ::callboard::HandlerOutcome> {
+                // A payload is an owned type, so `&String` cannot be `&str`.
+                #[allow(clippy::ptr_arg)]
                 #function
                 #(#extracts)*
                 let __call = #name(__input, #(#arguments),*).await;
