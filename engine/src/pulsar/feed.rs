@@ -229,6 +229,9 @@ impl PulsarFeed {
         for (_, reader) in &mut self.readers {
             reader.session.save_progress();
             let was_busy = std::mem::take(&mut reader.is_busy);
+            if !was_busy {
+                reader.session.shrink();
+            }
             let Some(consumer) = reader.consumer.as_ref().map(|it| it.id) else {
                 continue;
             };

@@ -3,7 +3,9 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message as _;
-use pulsar::proto::{BaseCommand, CommandMessage, MessageMetadata};
+use pulsar::proto::{BaseCommand, CommandMessage, MessageMetadata, base_command::Type};
+
+use super::fault::Fault;
 
 /// Far above any broker's limit, so that what was stored under an earlier limit can be read.
 const MAX_FRAME: usize = 256 << 20;
@@ -80,6 +82,38 @@ pub(super) fn verify(entry: &[u8]) -> (&[u8], bool) {
         Some((sum, rest)) => (rest, u32::from_be_bytes(*sum) == crc32c::crc32c(rest)),
         None => (entry, true),
     }
+}
+
+/// The request that a command answers, and the error if it is one.
+pub(super) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
+    let refusal = |code: Option<i32>, text: &str| code.map(|code| Fault::refusal(code, text));
+    Some(match command.r#type() {
+        Type::SendReceipt => (command.send_receipt.as_ref()?.sequence_id, None),
+        Type::Success => (command.success.as_ref()?.request_id, None),
+        Type::ProducerSuccess => (command.producer_success.as_ref()?.request_id, None),
+        Type::ConsumerStatsResponse => (command.consumer_stats_response.as_ref()?.request_id, None),
+        Type::GetTopicsOfNamespaceResponse => {
+            let it = command.get_topics_of_namespace_response.as_ref()?;
+            (it.request_id, None)
+        }
+        Type::Error => {
+            let it = command.error.as_ref()?;
+            (it.request_id, refusal(Some(it.error), &it.message))
+        }
+        Type::SendError => {
+            let it = command.send_error.as_ref()?;
+            (it.sequence_id, refusal(Some(it.error), &it.message))
+        }
+        Type::LookupResponse => {
+            let it = command.lookup_topic_response.as_ref()?;
+            (it.request_id, refusal(it.error, it.message()))
+        }
+        Type::PartitionedMetadataResponse => {
+            let it = command.partition_metadata_response.as_ref()?;
+            (it.request_id, refusal(it.error, it.message()))
+        }
+        _ => return None,
+    })
 }
 
 /// Appends a frame.

@@ -1,4 +1,4 @@
-//! One connection to a broker: handshake, keep-alive, and matching answers to requests.
+//! One connection to a broker: keep-alive, and matching answers to requests.
 
 use std::{
     convert::Infallible,
@@ -16,26 +16,24 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use pulsar::proto::{self, BaseCommand, MessageMetadata, base_command::Type};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     sync::{Notify, mpsc, oneshot},
     task::AbortHandle,
     time::{sleep, timeout},
 };
 
 use super::{
-    dial::{Dialer, Route, Socket},
+    dial::{Dialer, Route},
     fault::Fault,
-    frame::{self, Arrival, Frame, command},
+    frame::{self, Arrival, Frame, answer_in, command},
+    socket::{BUFFER, fresh_credentials, greet, read, write},
 };
 
-const CLIENT: &str = concat!("callboard-", env!("CARGO_PKG_VERSION"));
-const PROTOCOL: i32 = proto::ProtocolVersion::V19 as i32;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// These three are in seconds.
 const PING_INTERVAL: u64 = 5;
 const MAX_SILENCE: u64 = 15;
 const MAX_ANSWER_TIME: u64 = 30;
-const BUFFER: usize = 256 << 10;
 
 /// Where a link puts the entries of each read. It reads no more while this is full, which is what
 /// bounds memory. An empty list means that a consumer or the link itself has ended.
@@ -301,13 +299,7 @@ impl Shared {
                 match frame {
                     Frame::Entry(entry) => entries.push(entry),
                     Frame::Command(command) if command.auth_challenge.is_some() => {
-                        self.send(
-                            &command!(AuthResponse, auth_response: proto::CommandAuthResponse {
-                                client_version: Some(CLIENT.to_owned()),
-                                response: Some(dialer.credentials.current().await?),
-                                protocol_version: Some(PROTOCOL),
-                            }),
-                        );
+                        self.send(&fresh_credentials(dialer).await?);
                     }
                     Frame::Command(command) => has_news |= self.hear(command)?,
                 }
@@ -378,92 +370,4 @@ impl Shared {
             }
         }
     }
-}
-
-/// The request that a command answers, and the error if it is one.
-fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
-    let refusal = |code: Option<i32>, text: &str| code.map(|code| Fault::refusal(code, text));
-    Some(match command.r#type() {
-        Type::SendReceipt => (command.send_receipt.as_ref()?.sequence_id, None),
-        Type::Success => (command.success.as_ref()?.request_id, None),
-        Type::ProducerSuccess => (command.producer_success.as_ref()?.request_id, None),
-        Type::ConsumerStatsResponse => (command.consumer_stats_response.as_ref()?.request_id, None),
-        Type::GetTopicsOfNamespaceResponse => {
-            let it = command.get_topics_of_namespace_response.as_ref()?;
-            (it.request_id, None)
-        }
-        Type::Error => {
-            let it = command.error.as_ref()?;
-            (it.request_id, refusal(Some(it.error), &it.message))
-        }
-        Type::SendError => {
-            let it = command.send_error.as_ref()?;
-            (it.sequence_id, refusal(Some(it.error), &it.message))
-        }
-        Type::LookupResponse => {
-            let it = command.lookup_topic_response.as_ref()?;
-            (it.request_id, refusal(it.error, it.message()))
-        }
-        Type::PartitionedMetadataResponse => {
-            let it = command.partition_metadata_response.as_ref()?;
-            (it.request_id, refusal(it.error, it.message()))
-        }
-        _ => return None,
-    })
-}
-
-async fn greet(
-    dialer: &Dialer,
-    route: &Route,
-    input: &mut BytesMut,
-) -> Result<(Box<dyn Socket>, proto::CommandConnected), Fault> {
-    let credentials = dialer.credentials.current().await?;
-    let mut socket = dialer.dial(&route.host).await.map_err(broken)?;
-    let connect = command!(Connect, connect: proto::CommandConnect {
-        client_version: CLIENT.to_owned(),
-        protocol_version: Some(PROTOCOL),
-        auth_method_name: credentials.auth_method_name,
-        auth_data: credentials.auth_data,
-        proxy_to_broker_url: route.behind.as_ref().map(ToString::to_string),
-        feature_flags: Some(proto::FeatureFlags {
-            supports_auth_refresh: Some(true),
-            ..Default::default()
-        }),
-        ..Default::default()
-    });
-    let mut output = Vec::new();
-    frame::put(&mut output, &connect, None);
-    write(&mut socket, &output).await?;
-    loop {
-        match frame::take(input).map_err(Fault::connection)? {
-            Some(Frame::Command(command)) => match (command.connected, command.error) {
-                (Some(connected), _) => return Ok((socket, connected)),
-                (_, Some(error)) => return Err(Fault::refusal(error.error, &error.message)),
-                _ => {}
-            },
-            Some(Frame::Entry(_)) => {}
-            None => read(&mut socket, input).await?,
-        }
-    }
-}
-
-async fn read(socket: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> Result<(), Fault> {
-    if input.is_empty() && input.try_reclaim(BUFFER * 4) {
-        // One huge entry must not set the buffer's size for good.
-        *input = BytesMut::new();
-    }
-    input.reserve(BUFFER);
-    match socket.read_buf(input).await.map_err(broken)? {
-        0 => Err(Fault::connection("the other end closed it")),
-        _ => Ok(()),
-    }
-}
-
-async fn write(socket: &mut (impl AsyncWrite + Unpin), output: &[u8]) -> Result<(), Fault> {
-    socket.write_all(output).await.map_err(broken)?;
-    socket.flush().await.map_err(broken)
-}
-
-fn broken(error: std::io::Error) -> Fault {
-    Fault::connection(error.to_string())
 }

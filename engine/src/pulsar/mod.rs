@@ -8,7 +8,7 @@
 //! |---|---|
 //! | Bytes, without I/O | `frame`, `entry`, `expand`, `chunks`, `outgoing` |
 //! | What a consumer owes its broker, without I/O | `session` |
-//! | Connections | `dial`, `auth`, `oauth2`, `link`, `pool`, `lookup` |
+//! | Connections | `dial`, `auth`, `oauth2`, `socket`, `link`, `pool`, `lookup` |
 //! | A subscription | `feed`, `reader`, `discovery`, `letters` |
 //! | Publishing | `producer`, `sender` |
 
@@ -32,6 +32,7 @@ mod producer;
 mod reader;
 mod sender;
 mod session;
+mod socket;
 #[cfg(test)]
 mod tests;
 
@@ -54,6 +55,10 @@ use crate::{
     mount::Plan,
     source::{Kind, topic},
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/pulsar.md")]
+struct Manual;
 
 /// A Pulsar cluster, or a proxy in front of one.
 pub struct PulsarBroker {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 
 use bytes::Bytes;
 use callboard_core::{
-    Outcome, TimerQueue, after,
+    Message, Outcome, TimerQueue, after,
     transport::{Delivery, Settlement, Verdict},
 };
 use foldhash::HashMap;
@@ -49,6 +49,8 @@ pub(super) struct Session {
     waiting: TimerQueue<Waiting>,
     /// Slots of batches with progress that the broker has not heard of.
     advanced: Vec<usize>,
+    /// Finished messages, emptied, whose allocations the next ones take over.
+    spares: Vec<Arc<Message>>,
     /// The broker's own count, which a batch can take below zero.
     permits: i64,
     to_grant: u32,
@@ -103,6 +105,7 @@ impl Session {
             chunks: Chunks::default(),
             waiting: TimerQueue::default(),
             advanced: Vec::new(),
+            spares: Vec::new(),
             permits: 0,
             to_grant: 0,
             to_ack: Vec::new(),
@@ -169,6 +172,7 @@ impl Session {
                 unfinished_bits[word] |= bit;
             }
             let attempt = attempt.saturating_add(*reruns);
+            let message = reuse(self.spares.pop(), message);
             out.push(Delivery::new(message, receipt | index as u64, attempt));
         });
         if let Err(reason) = unpacked {
@@ -215,6 +219,12 @@ impl Session {
                     if !mem::replace(&mut open.has_advanced, true) {
                         self.advanced.push(slot);
                     }
+                }
+                let mut spare = delivery.message;
+                if let Some(message) = Arc::get_mut(&mut spare) {
+                    message.payload = Bytes::new();
+                    (message.headers, message.details) = Default::default();
+                    self.spares.push(spare);
                 }
             }
             Verdict::Retry(delay) => self.hold(delivery, false, after(now, delay)),
@@ -340,6 +350,11 @@ impl Session {
         }
     }
 
+    /// Frees what only a busy topic has use for.
+    pub(super) fn shrink(&mut self) {
+        self.spares = Vec::new();
+    }
+
     pub(super) fn has_permits(&self) -> bool {
         self.permits > 0
     }
@@ -362,6 +377,8 @@ impl Session {
     pub(super) fn detach(&mut self) {
         (self.permits, self.to_grant) = (0, 0);
         self.chunks = Chunks::default();
+        // An operator may have rewound the subscription, to have finished messages run again.
+        self.memos.clear();
     }
 
     /// Gives `send` what the broker has not been told yet.
@@ -404,6 +421,17 @@ impl Open {
             ..self.id.into()
         })
     }
+}
+
+#[inline]
+fn reuse(spare: Option<Arc<Message>>, message: Message) -> Arc<Message> {
+    if let Some(mut spare) = spare
+        && let Some(place) = Arc::get_mut(&mut spare)
+    {
+        *place = message;
+        return spare;
+    }
+    Arc::new(message)
 }
 
 /// A delivery's slot, and its index in that slot's entry.

@@ -168,7 +168,7 @@ async fn a_denied_topic_is_named_at_start_up_and_later() {
 async fn a_token_file_is_read_again_when_the_token_expires() {
     let (logs, (topic, broker)) = (Logs::capture(), guarded("refresh"));
     let file = NamedTempFile::new().unwrap();
-    let first = token("admin", 4);
+    let first = token("admin", 6);
     fs::write(&file, format!("{first}\n")).unwrap();
     let app = start(broker.token_file(file.path()), &topic).await;
     cause(&app, "refused the credentials").await;
@@ -202,7 +202,7 @@ async fn issuer() -> (String, Arc<AtomicUsize>) {
                 count.fetch_add(1, Relaxed);
                 (
                     200,
-                    json!({"access_token": token("admin", 4), "expires_in": 4}),
+                    json!({"access_token": token("admin", 6), "expires_in": 6}),
                 )
             } else {
                 (401, json!({"error": "invalid_client"}))

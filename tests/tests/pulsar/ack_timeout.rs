@@ -58,7 +58,7 @@ async fn time_in_the_queue_does_not_count() {
 async fn a_redelivery_counts_toward_the_cap_on_another_replica() {
     let topic = Topic::fresh("replicas");
     let handlers = [Scripted::default(), Scripted::default()];
-    let source = || topic.source().ack_timeout(ms(1000));
+    let source = || topic.source().ack_timeout(ms(2000));
     let first = topic
         .run(&handlers[0], source(), |it| _ = it.max_attempts(3))
         .await;

@@ -99,7 +99,7 @@ async fn a_link_that_falls_silent_is_noticed_and_replaced() {
     assert_eq!(ids, Vec::from_iter(0..20));
 }
 
-/// This broker also keeps no acknowledgements of single members, as those before 4.1 by default.
+/// This broker also keeps no acknowledgements of single members.
 #[tokio::test]
 async fn a_killed_broker_loses_nothing() {
     let broker = Pulsar::start(&["acknowledgmentAtBatchIndexLevelEnabled=false".into()]);
