@@ -55,6 +55,7 @@ pub(super) struct PulsarFeed {
     errands: FuturesUnordered<LocalBoxFuture<'static, Errand>>,
     /// How often in a row discovery has failed, and why.
     discovery: (u32, Option<Fault>),
+    rules: Rules,
     max_waiting_bytes: usize,
     is_stopping: bool,
 }
@@ -88,6 +89,7 @@ impl PulsarFeed {
             ready: Vec::new(),
             errands: FuturesUnordered::new(),
             discovery: (0, None),
+            rules: rules(plan, source),
             max_waiting_bytes: plan.settings.retry_bytes,
             is_stopping: false,
         };
@@ -291,16 +293,8 @@ impl PulsarFeed {
         for (_, reader) in &mut self.readers {
             reader.is_wanted = found.remove(&reader.topic).is_some();
         }
-        let source = &self.subscriber.source;
-        let rules = Rules {
-            max_message_bytes: source.max_message_bytes,
-            broker_redelivers: matches!(
-                source.subscription_type,
-                SubscriptionType::Shared | SubscriptionType::KeyShared
-            ),
-        };
         for (topic, origin) in found.into_iter().take(MAX_SESSIONS - self.readers.len()) {
-            let session = Session::new(self.readers.vacant_key(), origin, rules);
+            let session = Session::new(self.readers.vacant_key(), origin, self.rules);
             self.readers.insert(Reader::new(topic, session));
         }
     }
@@ -390,6 +384,20 @@ impl PulsarFeed {
                 self.subscriber.source
             );
         }
+    }
+}
+
+fn rules(plan: &Plan, source: &PulsarSubscription) -> Rules {
+    // On the other types the broker would send all that is unacknowledged, and count nothing.
+    let is_shared = matches!(
+        source.subscription_type,
+        SubscriptionType::Shared | SubscriptionType::KeyShared
+    );
+    // An entry goes back once its other messages have run, and those of the same key wait for it.
+    let keeps_order = plan.settings.key.is_some();
+    Rules {
+        max_message_bytes: source.max_message_bytes,
+        broker_redelivers: is_shared && !keeps_order,
     }
 }
 

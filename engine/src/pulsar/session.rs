@@ -33,8 +33,7 @@ const IDS_PER_COMMAND: usize = 4096;
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
     pub(super) max_message_bytes: usize,
-    /// Whether the broker can send one entry again, and counts it. On Exclusive and Failover it
-    /// would send everything that is unacknowledged, to this same consumer.
+    /// Whether a message that timed out goes back to the broker, rather than running again here.
     pub(super) broker_redelivers: bool,
 }
 
@@ -228,7 +227,9 @@ impl Session {
                 }
             }
             Verdict::Retry(delay) => self.hold(delivery, false, after(now, delay)),
-            Verdict::Redeliver(delay) => self.hold(delivery, true, after(now, delay)),
+            Verdict::Redeliver(delay) => {
+                self.hold(delivery, self.rules.broker_redelivers, after(now, delay));
+            }
             // Asking for it would count as an attempt. Closing the consumer does not.
             Verdict::HandBack => {}
         }
@@ -262,7 +263,7 @@ impl Session {
             self.to_ack.extend(open.ids().map(MessageIdData::from));
         } else if open.expired.is_empty() || open.expiring > 0 {
             // Its messages wait.
-        } else if self.rules.broker_redelivers && open.expired.len() == open.unfinished as usize {
+        } else if open.expired.len() == open.unfinished as usize {
             self.give_back(slot);
         } else {
             // The broker would bring the entry's other messages back before their time.

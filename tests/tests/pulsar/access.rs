@@ -166,11 +166,17 @@ async fn a_denied_topic_is_named_at_start_up_and_later() {
 
 #[tokio::test]
 async fn a_token_file_is_read_again_when_the_token_expires() {
-    let (logs, (topic, broker)) = (Logs::capture(), guarded("refresh"));
+    let (logs, (topic, _)) = (Logs::capture(), guarded("refresh"));
     let file = NamedTempFile::new().unwrap();
-    let first = token("admin", 6);
-    fs::write(&file, format!("{first}\n")).unwrap();
-    let app = start(broker.token_file(file.path()), &topic).await;
+    // On a busy machine the token can expire before start-up is over.
+    let (app, first) = eventually(async || {
+        let first = token("admin", 4);
+        fs::write(&file, format!("{first}\n")).unwrap();
+        let broker = guarded("").1.token_file(file.path());
+        let started = app(broker, &Scripted::default(), topic.source()).start();
+        Ok((started.await.map_err(|error| error.to_string())?, first))
+    })
+    .await;
     cause(&app, "refused the credentials").await;
     fs::write(&file, token("admin", HOUR)).unwrap();
     topic.send(1, &[]).await;

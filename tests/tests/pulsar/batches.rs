@@ -55,6 +55,23 @@ async fn a_retry_or_a_timeout_reruns_that_member_alone() {
 }
 
 #[tokio::test]
+async fn a_timeout_keeps_the_order_of_a_key_within_a_batch() {
+    let (topic, handler) = (Topic::fresh("ordered"), Scripted::default());
+    Java::default()
+        .producer(&topic, "batch=3")
+        .job(0, &[Hang, RetryAfter(3_600_000), Ack], "key=k")
+        .job(1, &[], "key=k")
+        .job(2, &[], "key=k")
+        .run();
+    let source = topic.source().ack_timeout(ms(300));
+    let _app = topic
+        .run(&handler, source, |it| _ = it.workers(4).by_key())
+        .await;
+    topic.backlog_is(0).await;
+    assert_eq!(handler.calls(), [(0, 1), (0, 2), (0, 3), (1, 1), (2, 1)]);
+}
+
+#[tokio::test]
 async fn replicas_share_a_backlog_and_handle_nothing_twice() {
     let topic = Topic::fresh("sharing");
     let handlers = [(); 4].map(|()| Scripted::default());
