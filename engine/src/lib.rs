@@ -40,6 +40,8 @@ mod broker;
 mod checks;
 mod copies;
 #[cfg(feature = "macros")]
+mod diagnostics;
+#[cfg(feature = "macros")]
 mod entry;
 mod error;
 mod handler;
@@ -84,6 +86,9 @@ pub use callboard_core::{
 #[cfg(feature = "macros")]
 pub use callboard_macros::{FromRef, app, subscriber};
 
+#[cfg(feature = "macros")]
+#[doc(hidden)]
+pub use self::diagnostics::{end_its_scope_before_the_await_or_use_a_send_type, readable};
 #[cfg(feature = "macros")]
 #[doc(hidden)]
 pub use self::entry::main;

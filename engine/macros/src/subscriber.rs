@@ -2,7 +2,7 @@
 //! that pairs it with its source. A unit struct would do for both, but would then capture every
 //! variable of that name in the user's module.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::{
     Error, Expr, FnArg, GenericArgument, ItemFn, PathArguments, Result, ReturnType, Type,
@@ -17,10 +17,9 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         .collect();
     let signature = &function.sig;
     if signature.asyncness.is_none() {
-        return Err(Error::new_spanned(
-            signature.fn_token,
-            "a handler is an `async fn`",
-        ));
+        let help =
+            "a handler is async: write `async fn`; if it blocks, mount it with `.threads(n)`";
+        return Err(Error::new_spanned(signature.fn_token, help));
     }
     if signature.generics.type_params().next().is_some() {
         let help = "a `#[subscriber]` cannot be generic; implement `Handle` instead";
@@ -31,11 +30,16 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         FnArg::Receiver(_) => Err(Error::new_spanned(input, "for `self`, implement `Handle`")),
     });
     let types = types.collect::<Result<Vec<_>>>()?;
-    let help = "a handler first takes its message by reference, as in `order: &Order`";
     let payload = match types.first() {
         Some(Type::Reference(reference)) if reference.mutability.is_none() => &reference.elem,
-        Some(other) => return Err(Error::new_spanned(other, help)),
-        None => return Err(Error::new_spanned(signature, help)),
+        Some(other) => {
+            let help = "a handler borrows its message: write `&` before this type, and no `mut`";
+            return Err(Error::new_spanned(other, help));
+        }
+        None => {
+            let help = "a handler first takes its message, as in `order: &Order`";
+            return Err(Error::new_spanned(signature, help));
+        }
     };
 
     let named_state = types[1..].iter().find_map(|ty| context_state(ty).flatten());
@@ -60,21 +64,23 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
 
     let name = &signature.ident;
     let label = name.unraw().to_string();
-    let into_outcome =
-        quote_spanned!(signature.output.span()=> ::callboard::IntoOutcome::into_outcome);
-    let output = match &signature.output {
-        ReturnType::Default => quote!(()),
-        ReturnType::Type(_, output) => quote!(#output),
+    let (output, place) = match &signature.output {
+        ReturnType::Default => (quote!(()), name.span()),
+        ReturnType::Type(_, output) => (quote!(#output), output.span()),
     };
-    let answer =
-        quote_spanned!(signature.output.span()=> <#output as ::callboard::IntoOutcome>::Answer);
-    Ok(quote! {
+    let answer = quote_spanned!(place=> <#output as ::callboard::IntoOutcome>::Answer);
+    let call = quote_spanned! {name.span()=>
+        ::callboard::end_its_scope_before_the_await_or_use_a_send_type(#name(__input, #(#arguments),*))
+    };
+    // Errors in what follows are shown at the return type, and not at the attribute.
+    Ok(quote_spanned! {Span::call_site().located_at(place)=>
         #[doc(hidden)]
         #[allow(non_camel_case_types)]
         #visibility struct #name {}
 
         #(#docs)*
         #visibility fn #name() -> ::callboard::Subscriber<#name, #payload> {
+            ::callboard::readable::<#payload>();
             ::callboard::subscriber(#source, #name {}).name(#label).build()
         }
 
@@ -93,8 +99,8 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 #[allow(clippy::ptr_arg)]
                 #function
                 #(#extracts)*
-                let __call = #name(__input, #(#arguments),*).await;
-                #into_outcome(__call)
+                let __call = #call.await;
+                ::callboard::IntoOutcome::into_outcome(__call)
             }
         }
     })
