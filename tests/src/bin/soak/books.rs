@@ -1,0 +1,64 @@
+//! What became of each number.
+
+use std::fmt;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Handled,
+    DeadLettered,
+}
+
+pub struct Books {
+    /// The first fate of each number.
+    fates: Vec<Option<Fate>>,
+    pub accounted: u64,
+    duplicates: u64,
+}
+
+impl Books {
+    pub fn new(messages: u64) -> Self {
+        Self {
+            fates: vec![None; messages as usize],
+            accounted: 0,
+            duplicates: 0,
+        }
+    }
+
+    pub fn enter(&mut self, number: u64, fate: Fate) -> Result<(), String> {
+        match self.fates.get_mut(number as usize) {
+            None => return Err(format!("{number} was never sent")),
+            Some(Some(_)) => self.duplicates += 1,
+            Some(open) => {
+                *open = Some(fate);
+                self.accounted += 1;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn balance(&self) -> Result<(), String> {
+        let lost: Vec<_> = self.with(None).take(20).collect();
+        match &lost[..] {
+            [] => Ok(()),
+            _ => Err(format!("messages were lost, starting with {lost:?}")),
+        }
+    }
+
+    fn with(&self, fate: Option<Fate>) -> impl Iterator<Item = usize> {
+        (0..self.fates.len()).filter(move |number| self.fates[*number] == fate)
+    }
+}
+
+impl fmt::Display for Books {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} sent: {} handled, {} dead-lettered, {} lost, {} duplicates",
+            self.fates.len(),
+            self.with(Some(Fate::Handled)).count(),
+            self.with(Some(Fate::DeadLettered)).count(),
+            self.with(None).count(),
+            self.duplicates,
+        )
+    }
+}

@@ -1,0 +1,83 @@
+//! The soak command.
+
+mod books;
+mod broker;
+mod core_retries;
+mod journal;
+mod service;
+mod storm;
+
+use std::{error::Error, process::ExitCode, time::Duration};
+
+use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use self::broker::Broker;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Sends numbered messages through panics, hangs, kills and broker restarts, and fails if one is
+/// lost or stuck.
+#[derive(Parser)]
+struct Options {
+    #[arg(value_enum, default_values = ["jetstream", "pulsar"])]
+    modes: Vec<Mode>,
+    /// How many messages to send to JetStream or Pulsar
+    #[arg(long, default_value_t = 1_000_000)]
+    messages: u64,
+    /// How often the service gets kill -9
+    #[arg(long, default_value_t = 20)]
+    kills: usize,
+    /// How often JetStream or Pulsar gets kill -9
+    #[arg(long, default_value_t = 3)]
+    restarts: usize,
+    /// Picks the faults and their places
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// When to give up on each mode
+    #[arg(long, default_value_t = 1800)]
+    seconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum, Serialize, Deserialize)]
+enum Mode {
+    /// Every message must be handled or dead-lettered
+    #[value(name = "jetstream")]
+    JetStream,
+    /// The same on Pulsar
+    Pulsar,
+    /// The oldest pending retry that kill -9 loses must be under 200 ms old
+    Core,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let result = match service::Orders::received() {
+        Some(orders) => service::serve(orders).await,
+        None => run(Options::parse()).await,
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(options: Options) -> Result<()> {
+    let limit = Duration::from_secs(options.seconds);
+    for mode in &options.modes {
+        println!("{mode:?}, seed {}", options.seed);
+        let run = async {
+            match mode {
+                Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
+                Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
+                Mode::Core => core_retries::measure(&options).await,
+            }
+        };
+        let result = tokio::time::timeout(limit, run).await;
+        result.map_err(|_| format!("not finished after {limit:?}"))??;
+    }
+    Ok(())
+}
