@@ -4,6 +4,7 @@ mod access;
 mod copies;
 mod durables;
 mod examples;
+mod formats;
 mod healthy;
 mod hosting;
 mod keys;
