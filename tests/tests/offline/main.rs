@@ -4,6 +4,7 @@ mod actors;
 mod codecs;
 mod composition;
 mod concurrency;
+mod examples;
 mod handlers;
 mod memory;
 mod pacing;
