@@ -13,9 +13,10 @@
 //! # Method
 //!
 //! Each contestant is a program of its own, built alone: release, thin LTO, the system allocator.
-//! All decode the same JSON into the same type and do the same work with the same number of
+//! All decode the same bytes into the same type and do the same work with the same number of
 //! workers. Each run is a new process, and the contestants take turns. A run fails unless every
-//! numbered message was handled exactly once.
+//! numbered message was handled exactly once. Whatever a contestant sends must arrive exactly once
+//! too, and in order if it has one worker.
 //!
 //! CPU is that of the consumer's process, all threads, user and kernel. Peak memory is its highest
 //! resident size. `±` is half the range of the runs. Brokers and producers share the machine.
@@ -23,26 +24,49 @@
 //! | Workloads | Messages | The clock runs |
 //! |---|---|---|
 //! | `memory-*` | Backlogs of at most 2^20 messages or 128 MiB, published while the handler waits at a gate | From opening the gate to the last call, summed over the backlogs |
-//! | `core-128`, `core-1k` | Published as fast as they are handled, at most 32,768 ahead, so that none is dropped | From the first call to the last |
+//! | `core-request` | One request at a time, each sent when the last is answered | In the runner, around each request |
 //! | `core-retries` | Published at 100,000 a second. Each is retried once, after a delay long enough for all to be pending together | From the first call to the last retry |
-//! | `jetstream-*` | A stream on file storage, read by a new durable with explicit acks | From the first call until the server reports no pending acks |
+//! | `*-publish-*` | Small orders that the contestant encodes and publishes from outside any handler, one or 256 at a time | From the first publish until the runner has received the last (Core) or the stream has confirmed it |
+//! | `*-subscriptions-1000` | None until the end, when one to each subscription proves it live. On JetStream each is a new durable on one empty stream | Start-up: from building the app until `start` returns. Idle CPU: for 3 s, from 0.5 s after that |
+//! | Other `core-*` | Published as fast as they are handled, at most 32,768 or 32 MiB ahead, so that none is dropped | From the first call to the last |
+//! | Other `jetstream-*` | A stream on file storage, read by a new durable with explicit acks | From the first call until the server reports no pending acks |
 //! | `pulsar-*` | A filled topic, in producer batches of 100 or singly, read by a new Shared subscription after a round of warm-up | From the first call until the broker reports an empty backlog |
 //!
-//! - `w1` and `w64` are the workers; the other workloads have one. With `yield` the handler calls
-//!   `tokio::task::yield_now` once, and otherwise it never suspends.
-//! - `small` is 30 bytes. `memory-1k` is 1,024 bytes of nested objects, which load the decoder. On
-//!   the brokers most of a payload is one string, so that the transport shows.
+//! A handler never suspends and has one worker, unless the workload's name says otherwise:
+//!
+//! | In the name | The handler |
+//! |---|---|
+//! | `w64`, `w256` | Has that many workers |
+//! | `yield` | Calls `tokio::task::yield_now` once |
+//! | `1ms` | Sleeps for 1 ms, which tokio's timer rounds up to about 2 |
+//! | `cpu` | Spins for 50 µs of its thread's CPU time, with 8 workers |
+//! | `keyed` | Has 64 workers and 10,000 keys in a header, one of them on a tenth of the messages. The run fails if calls of one key overlap or change places |
+//! | `batch` | Takes slices of 256 |
+//! | `reply` | Answers with a small order, which another stream must store before the input is acked |
+//! | `manual`, `actor` | Is a `Handle` written by hand, or an actor. RustStream runs its usual `Handle` |
+//! | `layer` | Runs inside one middleware, which counts the calls |
+//! | `msgpack`, `cbor`, `protobuf` | Takes a small order in that format instead of JSON |
+//!
+//! - `small` is 30 bytes, as are the memory workloads that name no size; those on brokers are 128.
+//!   `memory-1k` is 1,024 bytes of nested objects, which load the decoder. On the brokers most of a
+//!   payload is one string, so that the transport shows.
 //! - The memory workloads do not time publishing, and their peak memory includes the backlog.
 //! - A pending retry's memory is the growth of the peak, divided by the messages. Callboard's state
 //!   folder is in use, and fresh for each run. Lateness runs from the due time to the second call.
-//! - RustStream reads a shorter backlog of Pulsar batches, which would otherwise take it minutes.
+//! - RustStream reads a shorter backlog where a full one would take it much longer, as the table's
+//!   count of messages shows.
+//! - The guarantees differ in two places. On Core, Callboard's publish returns once the server has
+//!   the message, and the others' once the client has queued it. In `jetstream-reply`, only
+//!   Callboard gives each reply an id, which the stream checks for duplicates.
 //!
 //! # Tuning
 //!
 //! Callboard runs at its defaults. RustStream runs at its defaults and with the tunings that each
 //! workload lists, and its "best" is the best of all those, column by column. `--sweep` tries every
-//! candidate: either runtime, a dedicated thread, slice handlers of several sizes, no practical
-//! limit on JetStream's pending acks, and shorter waits for Pulsar's slices.
+//! candidate: either runtime, dedicated threads, slice handlers of several sizes, no practical
+//! limit on JetStream's pending acks, and shorter waits for Pulsar's slices. In `jetstream-reply`
+//! it may also add workers, which gives up the order, and its label says so. A workload that is
+//! about one interface or codec keeps to that interface, so it tries no slices or threads.
 
 mod consumer;
 mod contestant;
@@ -69,7 +93,7 @@ use crate::workload::Workload;
 struct Options {
     /// Workloads to run, by name or part of one [default: all]
     filters: Vec<String>,
-    /// Runs per contestant [default: 3, and 1 for core-retries]
+    /// Runs per contestant [default: 3, and 1 for core-retries and subscriptions]
     #[arg(long)]
     runs: Option<NonZeroUsize>,
     /// Multiplies the number of messages

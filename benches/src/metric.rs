@@ -1,8 +1,9 @@
 //! The columns of the tables.
 
-use common::Report;
+use common::{Report, Source, Task};
 
 use crate::race::Entry;
+use crate::workload::Workload;
 
 pub struct Metric {
     pub title: &'static str,
@@ -49,9 +50,52 @@ const LATENESS: Metric = Metric {
     higher_is_better: false,
     read: |run, _| run.p99_lateness.as_secs_f64() * 1e3,
 };
+const P50: Metric = Metric {
+    title: "p50 round trip µs",
+    advantage: "Less p50",
+    decimals: 0,
+    higher_is_better: false,
+    read: |run, _| run.p50_round_trip.as_secs_f64() * 1e6,
+};
+const P99: Metric = Metric {
+    title: "p99 round trip µs",
+    advantage: "Less p99",
+    decimals: 0,
+    higher_is_better: false,
+    read: |run, _| run.p99_round_trip.as_secs_f64() * 1e6,
+};
+const START_UP: Metric = Metric {
+    title: "Start-up ms",
+    advantage: "Faster start-up",
+    decimals: 0,
+    higher_is_better: false,
+    read: |run, _| run.start_up.as_secs_f64() * 1e3,
+};
+const IDLE_CPU: Metric = Metric {
+    title: "Idle CPU µs/s",
+    advantage: "Less idle CPU",
+    decimals: 0,
+    higher_is_better: false,
+    read: |run, _| run.idle_usage.cpu.div_duration_f64(run.idle_usage.wall) * 1e6,
+};
 
-pub const FOR_CONSUMING: [Metric; 3] = [THROUGHPUT, CPU, PEAK_MEMORY];
-pub const FOR_RETRYING: [Metric; 3] = [LATENESS, CPU, PENDING_MEMORY];
+/// The columns of each table.
+pub const TABLES: [[Metric; 3]; 4] = [
+    [THROUGHPUT, CPU, PEAK_MEMORY],
+    [LATENESS, CPU, PENDING_MEMORY],
+    [P50, P99, CPU],
+    [START_UP, IDLE_CPU, PEAK_MEMORY],
+];
+
+/// Which of the [`TABLES`] has this workload.
+pub fn table_of(workload: &Workload) -> usize {
+    match (workload.source, workload.task) {
+        (Source::CoreRetries, _) => 1,
+        (Source::Core, Task::Reply) => 2,
+        (_, Task::Idle) => 3,
+        _ => 0,
+    }
+}
 
 impl Metric {
     pub fn median(&self, entry: &Entry) -> f64 {

@@ -66,38 +66,46 @@ fn entries(workload: &Workload, options: &Options, url: &str) -> Vec<Entry> {
         let tunings = match kind {
             Kind::Tuned if options.sweep => tuning::sweep(workload),
             Kind::Tuned => workload.tunings.clone(),
+            Kind::Plain if !workload.has_plain_loop() => Vec::new(),
             _ => vec![Tuning::default()],
         };
-        let divisor = if kind.is_peer() {
-            workload.peer_divisor
-        } else {
-            1
-        };
-        let messages = ((workload.messages / divisor) as f64 * options.scale).ceil() as usize;
-        let job = |tuning| Job {
-            source: workload.source,
-            url: url.to_owned(),
-            // Pulsar's workloads share a broker, and each needs a topic for each size of backlog.
-            subject: match workload.source {
-                Source::Pulsar { .. } => format!("{}-{messages}", workload.name),
-                _ => "orders".to_owned(),
-            },
-            subscription: String::new(),
-            messages,
-            body: workload.body,
-            workers: workload.workers,
-            yields: workload.yields,
-            retry_delay: match workload.source {
-                Source::CoreRetries => rig::retry_delay(messages),
-                _ => Duration::ZERO,
-            },
-            tuning,
-        };
-        entries.extend(tunings.into_iter().map(|tuning| Entry {
-            kind,
-            job: job(tuning),
-            reports: Vec::new(),
+        entries.extend(tunings.into_iter().map(|tuning| {
+            // With more workers than the workload has, the peer is fast enough for all of it.
+            let is_slow = kind.is_peer() && tuning.workers.is_none();
+            let divisor = if is_slow { workload.peer_divisor } else { 1 };
+            Entry {
+                kind,
+                job: job(workload, divisor, options.scale, url, tuning),
+                reports: Vec::new(),
+            }
         }));
     }
     entries
+}
+
+fn job(workload: &Workload, divisor: usize, scale: f64, url: &str, tuning: Tuning) -> Job {
+    let messages = ((workload.messages / divisor) as f64 * scale).ceil() as usize;
+    // Each size of backlog needs a stream or topic of its own, and Pulsar's workloads share a broker.
+    let subject = match workload.source {
+        Source::Pulsar { .. } => format!("{}-{messages}", workload.name),
+        _ if divisor > 1 => "sample".to_owned(),
+        _ => "orders".to_owned(),
+    };
+    Job {
+        source: workload.source,
+        task: workload.task,
+        url: url.to_owned(),
+        stream: subject.to_uppercase(),
+        subject,
+        subscription: String::new(),
+        messages,
+        body: workload.body,
+        workers: workload.workers,
+        work: workload.work,
+        retry_delay: match workload.source {
+            Source::CoreRetries => rig::retry_delay(messages),
+            _ => Duration::ZERO,
+        },
+        tuning,
+    }
 }

@@ -1,18 +1,15 @@
 //! The results, as Markdown.
 
-use common::Source;
-
 use crate::contestant::Kind;
-use crate::metric::{FOR_CONSUMING, FOR_RETRYING, Metric};
+use crate::metric::{Metric, TABLES, table_of};
 use crate::race::Race;
 
 pub fn print(races: &[Race]) {
-    let (retrying, consuming): (Vec<_>, Vec<_>) = races
-        .iter()
-        .partition(|race| race.workload.source == Source::CoreRetries);
-    for (races, metrics) in [(consuming, FOR_CONSUMING), (retrying, FOR_RETRYING)] {
-        medians(&races, &metrics);
-        ratios(&races, &metrics);
+    for (table, metrics) in TABLES.iter().enumerate() {
+        let belongs = |race: &&Race| table_of(&race.workload) == table;
+        let races: Vec<_> = races.iter().filter(belongs).collect();
+        medians(&races, metrics);
+        ratios(&races, metrics);
     }
 }
 
@@ -28,7 +25,9 @@ fn medians(races: &[&Race], metrics: &[Metric]) {
                 entry.job.messages.to_string(),
             ];
             for metric in metrics {
-                let mut cell = format!("{:.*}", metric.decimals, metric.median(entry));
+                let median = metric.median(entry);
+                let decimals = metric.decimals.max(usize::from(median < 100.0));
+                let mut cell = format!("{median:.decimals$}");
                 if entry.reports.len() > 1 {
                     cell += &format!(" ±{:.0}%", metric.spread(entry) * 50.0);
                 }

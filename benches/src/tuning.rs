@@ -1,14 +1,15 @@
-//! The settings that can make RustStream faster without adding workers.
+//! The settings that can make RustStream faster.
 
 use std::time::Duration;
 
-use common::{Source, Tuning};
+use common::{Body, Source, Task, Tuning, Work};
 
 use crate::workload::Workload;
 
 pub const ONE_THREAD: Tuning = Tuning {
     current_thread: true,
-    own_thread: false,
+    threads: None,
+    workers: None,
     slice: None,
     max_ack_pending: None,
     batch_wait: None,
@@ -29,6 +30,21 @@ pub const fn wide(tuning: Tuning) -> Tuning {
     }
 }
 
+pub const fn threads(count: usize) -> Tuning {
+    Tuning {
+        threads: Some(count),
+        ..ONE_THREAD
+    }
+}
+
+/// RustStream awaits each reply's receipt in its worker, so only more workers overlap them.
+pub const fn unordered(workers: usize, tuning: Tuning) -> Tuning {
+    Tuning {
+        workers: Some(workers),
+        ..tuning
+    }
+}
+
 const fn waiting(millis: u64, tuning: Tuning) -> Tuning {
     Tuning {
         batch_wait: Some(Duration::from_millis(millis)),
@@ -45,9 +61,24 @@ pub const fn all_cores(tuning: Tuning) -> Tuning {
 
 /// Every tuning worth trying on a workload.
 pub fn sweep(workload: &Workload) -> Vec<Tuning> {
-    let mut tunings = vec![ONE_THREAD, slices(64), slices(512), slices(4096)];
-    if workload.source == Source::JetStream {
-        tunings.push(slices(16_384));
+    let is_plain = workload.task == Task::Consume && workload.is_json();
+    let mut tunings = vec![ONE_THREAD];
+    if is_plain {
+        // Small where the work takes time, so that every worker gets a slice, and where messages
+        // are large, so that a pull fits the server's buffer.
+        let sizes: &[usize] = match (workload.work, workload.body) {
+            (Work::Sleep(_) | Work::Compute(_), _) | (_, Body::Text(65_536..)) => &[8, 32, 128],
+            _ if workload.source == Source::JetStream => &[64, 512, 4096, 16_384],
+            _ => &[64, 512, 4096],
+        };
+        tunings.extend(sizes.iter().copied().map(slices));
+    }
+    if (workload.source, workload.task) == (Source::JetStream, Task::Reply) {
+        tunings.extend([
+            unordered(256, ONE_THREAD),
+            unordered(1024, ONE_THREAD),
+            unordered(256, slices(64)),
+        ]);
     }
     if workload.is_pulsar() {
         tunings.extend([
@@ -57,13 +88,11 @@ pub fn sweep(workload: &Workload) -> Vec<Tuning> {
         ]);
     }
     tunings.extend(tunings.clone().into_iter().map(all_cores));
-    if workload.workers == 1 {
-        tunings.push(Tuning {
-            own_thread: true,
-            ..ONE_THREAD
-        });
+    if is_plain && (workload.workers == 1 || matches!(workload.work, Work::Compute(_))) {
+        tunings.push(threads(workload.workers));
     }
-    if workload.source == Source::JetStream {
+    if workload.source == Source::JetStream && !matches!(workload.task, Task::Idle | Task::Publish)
+    {
         tunings = tunings.into_iter().map(wide).chain([ONE_THREAD]).collect();
     }
     tunings.retain(|tuning| *tuning != Tuning::default());
@@ -73,7 +102,10 @@ pub fn sweep(workload: &Workload) -> Vec<Tuning> {
 pub fn describe(tuning: Tuning) -> String {
     let parts = [
         tuning.current_thread.then(|| "current-thread".to_owned()),
-        tuning.own_thread.then(|| "threads(1)".to_owned()),
+        tuning.threads.map(|count| format!("threads({count})")),
+        tuning
+            .workers
+            .map(|count| format!("workers({count}), out of order")),
         tuning.slice.map(|size| format!("batch({size})")),
         tuning
             .max_ack_pending

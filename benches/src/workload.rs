@@ -1,51 +1,112 @@
 //! The rows of the table.
 
-use anyhow::{Result, ensure};
-use common::{Body, Source, Tuning};
+use std::time::Duration;
 
-use crate::tuning::{ONE_THREAD, all_cores, slices, wide};
+use anyhow::{Result, ensure};
+use common::{Body, Source, Task, Tuning, Work};
+
+use crate::tuning::{ONE_THREAD, all_cores, slices, threads, unordered, wide};
 
 pub struct Workload {
     pub name: &'static str,
     pub source: Source,
+    pub task: Task,
     pub body: Body,
     pub messages: usize,
     /// RustStream gets `messages` divided by this, where a full run would take it minutes.
     pub peer_divisor: usize,
     pub workers: usize,
-    pub yields: bool,
+    pub work: Work,
     pub runs: usize,
     /// The tunings of RustStream that lead under `--sweep`.
     pub tunings: Vec<Tuning>,
 }
 
 fn all() -> Vec<Workload> {
-    use Body::{Nested, Small, Text};
+    use Body::{Cbor, MessagePack, Nested, Protobuf, Small, Text};
     use Source::{Core, CoreRetries, JetStream, Memory, Pulsar};
+    use Task::{Actor, Batch, Consume, Idle, Keyed, Layer, Manual, Publish, Reply};
     let (batched, single) = (Pulsar { batch: 100 }, Pulsar { batch: 1 });
     let row = Workload::new;
     let (some, many) = (slices(512), slices(16_384));
+    let sleep = Work::Sleep(Duration::from_millis(1));
+    let compute = Work::Compute(Duration::from_micros(50));
+    let large = Text(256 << 10);
+    // The rows where the peer's only tuning is its runtime.
+    let simple = |name, source, task, body, messages| {
+        row(name, source, body, messages)
+            .task(task)
+            .tuned(&[ONE_THREAD])
+    };
     vec![
         row("memory-small-w1", Memory, Small, 4_000_000).tuned(&[ONE_THREAD, some]),
         row("memory-small-w1-yield", Memory, Small, 1_200_000)
-            .yields()
+            .work(Work::Yield)
             .tuned(&[ONE_THREAD, some]),
         row("memory-small-w64", Memory, Small, 3_000_000)
             .workers(64)
             .tuned(&[ONE_THREAD, some]),
         row("memory-small-w64-yield", Memory, Small, 2_500_000)
             .workers(64)
-            .yields()
+            .work(Work::Yield)
             .tuned(&[ONE_THREAD, some, all_cores(some)]),
         row("memory-1k-w1", Memory, Nested(1024), 350_000).tuned(&[ONE_THREAD]),
         row("memory-1k-w64", Memory, Nested(1024), 500_000)
             .workers(64)
             .tuned(&[some, all_cores(some)]),
+        row("memory-1ms-w256", Memory, Small, 50_000)
+            .workers(256)
+            .work(sleep)
+            .tuned(&[ONE_THREAD]),
+        row("memory-cpu", Memory, Small, 12_000)
+            .workers(8)
+            .work(compute)
+            .tuned(&[threads(8)]),
+        simple("memory-keyed", Memory, Keyed, Small, 600_000).workers(64),
+        simple("memory-keyed-yield", Memory, Keyed, Small, 400_000)
+            .workers(64)
+            .work(Work::Yield),
+        simple("memory-batch", Memory, Batch, Small, 2_000_000),
+        simple("memory-manual", Memory, Manual, Small, 1_500_000),
+        simple("memory-actor", Memory, Actor, Small, 300_000),
+        simple("memory-layer", Memory, Layer, Small, 1_500_000),
+        simple("memory-msgpack", Memory, Consume, MessagePack, 1_500_000),
+        simple("memory-cbor", Memory, Consume, Cbor, 1_000_000),
+        simple("memory-protobuf", Memory, Consume, Protobuf, 1_500_000),
+        row("core-32", Core, Text(32), 500_000).tuned(&[ONE_THREAD]),
         row("core-128", Core, Text(128), 1_500_000).tuned(&[ONE_THREAD]),
         row("core-1k", Core, Text(1024), 700_000).tuned(&[ONE_THREAD]),
+        row("core-256k", Core, large, 1_500).tuned(&[ONE_THREAD]),
+        simple("core-publish-w1", Core, Publish, Small, 8_000),
+        simple("core-publish-w256", Core, Publish, Small, 200_000).workers(256),
+        row("jetstream-32", JetStream, Text(32), 100_000).tuned(&[wide(many)]),
         row("jetstream-128", JetStream, Text(128), 250_000).tuned(&[ONE_THREAD, wide(many)]),
         row("jetstream-1k", JetStream, Text(1024), 180_000)
             .tuned(&[ONE_THREAD, wide(slices(4096))]),
+        row("jetstream-256k", JetStream, large, 1_000).tuned(&[ONE_THREAD]),
+        row("jetstream-1ms-w256", JetStream, Text(128), 50_000)
+            .workers(256)
+            .work(sleep)
+            .tuned(&[wide(ONE_THREAD)]),
+        row("jetstream-batch", JetStream, Text(128), 100_000)
+            .task(Batch)
+            .tuned(&[wide(ONE_THREAD)]),
+        row("jetstream-reply", JetStream, Text(128), 50_000)
+            .task(Reply)
+            .peer_divisor(10)
+            .tuned(&[wide(unordered(256, ONE_THREAD))]),
+        simple("jetstream-publish-w1", JetStream, Publish, Small, 5_000),
+        simple("jetstream-publish-w256", JetStream, Publish, Small, 60_000).workers(256),
+        simple("core-request", Core, Reply, Text(128), 4_000),
+        simple("core-subscriptions-1000", Core, Idle, Text(128), 1_000).runs(1),
+        simple(
+            "jetstream-subscriptions-1000",
+            JetStream,
+            Idle,
+            Text(128),
+            1_000,
+        )
+        .runs(1),
         row("core-retries", CoreRetries, Text(128), 500_000)
             .runs(1)
             .tuned(&[ONE_THREAD]),
@@ -90,7 +151,8 @@ impl Workload {
             messages,
             peer_divisor: 1,
             workers: 1,
-            yields: false,
+            task: Task::Consume,
+            work: Work::Nothing,
             runs: 3,
             tunings: Vec::new(),
         }
@@ -100,11 +162,12 @@ impl Workload {
         Self { workers, ..self }
     }
 
-    fn yields(self) -> Self {
-        Self {
-            yields: true,
-            ..self
-        }
+    fn task(self, task: Task) -> Self {
+        Self { task, ..self }
+    }
+
+    fn work(self, work: Work) -> Self {
+        Self { work, ..self }
     }
 
     fn runs(self, runs: usize) -> Self {
@@ -123,6 +186,15 @@ impl Workload {
             tunings: tunings.to_vec(),
             ..self
         }
+    }
+
+    /// A bare loop has no keys, slices, codecs or other interfaces to compare.
+    pub fn has_plain_loop(&self) -> bool {
+        self.is_json() && matches!(self.task, Task::Consume | Task::Reply | Task::Publish)
+    }
+
+    pub fn is_json(&self) -> bool {
+        matches!(self.body, Body::Small | Body::Text(_) | Body::Nested(_))
     }
 
     pub fn is_pulsar(&self) -> bool {

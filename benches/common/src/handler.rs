@@ -2,15 +2,16 @@
 
 use std::hint::black_box;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
+use crate::keys::KeyOrder;
 use crate::tally::Tally;
-use crate::usage::{Usage, peak_memory};
-use crate::{Order, Source, job};
+use crate::usage::{Usage, compute, peak_memory};
+use crate::{Order, Source, Task, Work, job};
 
 /// Marks a message that has not arrived yet. Not zero, so that the table's pages are resident
 /// before the run and are not charged to the contestant.
@@ -22,10 +23,14 @@ pub(crate) struct Run {
     pub(crate) tally: Tally,
     /// For each retried message, in microseconds: first when it is due, then how late it came.
     pub(crate) retries: Vec<AtomicI64>,
+    keys: Option<KeyOrder>,
+    layer_calls: AtomicUsize,
+    /// How long start-up took, and what was used while idle after it.
+    pub(crate) idling: OnceLock<(Duration, Usage)>,
     pub(crate) first_call: OnceLock<Usage>,
     pub(crate) idle_memory: u64,
     epoch: Instant,
-    yields: bool,
+    work: Work,
     /// While false, calls take the slow way through [`Run::enter`].
     open: AtomicBool,
     opened: Notify,
@@ -42,13 +47,26 @@ impl Run {
         Self {
             tally: Tally::new(job.messages),
             retries: (0..retried).map(|_| AtomicI64::new(UNSEEN)).collect(),
+            keys: (job.task == Task::Keyed).then(KeyOrder::new),
+            layer_calls: AtomicUsize::new(0),
+            idling: OnceLock::new(),
             first_call: OnceLock::new(),
             idle_memory: peak_memory(),
             epoch: Instant::now(),
-            yields: job.yields,
+            work: job.work,
             open: AtomicBool::new(false),
             opened: Notify::new(),
         }
+    }
+
+    /// Says what is wrong, unless the contestant did all that its job asks.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.tally.check()?;
+        let layer_calls = self.layer_calls.load(Relaxed);
+        if job().task == Task::Layer && layer_calls != job().messages {
+            return Err(format!("the middleware saw {layer_calls} calls"));
+        }
+        self.keys.as_ref().map_or(Ok(()), KeyOrder::check)
     }
 
     pub(crate) fn close_gate(&self) {
@@ -73,7 +91,7 @@ impl Run {
     }
 }
 
-/// Looks at the order and ticks it off.
+/// Does the job's work on the order and ticks it off.
 #[inline]
 pub async fn handle(order: &Order) {
     let run = &*RUN;
@@ -81,10 +99,42 @@ pub async fn handle(order: &Order) {
         // Boxed, so that the rare path does not enlarge the future of every call.
         Box::pin(run.enter()).await;
     }
-    if run.yields {
-        tokio::task::yield_now().await;
+    let number = black_box(order).number();
+    if let Some(keys) = &run.keys {
+        keys.start(number);
     }
-    run.tally.mark(black_box(order).number());
+    match run.work {
+        Work::Nothing => {}
+        Work::Yield => tokio::task::yield_now().await,
+        // Boxed for the same reason.
+        Work::Sleep(time) => Box::pin(tokio::time::sleep(time)).await,
+        Work::Compute(time) => compute(time),
+    }
+    if let Some(keys) = &run.keys {
+        keys.finish(number);
+    }
+    run.tally.mark(number);
+}
+
+/// Handles the orders one after another.
+#[inline]
+pub async fn handle_all(orders: &[Order]) {
+    for order in orders {
+        handle(order).await;
+    }
+}
+
+/// Handles the order and returns its reply: a small order with the same number.
+#[inline]
+pub async fn answer(order: &Order) -> Order {
+    handle(order).await;
+    Order::numbered(order.number())
+}
+
+/// The work of the middleware.
+#[inline]
+pub fn count_layer_call() {
+    RUN.layer_calls.fetch_add(1, Relaxed);
 }
 
 /// Returns a delay to retry after when the order first comes, and ticks it off when it is back.

@@ -8,26 +8,40 @@ use serde::{Deserialize, Serialize};
 
 use crate::Body;
 
-/// The JetStream stream that holds the backlog.
-pub const STREAM: &str = "ORDERS";
+/// The subject on which a stream stores the replies to JetStream messages.
+pub const REPLIES: &str = "replies";
+/// The most messages in one call of [`Task::Batch`].
+pub const BATCH: usize = 256;
 
 /// One run. It travels as JSON in the process's only argument.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Job {
     pub source: Source,
+    pub task: Task,
     pub url: String,
-    /// The subject or topic to read.
+    /// The subject or topic to read, or to publish to.
     pub subject: String,
+    /// The JetStream stream that stores the subject.
+    pub stream: String,
     /// The name of the JetStream durable or the Pulsar subscription.
     pub subscription: String,
     pub messages: usize,
     pub body: Body,
     pub workers: usize,
-    /// Whether the handler yields to its runtime once.
-    pub yields: bool,
+    pub work: Work,
     /// How long each message waits in [`Source::CoreRetries`].
     pub retry_delay: Duration,
     pub tuning: Tuning,
+}
+
+impl Job {
+    /// The subject and a unique name for each subscription of [`Task::Idle`].
+    pub fn subscriptions(&self) -> impl Iterator<Item = (String, String)> {
+        (0..self.messages).map(|number| {
+            let subject = format!("{}.{number}", self.subject);
+            (subject, format!("{}-{number}", self.subscription))
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -43,12 +57,48 @@ pub enum Source {
     },
 }
 
+/// What the contestant does with its broker.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Task {
+    /// Handles one message a call.
+    Consume,
+    /// The same, through a `Handle` written by hand.
+    Manual,
+    /// The same, in an actor.
+    Actor,
+    /// The same, inside one layer of middleware.
+    Layer,
+    /// The same, in order within each key.
+    Keyed,
+    /// Handles slices of [`BATCH`] messages.
+    Batch,
+    /// Answers each message: on Core to the requester, on JetStream to [`REPLIES`].
+    Reply,
+    /// Opens a subscription for each message, and idles before they come.
+    Idle,
+    /// Sends the messages, with as many in flight as there are workers.
+    Publish,
+}
+
+/// What a handler does besides ticking its message off.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Work {
+    Nothing,
+    /// Yields to its runtime once.
+    Yield,
+    Sleep(Duration),
+    /// Uses this much of its thread's CPU time.
+    Compute(Duration),
+}
+
 /// Departures from RustStream's defaults. The other contestants have none.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Tuning {
     pub current_thread: bool,
-    /// Runs a lone worker on a thread of its own, with `threads(1)`.
-    pub own_thread: bool,
+    /// Runs the workers on this many threads of their own.
+    pub threads: Option<usize>,
+    /// More workers than the job has, which gives up its order.
+    pub workers: Option<usize>,
     /// Takes slices of this many messages. On JetStream that is also the size of a pull.
     pub slice: Option<usize>,
     pub max_ack_pending: Option<i64>,

@@ -1,5 +1,6 @@
-//! The numbered JSON messages.
+//! The numbered messages.
 
+use prost::Message;
 use serde::{Deserialize, Serialize};
 
 /// Ids start here so that all have nine digits, and every message of a run has the same size.
@@ -7,24 +8,56 @@ const FIRST_ID: usize = 100_000_000;
 const ID_DIGITS: std::ops::Range<usize> = 6..15;
 
 /// What every handler receives.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Order {
     pub id: usize,
     pub quantity: u32,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub note: String,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lines: Vec<Line>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Line {
     pub sku: String,
     pub quantity: u32,
     pub cents: u64,
 }
 
+/// A small order in Protobuf.
+#[derive(Message)]
+pub struct ProtoOrder {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint32, tag = "2")]
+    quantity: u32,
+}
+
+impl From<&ProtoOrder> for Order {
+    #[inline]
+    fn from(order: &ProtoOrder) -> Self {
+        Self::small(order.id as usize, order.quantity)
+    }
+}
+
 impl Order {
+    /// The small order at this place in its run.
+    #[inline]
+    pub fn numbered(number: usize) -> Self {
+        Self::small(FIRST_ID + number, 37)
+    }
+
+    #[inline]
+    fn small(id: usize, quantity: u32) -> Self {
+        Self {
+            id,
+            quantity,
+            note: String::new(),
+            lines: Vec::new(),
+        }
+    }
+
     /// The message's place in its run, from 0.
     #[inline]
     pub fn number(&self) -> usize {
@@ -32,7 +65,7 @@ impl Order {
     }
 }
 
-/// The shape of a run's messages.
+/// The shape of a run's messages. They are JSON unless the name says otherwise.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum Body {
     /// Two numbers: 30 bytes.
@@ -41,11 +74,18 @@ pub enum Body {
     Text(usize),
     /// This many bytes, most of them nested objects: the decoder shows.
     Nested(usize),
+    /// The same two numbers as `Small`, as are the next two.
+    MessagePack,
+    Cbor,
+    Protobuf,
 }
 
-/// Writes payloads by renumbering one, so that producing takes little CPU from the consumer.
+/// Writes payloads. JSON is one text renumbered, so that producing takes little CPU from the consumer.
 #[derive(Debug)]
-pub struct Orders(Vec<u8>);
+pub struct Orders {
+    body: Body,
+    bytes: Vec<u8>,
+}
 
 impl Orders {
     pub fn new(body: Body) -> Self {
@@ -56,24 +96,44 @@ impl Orders {
             json += &format!(r#","lines":[{lines}]"#);
         }
         if let Body::Text(size) | Body::Nested(size) = body {
-            let note = "n".repeat(size - json.len() - r#","note":""}"#.len());
-            json += &format!(r#","note":"{note}""#);
+            json += &match size.checked_sub(json.len() + r#","note":""}"#.len()) {
+                Some(room) => format!(r#","note":"{}""#, "n".repeat(room)),
+                None => " ".repeat(size - json.len() - 1),
+            };
         }
-        Self((json + "}").into_bytes())
+        let bytes = (json + "}").into_bytes();
+        let mut orders = Self { body, bytes };
+        orders.payload(0);
+        orders
     }
 
     /// The size of each payload in bytes.
     pub fn size(&self) -> usize {
-        self.0.len()
+        self.bytes.len()
     }
 
     pub fn payload(&mut self, number: usize) -> &[u8] {
-        let mut id = FIRST_ID + number;
-        for digit in self.0[ID_DIGITS].iter_mut().rev() {
-            *digit = b'0' + (id % 10) as u8;
-            id /= 10;
+        let order = Order::numbered(number);
+        let bytes = &mut self.bytes;
+        match self.body {
+            Body::Small | Body::Text(_) | Body::Nested(_) => {
+                let mut id = order.id;
+                for digit in bytes[ID_DIGITS].iter_mut().rev() {
+                    *digit = b'0' + (id % 10) as u8;
+                    id /= 10;
+                }
+            }
+            Body::MessagePack => *bytes = rmp_serde::to_vec_named(&order).expect("plain data"),
+            Body::Cbor => {
+                bytes.clear();
+                ciborium::into_writer(&order, &mut *bytes).expect("plain data");
+            }
+            Body::Protobuf => {
+                let (id, quantity) = (order.id as u64, order.quantity);
+                *bytes = ProtoOrder { id, quantity }.encode_to_vec();
+            }
         }
-        &self.0
+        bytes
     }
 }
 
@@ -85,6 +145,7 @@ mod tests {
     fn payloads_have_the_stated_size_and_number() {
         for (body, size) in [
             (Body::Small, 30),
+            (Body::Text(32), 32),
             (Body::Text(128), 128),
             (Body::Nested(1024), 1024),
         ] {

@@ -1,6 +1,7 @@
 //! The time and memory that this process has used.
 
 use std::fs;
+use std::hint::black_box;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -15,7 +16,6 @@ pub struct Usage {
 
 impl Usage {
     pub(crate) fn now() -> Self {
-        let read = |clock| Duration::try_from(clock_gettime(clock)).expect("a positive time");
         Self {
             wall: read(ClockId::Monotonic),
             cpu: read(ClockId::ProcessCPUTime),
@@ -26,6 +26,21 @@ impl Usage {
         let now = Self::now();
         self.wall += now.wall - start.wall;
         self.cpu += now.cpu - start.cpu;
+    }
+}
+
+fn read(clock: ClockId) -> Duration {
+    Duration::try_from(clock_gettime(clock)).expect("a positive time")
+}
+
+/// Spins on the thread's CPU clock, so that time spent preempted does not count as work.
+pub(crate) fn compute(time: Duration) {
+    let end = read(ClockId::ThreadCPUTime) + time;
+    while read(ClockId::ThreadCPUTime) < end {
+        // That clock takes a system call, so most of the time goes by between readings.
+        for step in 0..1_000 {
+            black_box(step);
+        }
     }
 }
 

@@ -4,16 +4,17 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use common::{Job, Orders, Report};
 use test_brokers::Nats;
 
 use super::nats::Connection;
+use super::output;
 use crate::consumer::Consumer;
 
-const CHUNK: usize = 8_192;
-/// Unhandled messages allowed: half of what the client buffers, and at 1 KB half of the server's.
-const WINDOW: usize = 4 * CHUNK;
+/// Unhandled messages allowed: half of the count that the client buffers, and of the server's bytes.
+const WINDOW_MESSAGES: usize = 32_768;
+const WINDOW_BYTES: usize = 32 << 20;
 /// Retried messages are published at 100,000 a second.
 const TICK: Duration = Duration::from_millis(1);
 const PER_TICK: usize = 100;
@@ -27,9 +28,13 @@ pub fn retry_delay(messages: usize) -> Duration {
 pub fn flood(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
     let (mut consumer, mut connection) = start(server, contestant)?;
     let mut orders = Orders::new(job.body);
-    for first in (0..job.messages).step_by(CHUNK) {
-        consumer.wait_for((first + CHUNK).saturating_sub(WINDOW))?;
-        let numbers = first..job.messages.min(first + CHUNK);
+    let window = WINDOW_MESSAGES
+        .min(WINDOW_BYTES / orders.size())
+        .next_multiple_of(64);
+    let chunk = (window / 4).next_multiple_of(64);
+    for first in (0..job.messages).step_by(chunk) {
+        consumer.wait_for((first + chunk).saturating_sub(window))?;
+        let numbers = first..job.messages.min(first + chunk);
         connection.publish(&job.subject, &mut orders, numbers)?;
     }
     consumer.wait_for(job.messages)?;
@@ -49,6 +54,52 @@ pub fn pace(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
     }
     consumer.wait_for(job.messages)?;
     consumer.finish()
+}
+
+/// Makes one request at a time, so that each finds the consumer idle.
+pub fn request(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
+    let (mut consumer, mut connection) = start(server, contestant)?;
+    let mut orders = Orders::new(job.body);
+    let mut round_trips = Vec::with_capacity(job.messages);
+    output::check(job, |number| {
+        let sent = Instant::now();
+        connection.ask(&job.subject, orders.payload(number))?;
+        let answer = connection.next_number();
+        round_trips.push(sent.elapsed());
+        answer
+    })?;
+    consumer.wait_for(job.messages)?;
+    round_trips.sort_unstable();
+    Ok(Report {
+        p50_round_trip: round_trips[job.messages / 2],
+        p99_round_trip: round_trips[job.messages * 99 / 100],
+        ..consumer.finish()?
+    })
+}
+
+/// Sends one message to each subscription once the consumer has idled, to prove that all are live.
+pub fn wake(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
+    let (mut consumer, mut connection) = start(server, contestant)?;
+    let mut orders = Orders::new(job.body);
+    for (number, (subject, _)) in job.subscriptions().enumerate() {
+        connection.publish(&subject, &mut orders, number..number + 1)?;
+    }
+    consumer.wait_for(job.messages)?;
+    consumer.finish()
+}
+
+/// Receives what the contestant publishes.
+pub fn listen(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
+    let mut connection = Connection::open(server)?;
+    connection.subscribe(&job.subject)?;
+    let mut publisher = Consumer::start(contestant)?;
+    output::check(job, |_| connection.next_number())?;
+    publisher.wait_for(job.messages)?;
+    let report = publisher.finish()?;
+    // A repeat would arrive before this answer.
+    let next = connection.request("$JS.API.INFO", b"")?;
+    ensure!(next["id"].is_null(), "{next} was one too many");
+    Ok(report)
 }
 
 fn start(server: &Nats, contestant: Command) -> Result<(Consumer, Connection)> {

@@ -3,6 +3,7 @@
 mod core;
 mod jetstream;
 mod nats;
+mod output;
 mod pulsar;
 
 use std::process::Command;
@@ -10,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use common::{Job, Report, Source};
+use common::{Job, Report, Source, Task};
 use test_brokers::{Nats, Pulsar};
 
 pub use self::core::retry_delay;
@@ -44,6 +45,7 @@ impl Rig {
     /// Stores the job's backlog, where the broker keeps one. Any number of runs can then read it.
     pub fn fill(&self, job: &Job, programs: &Programs) -> Result<()> {
         match (self, job.source) {
+            _ if matches!(job.task, Task::Idle | Task::Publish) => Ok(()),
             (Self::Nats(server), Source::JetStream) => jetstream::fill(server, job),
             (Self::Pulsar(broker), _) => pulsar::fill(broker, job, programs),
             _ => Ok(()),
@@ -51,12 +53,23 @@ impl Rig {
     }
 
     pub fn run(&self, job: &Job, contestant: Command) -> Result<Report> {
-        match (self, job.source) {
-            (Self::Memory, _) => Consumer::start(contestant)?.finish(),
-            (Self::Nats(server), Source::Core) => core::flood(server, job, contestant),
-            (Self::Nats(server), Source::CoreRetries) => core::pace(server, job, contestant),
-            (Self::Nats(server), _) => jetstream::drain(server, job, contestant),
-            (Self::Pulsar(broker), _) => pulsar::drain(broker, job, contestant),
+        match self {
+            Self::Memory => Consumer::start(contestant)?.finish(),
+            Self::Nats(server) => {
+                let run = match (job.source, job.task) {
+                    (Source::CoreRetries, _) => core::pace,
+                    (Source::Core, Task::Reply) => core::request,
+                    (Source::Core, Task::Idle) => core::wake,
+                    (Source::Core, Task::Publish) => core::listen,
+                    (Source::Core, _) => core::flood,
+                    (_, Task::Reply) => jetstream::relay,
+                    (_, Task::Idle) => jetstream::wake,
+                    (_, Task::Publish) => jetstream::store,
+                    _ => jetstream::drain,
+                };
+                run(server, job, contestant)
+            }
+            Self::Pulsar(broker) => pulsar::drain(broker, job, contestant),
         }
     }
 }

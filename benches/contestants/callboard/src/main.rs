@@ -1,69 +1,95 @@
-//! The workloads on Callboard, with no setting but the number of workers.
+//! The workloads on Callboard, with no setting but those that a workload names.
+
+mod handlers;
+
+use std::time::Instant;
 
 use anyhow::Result;
 use callboard::prelude::*;
-use common::{Order, STREAM, Source, job};
+use callboard::{Broker, actor};
+use common::{BATCH, Body, KEY_HEADER, REPLIES, Source, Task, Usage, job};
 
-#[subscriber(job().subject.as_str())]
-async fn on_subject(order: &Order) {
-    common::handle(order).await;
-}
-
-#[subscriber(job().subject.as_str())]
-async fn retry_once(order: &Order) -> HandlerOutcome {
-    common::handle_retry(order).map_or_else(HandlerOutcome::ack, HandlerOutcome::retry_after)
-}
-
-#[subscriber(JetStreamSubject::new(job().subject.as_str(), STREAM).durable(job().subscription.as_str()))]
-async fn on_stream(order: &Order) {
-    common::handle(order).await;
-}
-
-#[cfg(feature = "pulsar")]
-#[subscriber(PulsarSubscription::new(job().subject.as_str(), job().subscription.as_str()))]
-async fn on_topic(order: &Order) {
-    common::handle(order).await;
-}
+use crate::handlers::{
+    Clerk, Counting, Manual, answer, each, each_proto, retry_once, slice, source, source_at,
+};
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let job = job();
-    let (url, workers) = (job.url.as_str(), job.workers);
+    let launched = Instant::now();
     let memory = MemoryBroker::new();
-    let engine = Engine::new(AppInfo::new("bench", "0.0.0"));
-    let app = match job.source {
-        Source::Memory => engine.with_broker(memory.clone(), |b| {
-            b.include(on_subject).workers(workers);
-        }),
-        Source::Core => engine.with_broker(NatsBroker::new(url), |b| {
-            b.include(on_subject).workers(workers);
-        }),
-        Source::CoreRetries => engine.with_broker(NatsBroker::new(url), |b| {
-            b.include(retry_once).workers(workers);
-        }),
-        Source::JetStream => engine.with_broker(NatsBroker::new(url), |b| {
-            b.include(on_stream).workers(workers);
-        }),
+    let broker: Broker = match job.source {
+        Source::Memory => memory.clone().into(),
+        Source::Core | Source::CoreRetries | Source::JetStream => {
+            NatsBroker::new(job.url.as_str()).into()
+        }
         #[cfg(feature = "pulsar")]
-        Source::Pulsar { .. } => engine.with_broker(PulsarBroker::new(url), |b| {
-            b.include(on_topic).workers(workers);
-        }),
+        Source::Pulsar { .. } => PulsarBroker::new(job.url.as_str()).into(),
         #[cfg(not(feature = "pulsar"))]
         Source::Pulsar { .. } => anyhow::bail!("built without the pulsar feature"),
     };
-
-    let running = app.start().await?;
-    let usage = if job.source == Source::Memory {
-        common::measure_backlogs(move |payload| {
-            // Each message owns its bytes, as it does for the other contestants.
-            let sent = memory.publish(&job.subject, payload.to_vec());
-            sent.expect("the broker is open");
-        })
-        .await
-    } else {
-        common::measure().await
+    let engine = Engine::new(AppInfo::new("bench", "0.0.0"));
+    let running = engine.with_broker(broker, mount).start().await?;
+    let usage = match job.task {
+        Task::Idle => common::measure_idling(launched).await,
+        Task::Publish => publish(running.publisher()).await,
+        _ if job.source == Source::Memory => drain(memory).await,
+        _ => common::measure().await,
     };
     running.shutdown().await?;
     common::report(usage);
     Ok(())
+}
+
+fn mount(b: &mut Mounts) {
+    let job = job();
+    let mount = match job.task {
+        Task::Consume if job.source == Source::CoreRetries => b.include(retry_once),
+        Task::Consume => match job.body {
+            Body::MessagePack => b.include(each).codec(Codec::MessagePack),
+            Body::Cbor => b.include(each).codec(Codec::Cbor),
+            Body::Protobuf => b.include(each_proto),
+            _ => b.include(each),
+        },
+        Task::Manual => b.include(subscriber(source(), Manual).build()),
+        Task::Actor => b.include(actor(source(), |()| Clerk).build()),
+        Task::Layer => b.include(each).layer(Counting),
+        Task::Keyed => b.include(each).by_header(KEY_HEADER),
+        Task::Batch => b.include(slice).batch(BATCH),
+        Task::Reply if job.source == Source::Core => b.include(answer),
+        Task::Reply => b.include(answer).reply_to(Destination::stream(REPLIES)),
+        Task::Idle => {
+            for (subject, name) in job.subscriptions() {
+                b.include(
+                    subscriber(source_at(&subject, &name), Manual)
+                        .name(name)
+                        .build(),
+                );
+            }
+            return;
+        }
+        Task::Publish => return,
+    };
+    mount.workers(job.workers);
+}
+
+async fn drain(memory: MemoryBroker) -> Usage {
+    common::measure_backlogs(move |key, payload| {
+        let mut headers = Headers::new();
+        if let Some(key) = key {
+            headers.insert(KEY_HEADER, key);
+        }
+        // Each message owns its bytes, as it does for the other contestants.
+        let sent = memory.publish_with_headers(&job().subject, headers, payload.to_vec());
+        sent.expect("the broker is open");
+    })
+    .await
+}
+
+async fn publish(publisher: Publisher) -> Usage {
+    let to = match job().source {
+        Source::JetStream => Destination::stream(job().subject.as_str()),
+        _ => Destination::subject(job().subject.as_str()),
+    };
+    common::measure_publishing(async |order| publisher.publish(&to, &order).await).await
 }

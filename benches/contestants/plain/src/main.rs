@@ -7,14 +7,18 @@ mod nats;
 mod pulsar;
 
 use anyhow::{Result, bail};
-use common::{Order, Source, Usage, job};
+use bytes::Bytes;
+use common::{Order, Source, Task, Usage, job};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let usage = match job().source {
         Source::Memory => memory::drain().await,
+        _ if job().task == Task::Publish => nats::publish().await,
+        Source::Core if job().task == Task::Reply => nats::requests().await,
         Source::Core => nats::core().await,
         Source::CoreRetries => nats::retries().await,
+        Source::JetStream if job().task == Task::Reply => nats::replies().await,
         Source::JetStream => nats::jetstream().await,
         #[cfg(feature = "pulsar")]
         Source::Pulsar { .. } => pulsar::drain().await,
@@ -27,6 +31,10 @@ async fn main() -> Result<()> {
 
 fn decode(payload: &[u8]) -> Order {
     serde_json::from_slice(payload).expect("an order")
+}
+
+fn encode(order: &Order) -> Bytes {
+    serde_json::to_vec(order).expect("plain data").into()
 }
 
 /// Runs a consumer's loop for as long as the measuring lasts.

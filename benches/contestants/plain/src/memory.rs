@@ -10,7 +10,7 @@ use crate::{decode, during};
 
 pub async fn drain() -> Result<Usage> {
     let (sender, mut receiver) = mpsc::unbounded_channel();
-    let publish = move |payload: &[u8]| {
+    let publish = move |_, payload: &[u8]| {
         let sent = sender.send(Bytes::copy_from_slice(payload));
         sent.expect("the consumer is running");
     };

@@ -1,14 +1,18 @@
 //! Loops on `async-nats`.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Error, Result};
 use async_nats::jetstream::consumer::pull;
+use async_nats::jetstream::{self, Context, Message};
 use bytes::Bytes;
-use common::{STREAM, Usage, job};
+use common::{Orders, REPLIES, Source, Usage, job};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{decode, during};
+use crate::{decode, during, encode};
+
+/// Replies whose receipts may be outstanding.
+const REPLY_WINDOW: usize = 256;
 
 pub async fn core() -> Result<Usage> {
     let client = async_nats::connect(&job().url).await?;
@@ -16,6 +20,21 @@ pub async fn core() -> Result<Usage> {
     during(common::measure(), async move {
         while let Some(message) = messages.next().await {
             common::handle(&decode(&message.payload)).await;
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub async fn requests() -> Result<Usage> {
+    let client = async_nats::connect(&job().url).await?;
+    let mut requests = client.subscribe(job().subject.clone()).await?;
+    during(common::measure(), async move {
+        while let Some(request) = requests.next().await {
+            let reply = encode(&common::answer(&decode(&request.payload)).await);
+            client
+                .publish(request.reply.context("no inbox")?, reply)
+                .await?;
         }
         Ok(())
     })
@@ -50,21 +69,80 @@ pub async fn retries() -> Result<Usage> {
 }
 
 pub async fn jetstream() -> Result<Usage> {
-    let context = async_nats::jetstream::new(async_nats::connect(&job().url).await?);
+    let (_, messages) = pull().await?;
+    let messages = messages.err_into();
+    let handle = |message: Message| async move {
+        common::handle(&decode(&message.payload)).await;
+        ack(message).await
+    };
+    during(common::measure(), async move {
+        match job().workers {
+            1 => messages.try_for_each(handle).await,
+            workers => messages.try_for_each_concurrent(workers, handle).await,
+        }
+    })
+    .await
+}
+
+/// Sends the replies in order, and acknowledges each message once its reply is stored.
+pub async fn replies() -> Result<Usage> {
+    let (context, mut messages) = pull().await?;
+    let (sent, mut unconfirmed) = mpsc::channel(REPLY_WINDOW);
+    let answering = async move {
+        while let Some(message) = messages.try_next().await? {
+            let reply = encode(&common::answer(&decode(&message.payload)).await);
+            let receipt = context.publish(REPLIES, reply).await?;
+            sent.send((message, receipt)).await?;
+        }
+        anyhow::Ok(())
+    };
+    let confirming = async move {
+        while let Some((message, receipt)) = unconfirmed.recv().await {
+            receipt.await?;
+            ack(message).await?;
+        }
+        Ok(())
+    };
+    during(common::measure(), async {
+        tokio::try_join!(answering, confirming).map(drop)
+    })
+    .await
+}
+
+pub async fn publish() -> Result<Usage> {
+    let client = async_nats::connect(&job().url).await?;
+    let context = jetstream::new(client.clone());
+    let subject = job().subject.as_str();
+    let send = async |order| {
+        match job().source {
+            Source::JetStream => _ = context.publish(subject, encode(&order)).await?.await?,
+            _ => client.publish(subject, encode(&order)).await?,
+        }
+        anyhow::Ok(())
+    };
+    Ok(common::measure_publishing(send).await)
+}
+
+async fn pull() -> Result<(Context, pull::Stream)> {
+    let context = jetstream::new(async_nats::connect(&job().url).await?);
     let config = pull::Config {
         durable_name: Some(job().subscription.clone()),
         max_ack_pending: -1,
         ..pull::Config::default()
     };
-    let consumer = context.create_consumer_on_stream(config, STREAM).await?;
-    let pulls = consumer.stream().max_messages_per_batch(2_000);
-    let mut messages = pulls.messages().await?;
-    during(common::measure(), async move {
-        while let Some(message) = messages.try_next().await? {
-            common::handle(&decode(&message.payload)).await;
-            message.ack().await.map_err(|error| anyhow!(error))?;
-        }
-        Ok(())
-    })
-    .await
+    let consumer = context
+        .create_consumer_on_stream(config, &job().stream)
+        .await?;
+    // The server drops a client for which it has to buffer 64 MiB.
+    let batch = 2_000.min((16 << 20) / Orders::new(job().body).size());
+    let messages = consumer
+        .stream()
+        .max_messages_per_batch(batch)
+        .messages()
+        .await?;
+    Ok((context, messages))
+}
+
+async fn ack(message: Message) -> Result<()> {
+    message.ack().await.map_err(Error::from_boxed)
 }

@@ -5,6 +5,8 @@ use std::future::ready;
 use common::Order;
 use ruststream::prelude::*;
 
+use crate::messages::{Proto, Sent};
+
 pub struct Each;
 
 impl Handle<Order> for Each {
@@ -28,9 +30,7 @@ impl Handle<[Order]> for Slice {
         _: &(),
         _: &mut Context<'_>,
     ) -> Result<(), Vec<HandlerOutcome>> {
-        for order in orders {
-            common::handle(order).await;
-        }
+        common::handle_all(orders).await;
         Ok(())
     }
 }
@@ -65,5 +65,49 @@ impl Handle<[Order]> for RetrySlice {
                 .map_or_else(HandlerOutcome::ack, HandlerOutcome::retry_after)
         };
         ready(Err(orders.iter().map(outcome).collect()))
+    }
+}
+
+pub struct EachProto;
+
+impl Handle<Proto> for EachProto {
+    async fn handle(
+        &self,
+        order: &Proto,
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<(), HandlerOutcome> {
+        common::handle(&Order::from(&order.0)).await;
+        Ok(())
+    }
+}
+
+pub struct AnswerEach;
+
+impl Handle<Order, Sent> for AnswerEach {
+    async fn handle(
+        &self,
+        order: &Order,
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<Sent, HandlerOutcome> {
+        Ok(Sent(common::answer(order).await))
+    }
+}
+
+pub struct AnswerSlice;
+
+impl Handle<[Order], Vec<Sent>> for AnswerSlice {
+    async fn handle(
+        &self,
+        orders: &[Order],
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<Vec<Sent>, Vec<HandlerOutcome>> {
+        let mut replies = Vec::with_capacity(orders.len());
+        for order in orders {
+            replies.push(Sent(common::answer(order).await));
+        }
+        Ok(replies)
     }
 }

@@ -1,41 +1,20 @@
 //! The workloads on RustStream, at its defaults or with the job's tuning.
 
+mod apps;
 mod handlers;
+mod messages;
+mod middleware;
 
-use std::num::NonZeroUsize;
+use std::time::Instant;
 
 use anyhow::Result;
-use common::{STREAM, Source, job};
+use common::{KEY_HEADER, Source, Task, Usage, job};
 use ruststream::OutgoingMessage;
-use ruststream::memory::{MemoryBroker, MemorySource};
+use ruststream::memory::MemoryBroker;
 use ruststream_nats::prelude::*;
 use tokio::runtime::{Builder, Handle};
 
-use crate::handlers::{Each, RetryEach, RetrySlice, Slice};
-
-/// Starts an app with one subscription. A macro, because each setting changes the mount's type.
-macro_rules! start {
-    ($broker:expr, $source:expr, $each:expr, $slice:expr) => {
-        RustStream::new(AppInfo::new("bench", "0.0.0"))
-            .with_broker($broker, |b| {
-                let tuning = job().tuning;
-                let size = tuning.slice.and_then(NonZeroUsize::new);
-                let pool = NonZeroUsize::new(job().workers).filter(|workers| workers.get() > 1);
-                let (each, slice) = (subscriber($source, $each), subscriber($source, $slice));
-                match (size, pool) {
-                    (None, None) if tuning.own_thread => {
-                        _ = b.include(each.threads(nonzero!(1)).build())
-                    }
-                    (None, None) => _ = b.include(each.build()),
-                    (None, Some(n)) => _ = b.include(each.workers(n).build()),
-                    (Some(size), None) => _ = b.include(slice.batch(size).build()),
-                    (Some(size), Some(n)) => _ = b.include(slice.batch(size).workers(n).build()),
-                }
-            })
-            .start()
-            .await?
-    };
-}
+use crate::messages::Sent;
 
 fn main() -> Result<()> {
     let mut runtime = if job().tuning.current_thread {
@@ -43,58 +22,58 @@ fn main() -> Result<()> {
     } else {
         Builder::new_multi_thread()
     };
-    runtime.enable_all().build()?.block_on(run())
-}
-
-async fn run() -> Result<()> {
-    let job = job();
-    let memory = MemoryBroker::new();
-    let nats = NatsBroker::new(&job.url);
-    let running = match job.source {
-        Source::Memory => start!(memory.clone(), MemorySource::new(&job.subject), Each, Slice),
-        Source::Core => start!(nats, CoreSubject::new(&job.subject), Each, Slice),
-        Source::CoreRetries => start!(nats, CoreSubject::new(&job.subject), RetryEach, RetrySlice),
-        Source::JetStream => start!(nats, jetstream(), Each, Slice),
-        #[cfg(feature = "pulsar")]
-        Source::Pulsar { .. } => start!(
-            ruststream_pulsar::PulsarBroker::new(&job.url),
-            pulsar(),
-            Each,
-            Slice
-        ),
-        #[cfg(not(feature = "pulsar"))]
-        Source::Pulsar { .. } => anyhow::bail!("built without the pulsar feature"),
-    };
-    let usage = if job.source == Source::Memory {
-        let (publisher, runtime) = (memory.publisher(), Handle::current());
-        common::measure_backlogs(move |payload| {
-            let message = OutgoingMessage::new(&job.subject, payload);
-            let sent = runtime.block_on(publisher.publish(message, None));
-            sent.expect("the broker is open");
-        })
-        .await
-    } else {
-        common::measure().await
-    };
-    running.shutdown().await?;
-    common::report(usage);
+    let runtime = runtime.enable_all().build()?;
+    common::report(match job().task {
+        Task::Publish => runtime.block_on(publish())?,
+        _ => runtime.block_on(consume())?,
+    });
     Ok(())
 }
 
-fn jetstream() -> JetStreamSubject {
-    let source = JetStreamSubject::new(&job().subject, STREAM).durable(&job().subscription);
-    match job().tuning.max_ack_pending {
-        Some(limit) => source.max_ack_pending(limit),
-        None => source,
-    }
+async fn consume() -> Result<Usage> {
+    let launched = Instant::now();
+    let memory = MemoryBroker::new();
+    let running = apps::start(memory.clone()).await?;
+    let usage = match (job().task, job().source) {
+        (Task::Idle, _) => common::measure_idling(launched).await,
+        (_, Source::Memory) => drain(memory).await,
+        _ => common::measure().await,
+    };
+    running.shutdown().await?;
+    Ok(usage)
 }
 
-#[cfg(feature = "pulsar")]
-fn pulsar() -> ruststream_pulsar::PulsarSubscription {
-    let source = ruststream_pulsar::PulsarSubscription::new(&job().subject, &job().subscription)
-        .subscription_type(ruststream_pulsar::SubscriptionType::Shared);
-    match job().tuning.batch_wait {
-        Some(wait) => source.batch_wait(wait),
-        None => source,
-    }
+async fn drain(memory: MemoryBroker) -> Usage {
+    let (publisher, runtime) = (memory.publisher(), Handle::current());
+    common::measure_backlogs(move |key, payload| {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = key {
+            headers.insert(KEY_HEADER, key);
+        }
+        let message = OutgoingMessage::new(&job().subject, payload).with_headers(headers);
+        let sent = runtime.block_on(publisher.publish(message, None));
+        sent.expect("the broker is open");
+    })
+    .await
+}
+
+async fn publish() -> Result<Usage> {
+    let broker = NatsBroker::new(&job().url).bindable();
+    let (core, stream) = (
+        broker.bind(Publish),
+        broker.bind(JetStreamPublish::default()),
+    );
+    let running = apps::app().with_broker(broker, |_| {}).start().await?;
+    let usage = match job().source {
+        Source::JetStream => send_with(running.publisher(stream).await?).await,
+        _ => send_with(running.publisher(core).await?).await,
+    };
+    running.shutdown().await?;
+    Ok(usage)
+}
+
+async fn send_with(publisher: impl Publisher) -> Usage {
+    let to = job().subject.as_str();
+    common::measure_publishing(async |order| publisher.message(&Sent(order)).to(to).publish().await)
+        .await
 }
