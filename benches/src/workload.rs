@@ -57,11 +57,11 @@ fn all() -> Vec<Workload> {
         row("memory-1ms-w256", Memory, Small, 50_000)
             .workers(256)
             .work(sleep)
-            .tuned(&[ONE_THREAD]),
+            .tuned(&[ONE_THREAD, slices(32)]),
         row("memory-cpu", Memory, Small, 12_000)
             .workers(8)
             .work(compute)
-            .tuned(&[threads(8)]),
+            .tuned(&[threads(8), all_cores(slices(32))]),
         simple("memory-keyed", Memory, Keyed, Small, 600_000).workers(64),
         simple("memory-keyed-yield", Memory, Keyed, Small, 400_000)
             .workers(64)
@@ -79,7 +79,7 @@ fn all() -> Vec<Workload> {
         row("core-256k", Core, large, 1_500).tuned(&[ONE_THREAD]),
         simple("core-publish-w1", Core, Publish, Small, 8_000),
         simple("core-publish-w256", Core, Publish, Small, 200_000).workers(256),
-        row("jetstream-32", JetStream, Text(32), 100_000).tuned(&[wide(many)]),
+        row("jetstream-32", JetStream, Text(32), 100_000).tuned(&[ONE_THREAD, wide(many)]),
         row("jetstream-128", JetStream, Text(128), 250_000).tuned(&[ONE_THREAD, wide(many)]),
         row("jetstream-1k", JetStream, Text(1024), 180_000)
             .tuned(&[ONE_THREAD, wide(slices(4096))]),
@@ -94,7 +94,10 @@ fn all() -> Vec<Workload> {
         row("jetstream-reply", JetStream, Text(128), 50_000)
             .task(Reply)
             .peer_divisor(10)
-            .tuned(&[wide(unordered(256, ONE_THREAD))]),
+            .tuned(&[
+                wide(unordered(256, ONE_THREAD)),
+                wide(unordered(256, slices(64))),
+            ]),
         simple("jetstream-publish-w1", JetStream, Publish, Small, 5_000),
         simple("jetstream-publish-w256", JetStream, Publish, Small, 60_000).workers(256),
         simple("core-request", Core, Reply, Text(128), 4_000),
