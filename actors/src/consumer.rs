@@ -2,18 +2,19 @@
 
 use std::{
     num::NonZero,
-    pin::Pin,
+    pin::{Pin, pin},
     rc::Rc,
     sync::{Arc, LazyLock},
-    task::{self, Poll},
+    task::{self, Poll, Waker},
     time::Duration,
 };
 
 use actix::prelude::*;
 use callboard_core::transport::Order;
-use futures_util::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use futures_util::future::LocalBoxFuture;
 use tokio::{
     sync::oneshot,
+    task::unconstrained,
     time::{Instant, Sleep, sleep, sleep_until},
 };
 
@@ -23,6 +24,7 @@ use crate::{
     mailbox::{Mailbox, Outcomes, Step},
     subscription::Subscription,
     supervisor::{Lifeline, Stop},
+    workers::{Signals, Workers},
 };
 
 /// From this much CPU a message, a second thread gains more than sharing the mailbox costs.
@@ -33,7 +35,18 @@ static CORES: LazyLock<usize> =
 
 pub(crate) struct Consumer {
     crew: Rc<Crew>,
-    workers: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    /// Made at the first poll, which tells the task's waker.
+    shift: Option<Shift>,
+    /// Last, so that the supervisor hears of a death once the workers are gone.
+    lifeline: Lifeline,
+}
+
+struct Shift {
+    crew: Rc<Crew>,
+    workers: Workers,
+    /// Raised by the mailbox and the timers, so that a wake for a worker need not look at them.
+    news: Arc<Signals>,
+    news_waker: Waker,
     /// Ends a turn whose calls all wait, so that its outcomes do not wait with them.
     linger: Option<Pin<Box<Sleep>>>,
     /// For when a batch, a rate limit, a breaker or a key has waited long enough.
@@ -42,8 +55,7 @@ pub(crate) struct Consumer {
     breather: Option<LocalBoxFuture<'static, ()>>,
     /// Time spent in calls in this turn. `None` while they could not be spread over threads anyway.
     busy: Option<Duration>,
-    /// Last, so that the supervisor hears of a death once the workers are gone.
-    lifeline: Lifeline,
+    polls_to_skip: u8,
 }
 
 /// The outcomes of a turn.
@@ -56,28 +68,85 @@ impl Consumer {
     pub(crate) fn new(subscription: Arc<Subscription>, seat: usize, lifeline: Lifeline) -> Self {
         Self {
             crew: Rc::new(Crew::new(subscription, seat)),
-            workers: FuturesUnordered::new(),
+            shift: None,
+            lifeline,
+        }
+    }
+}
+
+impl Shift {
+    fn new(crew: Rc<Crew>, task: &Waker) -> Self {
+        let news = Signals::new(task.clone());
+        let news_waker = news.waker(0);
+        news_waker.wake_by_ref();
+        Self {
+            crew,
+            workers: Workers::new(task.clone()),
+            news,
+            news_waker,
             linger: None,
             alarm: None,
             breather: None,
             busy: None,
-            lifeline,
+            polls_to_skip: 0,
         }
     }
 
-    /// Polls the workers, and adds one whenever all of them wait and a message does too. Returns
-    /// whether the mailbox ran dry.
-    fn work(&mut self, cx: &mut task::Context<'_>) -> bool {
+    /// Does what there is to do. If that ends the turn, says whether the mailbox ran dry.
+    #[inline]
+    fn work(&mut self) -> Option<bool> {
+        let began = self.busy.map(|_| Instant::now());
+        let has_news = self.news.take() != 0;
+        let has_vacancy = self.workers.poll_woken();
+        let mut is_dry = (has_news || has_vacancy) && self.hire();
+        if self.resume_yielded() {
+            is_dry = self.hire();
+        }
+        self.busy = self
+            .busy
+            .zip(began)
+            .map(|(busy, began)| busy + began.elapsed());
+        (is_dry || self.crew.turn_is_over() || self.has_lingered()).then_some(is_dry)
+    }
+
+    /// tokio resumes a call that only yields after a system call, which costs more than a small
+    /// message. With no other call to yield to, it is polled again at once, for the rest of the turn
+    /// and as long as that ends calls. Says whether its worker ended.
+    #[inline]
+    fn resume_yielded(&mut self) -> bool {
+        let Some(worker) = self.workers.lone() else {
+            return false;
+        };
+        if self.polls_to_skip > 0 {
+            self.polls_to_skip -= 1;
+            return false;
+        }
+        while !self.crew.turn_is_over() {
+            let ended = self.crew.ended();
+            if self.workers.poll(worker) {
+                return true;
+            }
+            if self.crew.ended() == ended {
+                // It really waits, as this handler's calls probably all do.
+                self.polls_to_skip = 64;
+                break;
+            }
+        }
+        false
+    }
+
+    /// Adds a worker whenever all of them wait and a message does too. Says whether the mailbox ran dry.
+    fn hire(&mut self) -> bool {
         let (subscription, seat) = (&self.crew.subscription, self.crew.seat);
+        let cx = &mut task::Context::from_waker(&self.news_waker);
         loop {
-            while let Poll::Ready(Some(())) = self.workers.poll_next_unpin(cx) {}
             if self.crew.turn_is_over() {
                 return false;
             }
             match subscription.with_mailbox(|mailbox| mailbox.next_step(seat, cx.waker())) {
                 Step::Call(call) => self
                     .workers
-                    .push(subscription.job.clone().worker(self.crew.clone(), call)),
+                    .start(subscription.job.clone().worker(self.crew.clone(), call)),
                 Step::Sort(messages) => {
                     // A key that panics is no key; the handler will meet the same message.
                     let key_of = |message| {
@@ -114,18 +183,23 @@ impl Consumer {
         }
     }
 
-    fn has_lingered(&mut self, cx: &mut task::Context<'_>) -> bool {
-        let linger = self.crew.subscription.linger;
-        self.crew.ended() > 0
-            && self
-                .linger
-                .get_or_insert_with(|| Box::pin(sleep(linger)))
-                .as_mut()
-                .poll(cx)
-                .is_ready()
+    #[inline]
+    fn has_lingered(&mut self) -> bool {
+        match &self.linger {
+            Some(linger) => linger.is_elapsed(),
+            None if self.crew.ended() == 0 => false,
+            None => {
+                let linger = self
+                    .linger
+                    .insert(Box::pin(sleep(self.crew.subscription.linger)));
+                pin!(unconstrained(linger))
+                    .poll(&mut task::Context::from_waker(&self.news_waker))
+                    .is_ready()
+            }
+        }
     }
 
-    fn end_turn(&mut self, is_dry: bool, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) {
+    fn end_turn(&mut self, is_dry: bool, lifeline: &Lifeline) -> Settled {
         let (subscription, seat) = (&self.crew.subscription, self.crew.seat);
         let is_heavy = self
             .busy
@@ -134,8 +208,6 @@ impl Consumer {
             && self
                 .busy
                 .is_some_and(|busy| busy >= self.crew.turn_time() * 3 / 4);
-        let subscription = subscription.clone();
-        let _in_order = subscription.settling.lock();
         let (outcomes, most_seats, new_seat) = subscription.with_mailbox(|mailbox| {
             let most_seats = if subscription.spreads {
                 mailbox.gate.workers().min(*CORES)
@@ -154,17 +226,18 @@ impl Consumer {
             (mailbox.take_outcomes(), most_seats, new_seat)
         });
         if let Some(seat) = new_seat {
-            self.lifeline.recruit(seat);
+            lifeline.recruit(seat);
         }
-        // Called in place: a trip through the actor's own queue costs more than a small message.
-        self.handle(Settled(outcomes), ctx);
         if self.crew.turn_is_over() {
             let breather = self.breather.insert(Box::pin(tokio::task::yield_now()));
-            let _ = breather.as_mut().poll(cx);
+            let _ = breather
+                .as_mut()
+                .poll(&mut task::Context::from_waker(&self.news_waker));
         }
         self.linger = None;
         self.busy = (most_seats > 1).then_some(Duration::ZERO);
         self.crew.begin_turn();
+        Settled(outcomes)
     }
 }
 
@@ -188,14 +261,15 @@ impl ActorFuture<Consumer> for Turns {
         ctx: &mut Context<Consumer>,
         cx: &mut task::Context<'_>,
     ) -> Poll<()> {
-        let began = consumer.busy.map(|_| Instant::now());
-        let is_dry = consumer.work(cx);
-        consumer.busy = consumer
-            .busy
-            .zip(began)
-            .map(|(busy, began)| busy + began.elapsed());
-        if is_dry || consumer.crew.turn_is_over() || consumer.has_lingered(cx) {
-            consumer.end_turn(is_dry, ctx, cx);
+        let shift = consumer
+            .shift
+            .get_or_insert_with(|| Shift::new(consumer.crew.clone(), cx.waker()));
+        if let Some(is_dry) = shift.work() {
+            let crew = shift.crew.clone();
+            let _in_order = crew.subscription.settling.lock();
+            let settled = shift.end_turn(is_dry, &consumer.lifeline);
+            // Called in place: a trip through the actor's own queue costs more than a small message.
+            consumer.handle(settled, ctx);
         }
         Poll::Pending
     }
@@ -229,7 +303,7 @@ impl Handler<Stop> for Consumer {
     type Result = ();
 
     fn handle(&mut self, _: Stop, ctx: &mut Context<Self>) {
-        self.workers.clear();
+        self.shift = None;
         ctx.stop();
     }
 }

@@ -36,21 +36,32 @@ impl Crew {
         }
     }
 
-    /// Hands in a call, and makes `call` the next one. Without one the worker ends.
+    /// Hands in a call, and makes `call` the next one. Without one the worker ends. It leaves
+    /// `ending` ready for the next.
     #[inline]
-    pub(crate) fn exchange(&self, call: &mut Call, ending: Ending) -> bool {
+    pub(crate) fn exchange(&self, call: &mut Call, ending: &mut Ending) -> bool {
         self.count(call.received.len() + ending.early.len());
         if !matches!(ending.outcome.outcomes(), [Outcome::Ack])
             || self.subscription.handled.is_some()
         {
-            self.note(call, &ending);
+            self.note(call, ending);
         }
-        call.received.clear();
         // A handler that never waits would otherwise never give the thread back.
         let goes_on = ending.since.is_some() || !self.turn_is_over.get();
+        let done = call.received.len();
         let mut mailbox = self.subscription.mailbox.lock();
         mailbox.finish(call.ticket, ending);
-        goes_on && mailbox.start(self.seat, call)
+        let has_next = goes_on && mailbox.start(self.seat, call);
+        drop(mailbox);
+        ending.early.clear();
+        (ending.reply, ending.since) = (None, None);
+        // These may be the last references, and freeing is too slow for under the lock.
+        if done == 1 && call.received.len() <= 2 {
+            call.received.swap_remove(0);
+        } else {
+            call.received.drain(..done);
+        }
+        has_next
     }
 
     fn note(&self, call: &Call, ending: &Ending) {

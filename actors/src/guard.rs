@@ -2,7 +2,6 @@
 
 use std::{
     any::Any,
-    future::poll_fn,
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::{Pin, pin},
@@ -43,28 +42,29 @@ impl Guard {
         Self { limit, timer: None }
     }
 
-    /// Runs `call` until it returns, panics or reaches the limit. Also says when it first had to
-    /// wait, if it did.
+    /// Polls `call` until it returns, panics or reaches the limit. Sets `since` when it first has to wait.
     #[inline]
-    pub(crate) async fn run(
+    pub(crate) fn poll<F: Future<Output = HandlerOutcome>>(
         &mut self,
-        call: impl Future<Output = HandlerOutcome>,
-    ) -> (HandlerOutcome, Option<Instant>) {
-        let mut call = Cancellable(pin!(Some(call)));
-        let mut since = None;
-        let outcome = poll_fn(|cx| match catch(|| call.poll(cx)) {
-            Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
+        call: &mut Cancellable<'_, F>,
+        since: &mut Option<Instant>,
+        cx: &mut Context<'_>,
+    ) -> Poll<HandlerOutcome> {
+        match catch_unwind(AssertUnwindSafe(|| call.poll(cx))) {
             Ok(Poll::Pending) => self.poll_limit(*since.get_or_insert_with(Instant::now), cx),
-            Err(text) => Poll::Ready(Outcome::Panicked(text).into()),
-        });
-        let outcome = outcome.await;
-        (outcome, since)
+            Ok(ready) => ready,
+            Err(panic) => Poll::Ready(Outcome::Panicked(panic_text(panic)).into()),
+        }
     }
 
     fn poll_limit(&mut self, since: Instant, cx: &mut Context<'_>) -> Poll<HandlerOutcome> {
         let Some(limit) = self.limit else {
             return Poll::Pending;
         };
+        // Its worker's waker never changes, so a timer that is set needs no more polling.
+        if self.timer.as_ref().is_some_and(|timer| !timer.is_elapsed()) {
+            return Poll::Pending;
+        }
         let timer = self
             .timer
             .get_or_insert_with(|| Box::pin(sleep_until(since + limit)));
@@ -80,7 +80,7 @@ impl Guard {
 }
 
 /// A future whose cancellation runs users' `Drop` code, which may panic too.
-struct Cancellable<'a, F>(Pin<&'a mut Option<F>>);
+pub(crate) struct Cancellable<'a, F>(pub(crate) Pin<&'a mut Option<F>>);
 
 impl<F: Future> Cancellable<'_, F> {
     #[inline]

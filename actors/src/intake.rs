@@ -110,6 +110,10 @@ impl Intake for Inlet {
         }
     }
 
+    fn take_forgotten(&self) -> usize {
+        self.0.forgotten.swap(0, Relaxed)
+    }
+
     fn take_overdue(&self) -> usize {
         self.0.mailbox.lock().take_overdue()
     }

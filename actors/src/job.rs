@@ -1,9 +1,9 @@
 //! The only code that knows a handler's types. Plain, replying and batch handlers all run here.
 
-use std::{marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc};
+use std::{future::poll_fn, marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc};
 
 use callboard_core::{
-    Answer, Context, Extract, Handle, HandlerOutcome, Input, Outcome, Payload, Received,
+    Answer, Context, Extract, Handle, HandlerOutcome, Input, Message, Outcome, Payload, Received,
     publish::Outgoing,
 };
 use futures_util::future::LocalBoxFuture;
@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use crate::{
     crew::Crew,
-    guard::{Guard, catch},
-    instance::{Instance, Loan},
+    guard::{Cancellable, Guard, catch},
+    instance::Instance,
     mailbox::{Call, Ending},
     subscription::Subscription,
 };
@@ -63,49 +63,61 @@ where
             let subscription = &*crew.subscription;
             let mut guard = Guard::new(subscription.time_limit);
             let mut loan = self.handler.loan();
-            let mut spare_items = Vec::new();
+            let (mut spare_items, mut ending) =
+                (Vec::new(), Ending::new(HandlerOutcome::ack(), None));
             loop {
-                let (mut early, mut reply) = (Vec::new(), None);
-                let (outcome, since) = guard
-                    .run(async {
+                let Ending {
+                    early,
+                    outcome,
+                    reply,
+                    since,
+                } = &mut ending;
+                *outcome = {
+                    let mut attempt = Cancellable(pin!(Some(async {
                         // Owned by the call, so that their `Drop` runs under its guard.
                         let mut items = mem::take(&mut spare_items);
-                        decode(subscription, &mut call.received, &mut items, &mut early);
+                        decode(subscription, &mut call.received, &mut items, early);
                         if items.is_empty() {
                             return HandlerOutcome::ack();
                         }
-                        let ctx = Context::new(&call.received, &*self.state, &subscription.site);
-                        let bare = ctx.without_state();
+                        let (received, site) = (&call.received[..], &subscription.site);
                         let outcome = {
-                            let handling = pin!(handle(
-                                &mut loan,
-                                In::view(&items),
-                                ctx,
-                                subscription,
-                                &mut reply
-                            ));
+                            let handling = pin!(async {
+                                let mut ctx = Context::new(received, &*self.state, site);
+                                let outs = match O::extract(&ctx) {
+                                    Ok(outs) => outs,
+                                    Err(outcome) => return outcome,
+                                };
+                                match loan
+                                    .handler()
+                                    .handle(In::view(&items), &outs, &mut ctx)
+                                    .await
+                                {
+                                    Ok(answer) => {
+                                        accept(&answer, subscription, ctx.message(), reply)
+                                    }
+                                    Err(outcome) => outcome,
+                                }
+                            });
                             match &subscription.settings.layers {
                                 layers if layers.is_empty() => handling.await,
-                                layers => layers.handle(&bare, handling).await,
+                                layers => {
+                                    layers
+                                        .handle(&Context::new(received, &(), site), handling)
+                                        .await
+                                }
                             }
                         };
                         items.clear();
                         spare_items = items;
-                        outcome.checked(call.received.len())
-                    })
-                    .await;
+                        outcome.checked(received.len())
+                    })));
+                    poll_fn(|cx| guard.poll(&mut attempt, since, cx)).await
+                };
                 if outcome.outcomes().iter().any(Outcome::is_crash) {
                     loan.discard();
                 }
-                if !crew.exchange(
-                    &mut call,
-                    Ending {
-                        early,
-                        outcome,
-                        reply,
-                        since,
-                    },
-                ) {
+                if !crew.exchange(&mut call, &mut ending) {
                     return;
                 }
             }
@@ -151,31 +163,17 @@ fn decode<T: Payload>(
     }
 }
 
+/// The outcome of a handler that succeeded, once its reply, if it has one, is ready to send.
 #[inline]
-async fn handle<H, In, R, O, S>(
-    loan: &mut Loan<'_, H>,
-    input: &In,
-    mut ctx: Context<'_, (), S>,
+fn accept(
+    answer: &impl Answer,
     subscription: &Subscription,
+    input: &Message,
     reply: &mut Option<Box<Outgoing>>,
-) -> HandlerOutcome
-where
-    H: Handle<In, R, O, (), S>,
-    In: ?Sized,
-    R: Answer,
-    O: Extract<S>,
-{
-    let outs = match O::extract(&ctx) {
-        Ok(outs) => outs,
-        Err(outcome) => return outcome,
-    };
-    let answer = match loan.handler().handle(input, &outs, &mut ctx).await {
-        Ok(answer) => answer,
-        Err(outcome) => return outcome,
-    };
+) -> HandlerOutcome {
     match answer
         .value()
-        .map(|value| subscription.draft_reply(value, ctx.message()))
+        .map(|value| subscription.draft_reply(value, input))
     {
         Some(Err(cause)) => {
             return HandlerOutcome::fail(format!("its reply was not published: {cause}"));

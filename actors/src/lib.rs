@@ -31,6 +31,7 @@ mod threads;
 mod timer;
 mod tuner;
 mod watch;
+mod workers;
 
 pub use control::Control;
 pub use events::{Event, EventKind, Events};

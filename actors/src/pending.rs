@@ -19,7 +19,7 @@ pub trait CopyStore: Send + Sync {
 pub enum Change {
     /// A copy began to wait.
     Add {
-        /// Its number within the subscription.
+        /// Its number within the subscription: about how many bytes were added before it.
         id: u64,
         /// When it falls due.
         due: SystemTime,
@@ -68,10 +68,10 @@ impl Pending {
         let (now, today) = (Instant::now(), SystemTime::now());
         let mut changes = Vec::new();
         for (delay, packed) in copies {
-            self.added += 1;
             self.count += 1;
             self.bytes += Copy::weight(&packed);
             let id = self.added;
+            self.added += Copy::weight(&packed) as u64;
             if self.store.is_some() {
                 let due = today + delay.min(MAX_DELAY);
                 changes.push(Change::Add {

@@ -46,6 +46,7 @@ impl Failures {
 struct Round {
     settlements: Vec<Settlement>,
     copies: Vec<(Duration, Packed)>,
+    forgotten: usize,
     copy_bytes: usize,
     counts: Counts,
 }
@@ -72,12 +73,20 @@ impl Round {
 }
 
 impl Subscription {
-    pub(crate) fn settle(self: &Arc<Self>, Outcomes { acked, others }: Outcomes) {
+    pub(crate) fn settle(
+        self: &Arc<Self>,
+        Outcomes {
+            acked,
+            forgotten,
+            others,
+        }: Outcomes,
+    ) {
         let mut round = Round {
             settlements: acked,
+            forgotten,
             ..Round::default()
         };
-        round.counts.acked = round.settlements.len() as u64;
+        round.counts.acked = (round.settlements.len() + forgotten) as u64;
         let (mut inputs, mut replies) = (Vec::new(), Vec::new());
         for mut finished in others {
             match finished.reply.take() {
@@ -224,18 +233,23 @@ impl Subscription {
         &self,
         Round {
             settlements,
+            forgotten,
             copies,
             counts,
             ..
         }: Round,
     ) {
-        if settlements.is_empty() {
+        let settled = settlements.len() + forgotten;
+        if settled == 0 {
             return;
         }
-        let settled = settlements.len();
         self.schedule(copies);
         self.counts.lock().add(&counts);
-        self.order(Order::Settle(settlements));
+        // A broker that forgets has nothing to be told.
+        if self.abilities.keeps {
+            self.forgotten.fetch_add(forgotten, Relaxed);
+            self.order(Order::Settle(settlements));
+        }
         self.unsettled.fetch_sub(settled, Relaxed);
         self.progress.notify_waiters();
     }

@@ -23,7 +23,7 @@ use crate::{
     health::Counts,
     job::Job,
     letters::Letter,
-    mailbox::{Gate, Mailbox},
+    mailbox::{Acks, Gate, Mailbox},
     pending::{CopyStore, Pending},
     replies::{ReplyRoute, Unconfirmed},
     settings::Settings,
@@ -82,7 +82,9 @@ pub(crate) struct Subscription {
     pub(crate) settling: Mutex<()>,
     /// Deliveries that have not gone back to the feed.
     pub(crate) unsettled: AtomicUsize,
-    /// Of those, the ones that wait for their dead letter to be stored, and their memory.
+    /// Acknowledgements that the feed has yet to count.
+    pub(crate) forgotten: AtomicUsize,
+    /// Of the unsettled, the ones that wait for their dead letter to be stored, and their memory.
     pub(crate) letters_waiting: AtomicUsize,
     pub(crate) letter_bytes: AtomicUsize,
     /// No worker has come free for so long that fetching more would only hoard it.
@@ -124,12 +126,12 @@ impl Subscription {
             .key
             .as_ref()
             .map(|_| KEY_GRACE + abilities.lease.unwrap_or_default());
-        let mailbox = Mailbox::new(
-            Gate::new(&settings),
-            first_seats,
-            key_grace,
-            config.observer.is_some(),
-        );
+        let acks = match &config.observer {
+            Some(_) => Acks::Observed,
+            None if abilities.needs_acks => Acks::Sent,
+            None => Acks::Counted,
+        };
+        let mailbox = Mailbox::new(Gate::new(&settings), first_seats, key_grace, acks);
         Self {
             site: Site {
                 name: spec.name.clone(),
@@ -156,6 +158,7 @@ impl Subscription {
                 .map(|dedupe| Mutex::new(Handled::new(dedupe))),
             settling: Mutex::new(()),
             unsettled: AtomicUsize::new(0),
+            forgotten: AtomicUsize::new(0),
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),
             is_stalled: AtomicBool::new(false),

@@ -10,7 +10,7 @@ use crate::{
     subject,
 };
 
-const OWNER: &str = "x-callboard-owner";
+pub(crate) const OWNER: &str = "x-callboard-owner";
 const SUBJECT: &str = "x-callboard-subject";
 /// Replaces `Nats-`. It must not contain that, as old servers find headers by substring.
 const ESCAPED: &str = "x-callboard-kept-";

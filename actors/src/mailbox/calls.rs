@@ -1,6 +1,6 @@
 //! A delivery's way from queued through running to finished.
 
-use std::{mem, num::NonZeroU64, sync::Arc, time::Duration};
+use std::{hint::black_box, mem, num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
     HandlerOutcome, Message, Outcome, Received,
@@ -9,7 +9,7 @@ use callboard_core::{
 };
 use tokio::time::Instant;
 
-use super::{Mailbox, Queued, gate::Opening, timings::Sample};
+use super::{Acks, Mailbox, Queued, gate::Opening, timings::Sample};
 
 /// One running call.
 #[derive(Default)]
@@ -48,11 +48,24 @@ pub(crate) struct Ending {
     pub(crate) since: Option<Instant>,
 }
 
+impl Ending {
+    pub(crate) fn new(outcome: HandlerOutcome, since: Option<Instant>) -> Self {
+        Self {
+            early: Vec::new(),
+            outcome,
+            reply: None,
+            since,
+        }
+    }
+}
+
 /// What is finished and not yet settled.
 #[derive(Default)]
 pub(crate) struct Outcomes {
     /// The usual case, already in the form that the feed takes.
     pub(crate) acked: Vec<Settlement>,
+    /// The same, where the feed needs only their number.
+    pub(crate) forgotten: usize,
     pub(crate) others: Vec<Finished>,
 }
 
@@ -79,15 +92,15 @@ impl Finished {
 
 impl Outcomes {
     pub(crate) fn is_empty(&self) -> bool {
-        self.acked.is_empty() && self.others.is_empty()
+        self.acked.is_empty() && self.forgotten == 0 && self.others.is_empty()
     }
 }
 
 impl From<Vec<Finished>> for Outcomes {
     fn from(others: Vec<Finished>) -> Self {
         Self {
-            acked: Vec::new(),
             others,
+            ..Self::default()
         }
     }
 }
@@ -104,6 +117,9 @@ impl Mailbox {
             return false;
         }
         self.started += 1;
+        if self.warmed == 0 {
+            self.warm();
+        }
         self.seats.took(seat);
         let index = self.free_slots.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
@@ -112,6 +128,7 @@ impl Mailbox {
         let slot = &mut self.slots[index];
         while let Some(queued) = self.ready.pop_front() {
             self.queued_bytes -= queued.weight as usize;
+            self.warmed = self.warmed.saturating_sub(1);
             let (delivery, is_alone) = (&queued.delivery, queued.is_alone);
             call.received.push(Received::new(
                 delivery.message.clone(),
@@ -136,9 +153,22 @@ impl Mailbox {
         true
     }
 
+    /// Reads the next few messages into this core's cache. Their misses then overlap, while each
+    /// would stall a call of its own.
+    fn warm(&mut self) {
+        let next = self.ready.iter().take(32.max(self.gate.batch));
+        self.warmed = next.len();
+        for Queued { delivery, .. } in next {
+            black_box((
+                Arc::strong_count(&delivery.message),
+                delivery.message.payload.first().copied(),
+            ));
+        }
+    }
+
     /// Moves a running call to finished. The ending of a void ticket is ignored.
     #[inline]
-    pub(crate) fn finish(&mut self, ticket: Ticket, ending: Ending) {
+    pub(crate) fn finish(&mut self, ticket: Ticket, ending: &mut Ending) {
         if self.slots[ticket.slot].serial != ticket.serial {
             return;
         }
@@ -152,12 +182,16 @@ impl Mailbox {
             );
         let evidence = (handled > 0 && !isolates).then_some(&ending.outcome);
         let mut deliveries = self.vacate(ticket.slot, evidence);
-        if is_plain && !self.is_observed {
+        if is_plain && self.acks != Acks::Observed {
             for Queued { delivery, key, .. } in deliveries.drain(..) {
-                self.outcomes.acked.push(Settlement {
-                    delivery,
-                    verdict: Verdict::Ack,
-                });
+                if self.acks == Acks::Counted {
+                    self.outcomes.forgotten += 1;
+                } else {
+                    self.outcomes.acked.push(Settlement {
+                        delivery,
+                        verdict: Verdict::Ack,
+                    });
+                }
                 self.release(key);
             }
         } else {
@@ -166,8 +200,8 @@ impl Mailbox {
         self.slots[ticket.slot].deliveries = deliveries;
     }
 
-    fn finish_each(&mut self, deliveries: &mut Vec<Queued>, mut ending: Ending, isolates: bool) {
-        let mut early = ending.early.into_iter().peekable();
+    fn finish_each(&mut self, deliveries: &mut Vec<Queued>, ending: &mut Ending, isolates: bool) {
+        let mut early = ending.early.drain(..).peekable();
         let (mut handled, mut suspects) = (0, Vec::new());
         for (index, queued) in deliveries.drain(..).enumerate() {
             let outcome = match early.next_if(|(place, _)| *place == index) {
@@ -266,7 +300,7 @@ impl Mailbox {
             &mut self.outcomes,
             Outcomes {
                 acked,
-                others: Vec::new(),
+                ..Outcomes::default()
             },
         )
     }
@@ -284,15 +318,9 @@ impl Mailbox {
                 serial: slot.serial,
             };
             if let Some(limit) = limit.filter(|limit| now - since > *limit + grace) {
-                let outcome = Outcome::TimedOut(limit).into();
                 self.finish(
                     ticket,
-                    Ending {
-                        early: Vec::new(),
-                        outcome,
-                        reply: None,
-                        since: Some(since),
-                    },
+                    &mut Ending::new(Outcome::TimedOut(limit).into(), Some(since)),
                 );
             }
         }

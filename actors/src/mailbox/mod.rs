@@ -38,8 +38,20 @@ pub(crate) struct Mailbox {
     free_slots: Vec<usize>,
     started: u64,
     outcomes: Outcomes,
-    /// Whether even a plain acknowledgement must go the long way, for a test to see.
-    is_observed: bool,
+    acks: Acks,
+    /// How many at the head of `ready` are in the cache.
+    warmed: usize,
+}
+
+/// What becomes of a plain acknowledgement.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Acks {
+    /// Its message is freed on the spot, while it is in the cache.
+    Counted,
+    /// It goes to the feed.
+    Sent,
+    /// It goes the long way, for a test to see.
+    Observed,
 }
 
 struct Queued {
@@ -67,12 +79,7 @@ pub(crate) enum Step {
 
 impl Mailbox {
     /// With `key_grace`, keys are kept in order, and wait that long for a retry that is overdue.
-    pub(crate) fn new(
-        gate: Gate,
-        seats: usize,
-        key_grace: Option<Duration>,
-        is_observed: bool,
-    ) -> Self {
+    pub(crate) fn new(gate: Gate, seats: usize, key_grace: Option<Duration>, acks: Acks) -> Self {
         Self {
             ready: VecDeque::new(),
             keys: key_grace.map(|grace| Box::new(Keys::new(grace))),
@@ -84,7 +91,8 @@ impl Mailbox {
             free_slots: Vec::new(),
             started: 0,
             outcomes: Outcomes::default(),
-            is_observed,
+            acks,
+            warmed: 0,
         }
     }
 

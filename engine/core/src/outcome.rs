@@ -6,7 +6,10 @@ use crate::Reply;
 // It must never implement `Display`: that is how `Err(HandlerOutcome)` differs from other errors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "return the outcome from the handler"]
-pub struct HandlerOutcome(Scope);
+pub struct HandlerOutcome(
+    /// `None` for a plain acknowledgement, which so fits a register.
+    Option<Box<Scope>>,
+);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Scope {
@@ -17,17 +20,17 @@ enum Scope {
 impl HandlerOutcome {
     /// The message is done.
     pub const fn ack() -> Self {
-        Self(Scope::All(Outcome::Ack))
+        Self(None)
     }
 
     /// Handle the message again, no earlier than `delay` from now. Delays stop at ten years.
-    pub const fn retry_after(delay: Duration) -> Self {
-        Self(Scope::All(Outcome::RetryAfter(delay)))
+    pub fn retry_after(delay: Duration) -> Self {
+        Outcome::RetryAfter(delay).into()
     }
 
     /// Handle the message again after the mount's backoff.
-    pub const fn retry() -> Self {
-        Self(Scope::All(Outcome::Retry))
+    pub fn retry() -> Self {
+        Outcome::Retry.into()
     }
 
     /// Log `error`, then do as [`retry`](Self::retry).
@@ -42,8 +45,8 @@ impl HandlerOutcome {
     }
 
     /// Discard the message on purpose. It is counted, and not kept.
-    pub const fn drop() -> Self {
-        Self(Scope::All(Outcome::Dropped))
+    pub fn drop() -> Self {
+        Outcome::Dropped.into()
     }
 
     /// Like [`reject`](Self::reject), for an extractor that cannot read the message.
@@ -53,20 +56,19 @@ impl HandlerOutcome {
 
     /// One outcome for each element of a batch, in order. With any other number, all fail.
     pub fn each(outcomes: impl IntoIterator<Item = Self>) -> Self {
-        Self(Scope::Each(
-            outcomes
-                .into_iter()
-                .flat_map(|it| it.outcomes().to_vec())
-                .collect(),
-        ))
+        let outcomes = outcomes
+            .into_iter()
+            .map(|it| it.outcomes().first().cloned().unwrap_or(Outcome::Ack));
+        Self(Some(Box::new(Scope::Each(outcomes.collect()))))
     }
 
     /// The one outcome of the whole call, or one for each element of its batch.
     #[inline]
     pub fn outcomes(&self) -> &[Outcome] {
-        match &self.0 {
-            Scope::All(outcome) => std::slice::from_ref(outcome),
-            Scope::Each(outcomes) => outcomes,
+        match self.0.as_deref() {
+            None => &[Outcome::Ack],
+            Some(Scope::All(outcome)) => std::slice::from_ref(outcome),
+            Some(Scope::Each(outcomes)) => outcomes,
         }
     }
 
@@ -82,8 +84,8 @@ impl HandlerOutcome {
     #[doc(hidden)]
     #[inline]
     pub fn checked(self, messages: usize) -> Self {
-        match &self.0 {
-            Scope::Each(outcomes) if outcomes.len() != messages => Self::fail(format!(
+        match self.0.as_deref() {
+            Some(Scope::Each(outcomes)) if outcomes.len() != messages => Self::fail(format!(
                 "the handler gave {} outcomes for {messages} messages",
                 outcomes.len()
             )),
@@ -95,9 +97,9 @@ impl HandlerOutcome {
     #[doc(hidden)]
     #[inline]
     pub fn of(&self, index: usize) -> &Outcome {
-        match &self.0 {
-            Scope::All(outcome) => outcome,
-            Scope::Each(outcomes) => &outcomes[index],
+        match self.outcomes() {
+            [outcome] => outcome,
+            outcomes => &outcomes[index],
         }
     }
 }
@@ -162,7 +164,7 @@ impl Outcome {
 
 impl From<Outcome> for HandlerOutcome {
     fn from(outcome: Outcome) -> Self {
-        Self(Scope::All(outcome))
+        Self((outcome != Outcome::Ack).then(|| Box::new(Scope::All(outcome))))
     }
 }
 

@@ -55,7 +55,10 @@ impl Packed {
     /// The message, with [`RETRY_COUNT_HEADER`] set unless its count is zero.
     pub fn unpack(&self) -> Message {
         let layout: Layout = postcard::from_bytes(&self.0).expect("checked when it was made");
-        let mut message = Message::new(layout.subject, Bytes::copy_from_slice(layout.payload));
+        let mut message = Message::new(
+            layout.subject,
+            Bytes::from_owner(self.0.clone()).slice_ref(layout.payload),
+        );
         for (name, value) in layout.headers {
             message.headers.append(name.to_owned(), value);
         }

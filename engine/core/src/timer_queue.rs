@@ -1,4 +1,8 @@
-use std::{cmp::Ordering, collections::BinaryHeap, time::Duration};
+use std::{
+    cmp::Ordering,
+    collections::{BinaryHeap, VecDeque},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -13,6 +17,8 @@ pub fn after(now: Instant, delay: Duration) -> Instant {
 /// Items that each fall due at some time. Items due together come out in the order they went in.
 #[derive(Debug)]
 pub struct TimerQueue<T> {
+    /// Items that came in the order they fall due, as they do when all have one delay.
+    line: VecDeque<Entry<T>>,
     heap: BinaryHeap<Entry<T>>,
     pushed: u64,
 }
@@ -28,16 +34,23 @@ impl<T> TimerQueue<T> {
     /// Adds an item.
     pub fn push(&mut self, due: Instant, item: T) {
         self.pushed += 1;
-        self.heap.push(Entry {
+        let entry = Entry {
             due,
             order: self.pushed,
             item,
-        });
+        };
+        match self.line.back().is_none_or(|last| last.due <= due) {
+            true => self.line.push_back(entry),
+            false => self.heap.push(entry),
+        }
     }
 
     /// When the earliest item falls due.
     pub fn next_due(&self) -> Option<Instant> {
-        self.heap.peek().map(|entry| entry.due)
+        self.line
+            .front()
+            .max(self.heap.peek())
+            .map(|entry| entry.due)
     }
 
     /// Takes the earliest item if it is due.
@@ -50,28 +63,33 @@ impl<T> TimerQueue<T> {
 
     /// Takes the earliest item, due or not.
     pub fn pop(&mut self) -> Option<(Instant, T)> {
-        let entry = self.heap.pop()?;
+        let entry = match self.line.front() > self.heap.peek() {
+            true => self.line.pop_front(),
+            false => self.heap.pop(),
+        }?;
         // A burst must not hold its memory for good.
-        if self.heap.capacity() > 4096.max(self.heap.len() * 8) {
-            self.heap.shrink_to(self.heap.len() * 2);
+        if self.line.capacity() + self.heap.capacity() > 4096.max(self.len() * 16) {
+            self.line.shrink_to_fit();
+            self.heap.shrink_to_fit();
         }
         Some((entry.due, entry.item))
     }
 
     /// How many items wait.
     pub fn len(&self) -> usize {
-        self.heap.len()
+        self.line.len() + self.heap.len()
     }
 
     /// Whether none wait.
     pub fn is_empty(&self) -> bool {
-        self.heap.is_empty()
+        self.len() == 0
     }
 }
 
 impl<T> Default for TimerQueue<T> {
     fn default() -> Self {
         Self {
+            line: VecDeque::new(),
             heap: BinaryHeap::new(),
             pushed: 0,
         }

@@ -57,7 +57,10 @@ impl MemoryFeed {
                 dead_letter: plan.dead_letter.clone(),
             }),
             queue,
-            abilities,
+            abilities: Abilities {
+                needs_acks: false,
+                ..abilities
+            },
             counts_hand_backs: matches!(plan.source, Kind::JetStream(_)),
             unsettled: is_test.then(Vec::new),
         }

@@ -3,7 +3,6 @@
 use std::{cell::RefCell, future::pending, rc::Rc, time::Duration};
 
 use async_nats::{Subscriber, client::traits::Publisher};
-use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Message, Packed,
     settle::Abilities,
@@ -24,9 +23,6 @@ use crate::{
     mount::Plan,
 };
 
-/// A payload is a slice of a 64 KiB read buffer, and keeps all of it alive. Behind this many
-/// unsettled messages it will wait long enough for that to matter, so it is copied out.
-const COPY_BEHIND: usize = 1024;
 /// The consumer can start on the first of a burst while the rest is converted.
 const CHUNK: usize = 512;
 
@@ -149,15 +145,13 @@ impl CoreFeed {
             if let Some(reply) = reply {
                 message.details_mut().reply = Some(reply.into_string());
             }
-            if port.unsettled() > COPY_BEHIND {
-                message.payload = Bytes::copy_from_slice(&message.payload);
-            }
             batch.extend(self.outlet.route.accept(message, are_copies));
             if batch.len() == CHUNK {
                 port.deliver(batch);
             }
         }
         port.deliver(batch);
+        self.reader.end_burst(&self.outlet.link.client);
     }
 
     async fn stop(&mut self, port: &mut Port, batch: &mut Vec<Delivery>) {

@@ -245,6 +245,7 @@ impl StreamFeed {
         }
         self.count(&mut messages, &mut bytes, port);
         port.deliver(batch);
+        self.reader.end_burst(&self.link.client);
     }
 
     fn count(&mut self, messages: &mut usize, bytes: &mut u64, port: &Port) {

@@ -1,32 +1,68 @@
 //! Messages to and from the client's types.
 
-use std::sync::Arc;
+use std::{
+    borrow::Cow,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
-use async_nats::{HeaderMap, HeaderName, HeaderValue, Subject, message::OutboundMessage};
-use callboard_core::{Headers, Message};
+use async_nats::{Client, HeaderMap, HeaderName, HeaderValue, Subject, message::OutboundMessage};
+use bytes::Bytes;
+use callboard_core::{Headers, MESSAGE_ID_HEADER, Message, RETRY_COUNT_HEADER};
+
+use crate::copies::OWNER;
+
+/// The client reads into buffers of this size, and a payload keeps all of its buffer alive.
+const READ_BUFFER: usize = 64 * 1024;
 
 /// Converts arriving messages. A run of messages on one subject shares its text.
 #[derive(Default)]
 pub(super) struct Reader {
     subject: Arc<str>,
+    /// The connection's count of bytes at the last burst, and this reader's share of them since.
+    connection_bytes: u64,
+    own_bytes: u64,
+    shares_buffers: bool,
 }
 
 impl Reader {
+    /// Call it after each burst. While other traffic fills the read buffers, payloads are copied
+    /// out, so that a mailbox holds no more memory than it counts.
+    pub(super) fn end_burst(&mut self, client: &Client) {
+        let total = client.statistics().in_bytes.load(Relaxed);
+        let all = total - std::mem::replace(&mut self.connection_bytes, total);
+        self.shares_buffers = std::mem::take(&mut self.own_bytes) < all / 4 * 3;
+    }
+
     /// The message, and apart from it its reply subject, whose meaning depends on the source.
     #[inline]
     pub(super) fn read(&mut self, message: async_nats::Message) -> (Message, Option<Subject>) {
+        const FRAMING: usize = 16;
+        self.own_bytes += (message.length + FRAMING) as u64;
         if *self.subject != *message.subject {
             self.subject = message.subject.as_str().into();
         }
         let mut read = Message::new(self.subject.clone(), message.payload);
+        if self.shares_buffers && read.payload.len() < READ_BUFFER / 2 {
+            read.payload = Bytes::copy_from_slice(&read.payload);
+        }
         for (name, values) in message.headers.iter().flat_map(HeaderMap::iter) {
             for value in values {
-                read.headers
-                    .append(AsRef::<str>::as_ref(name).to_owned(), value.as_str());
+                let name: &str = name.as_ref();
+                read.headers.append(
+                    own(name).map_or_else(|| name.to_owned().into(), Cow::Borrowed),
+                    value.as_str(),
+                );
             }
         }
         (read, message.reply)
     }
+}
+
+/// The names on every retry copy and reply need no allocation.
+fn own(name: &str) -> Option<&'static str> {
+    [RETRY_COUNT_HEADER, OWNER, MESSAGE_ID_HEADER]
+        .into_iter()
+        .find(|own| *own == name)
 }
 
 pub(super) fn outbound(message: Message) -> Result<OutboundMessage, String> {
@@ -42,8 +78,8 @@ pub(super) fn header_map(headers: &Headers) -> Result<HeaderMap, String> {
     let mut map = HeaderMap::new();
     for (name, value) in headers.iter() {
         // The client's own conversion from text panics on a bad name.
-        let name: HeaderName = name
-            .parse()
+        let name = own(name)
+            .map_or_else(|| name.parse(), |own| Ok(HeaderName::from_static(own)))
             .map_err(|_| format!("{name:?} cannot be a NATS header's name"))?;
         map.append(name, HeaderValue::from_lossy(value));
     }

@@ -1,9 +1,10 @@
 //! One instance's file of pending copies, `<instance>.copies`: a redb database, locked while open.
 //!
 //! Format 1 has a table `format`, whose key 0 holds the byte 1, and a table per subscription, named
-//! by the app, the broker's address and the subscription on three lines. That maps a copy's number
-//! to its due time (milliseconds since the Unix epoch, eight bytes, little-endian) followed by the
-//! packed message.
+//! by the app, the broker's address and the subscription on three lines. Each row there
+//! holds the copies whose numbers, divided by 8,192, give its key. A copy is its number (eight
+//! bytes), its due time in milliseconds since the Unix epoch (eight), its length (four), all
+//! big-endian, and the packed message.
 
 use std::{
     collections::BTreeMap,
@@ -13,6 +14,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use bytes::{Buf, BufMut};
 use callboard_core::Packed;
 use redb::{
     Database, DatabaseError, ReadableDatabase, ReadableTable, ReadableTableMetadata,
@@ -26,6 +28,11 @@ const FORMAT: &[u8] = &[1];
 /// The copies are in memory already, so a large cache would only hold them twice.
 const CACHE_BYTES: usize = 2 << 20;
 
+/// Copies are numbered by their bytes, so a row is about this large. One row for each copy would
+/// cost more than the rest of its retry.
+const ROW_SPAN: u64 = 8192;
+const DAMAGED: &str = "a copy in it is damaged";
+
 pub(super) type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// By number, a copy to write or `None` to remove.
 pub(super) type Edits = BTreeMap<u64, Option<(SystemTime, Packed)>>;
@@ -33,6 +40,35 @@ pub(super) type Edits = BTreeMap<u64, Option<(SystemTime, Packed)>>;
 pub(super) struct CopyFile {
     database: Database,
     path: PathBuf,
+}
+
+/// One copy in a row.
+struct Saved<'a> {
+    id: u64,
+    due: u64,
+    packed: &'a [u8],
+}
+
+impl<'a> Saved<'a> {
+    fn all_in(mut row: &'a [u8]) -> Result<Vec<Self>> {
+        let mut copies = Vec::new();
+        while !row.is_empty() {
+            let (id, due, length) = (row.try_get_u64()?, row.try_get_u64()?, row.try_get_u32()?);
+            copies.push(Self {
+                id,
+                due,
+                packed: row.split_off(..length as usize).ok_or(DAMAGED)?,
+            });
+        }
+        Ok(copies)
+    }
+
+    fn append_to(&self, row: &mut Vec<u8>) {
+        row.put_u64(self.id);
+        row.put_u64(self.due);
+        row.put_u32(self.packed.len() as u32);
+        row.put_slice(self.packed);
+    }
 }
 
 fn table(name: &str) -> TableDefinition<'_, u64, &'static [u8]> {
@@ -82,38 +118,60 @@ impl CopyFile {
         lanes: impl IntoIterator<Item = (&'a str, &'a Edits)>,
     ) -> Result<()> {
         let write = self.database.begin_write()?;
-        let mut value = Vec::new();
+        let mut row = Vec::new();
         for (lane, edits) in lanes.into_iter().filter(|(_, edits)| !edits.is_empty()) {
             let mut table = write.open_table(table(lane))?;
-            for (id, edit) in edits {
-                let Some((due, copy)) = edit else {
-                    table.remove(id)?;
-                    continue;
+            let edits: Vec<_> = edits.iter().collect();
+            for edits in edits.chunk_by(|(a, _), (b, _)| **a / ROW_SPAN == **b / ROW_SPAN) {
+                let key = edits[0].0 / ROW_SPAN;
+                row.clear();
+                if let Some(old) = table.get(key)? {
+                    let is_untouched = |copy: &&Saved| {
+                        edits
+                            .binary_search_by_key(&copy.id, |(id, _)| **id)
+                            .is_err()
+                    };
+                    Saved::all_in(old.value())?
+                        .iter()
+                        .filter(is_untouched)
+                        .for_each(|copy| copy.append_to(&mut row));
+                }
+                for (id, (due, copy)) in edits
+                    .iter()
+                    .filter_map(|(id, edit)| Some((**id, edit.as_ref()?)))
+                {
+                    // Rounded up, since a retry may be late but never early.
+                    let due = due
+                        .duration_since(UNIX_EPOCH)
+                        .unwrap_or_default()
+                        .as_millis() as u64
+                        + 1;
+                    Saved {
+                        id,
+                        due,
+                        packed: copy.as_bytes(),
+                    }
+                    .append_to(&mut row);
+                }
+                match row.is_empty() {
+                    true => table.remove(key)?,
+                    false => table.insert(key, &row[..])?,
                 };
-                // Rounded up, since a retry may be late but never early.
-                let due = due
-                    .duration_since(UNIX_EPOCH)
-                    .unwrap_or_default()
-                    .as_millis() as u64
-                    + 1;
-                value.clear();
-                value.extend_from_slice(&due.to_le_bytes());
-                value.extend_from_slice(copy.as_bytes());
-                table.insert(id, &value[..])?;
             }
         }
         Ok(write.commit()?)
     }
 
     /// The tables that hold copies, and how many each.
-    pub(super) fn lanes(&self) -> Result<Vec<(String, u64)>> {
+    pub(super) fn lanes(&self) -> Result<Vec<(String, usize)>> {
         let read = self.database.begin_read()?;
         let mut lanes = Vec::new();
         for lane in read.list_tables()?.filter(|lane| lane.name() != "format") {
-            lanes.push((
-                lane.name().to_owned(),
-                read.open_table(table(lane.name()))?.len()?,
-            ));
+            let table = read.open_table(table(lane.name()))?;
+            let counts = table
+                .iter()?
+                .map(|row| Ok(Saved::all_in(row?.1.value())?.len()));
+            lanes.push((lane.name().to_owned(), counts.sum::<Result<usize>>()?));
         }
         lanes.retain(|(_, count)| *count > 0);
         Ok(lanes)
@@ -121,23 +179,18 @@ impl CopyFile {
 
     /// A lane's first few megabytes of copies.
     pub(super) fn read(&self, lane: &str) -> Result<Vec<(u64, SystemTime, Packed)>> {
-        let (mut copies, mut bytes) = (Vec::new(), 0);
-        for row in self
-            .database
-            .begin_read()?
-            .open_table(table(lane))?
-            .iter()?
-        {
-            let (id, value) = row?;
-            let damaged = || format!("copy {} is damaged", id.value());
-            let (due, copy) = value.value().split_first_chunk().ok_or_else(damaged)?;
-            let due = UNIX_EPOCH.checked_add(Duration::from_millis(u64::from_le_bytes(*due)));
-            copies.push((
-                id.value(),
-                due.ok_or_else(damaged)?,
-                Packed::from_bytes(copy).ok_or_else(damaged)?,
-            ));
-            bytes += copy.len();
+        let mut copies = Vec::new();
+        let table = self.database.begin_read()?.open_table(table(lane))?;
+        let mut bytes = 0;
+        for row in table.iter()? {
+            let (_, row) = row?;
+            for Saved { id, due, packed } in Saved::all_in(row.value())? {
+                let due = UNIX_EPOCH
+                    .checked_add(Duration::from_millis(due))
+                    .ok_or(DAMAGED)?;
+                copies.push((id, due, Packed::from_bytes(packed).ok_or(DAMAGED)?));
+            }
+            bytes += row.value().len();
             if bytes > 4 << 20 {
                 break;
             }
@@ -147,7 +200,12 @@ impl CopyFile {
 
     /// Closes the file, and deletes it if it holds nothing.
     pub(super) fn close(self) -> Result<()> {
-        if self.lanes()?.is_empty() {
+        let read = self.database.begin_read()?;
+        let mut rows = 0;
+        for lane in read.list_tables()?.filter(|lane| lane.name() != "format") {
+            rows += read.open_table(table(lane.name()))?.len()?;
+        }
+        if rows == 0 {
             // While it is still locked.
             fs::remove_file(&self.path)?;
         }

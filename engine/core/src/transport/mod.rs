@@ -50,8 +50,9 @@ pub trait Outlet {
     }
 }
 
-/// A message on its way to a handler. Each one comes back to its feed in exactly one
-/// [`Settlement`].
+/// A message on its way to a handler. A feed that [keeps](Abilities::keeps) messages gets each
+/// back in exactly one [`Settlement`], unless it was acknowledged and the feed has no
+/// [need](Abilities::needs_acks) of that.
 #[derive(Debug)]
 pub struct Delivery {
     /// The message.
