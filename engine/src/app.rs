@@ -186,7 +186,7 @@ pub trait App: Sized + Send {
 
     /// Starts the app on threads of its own, and returns once every subscription is open.
     fn start(self) -> impl Future<Output = Result<RunningApp, Error>> + Send {
-        boot::on_own_threads(self.into_engine())
+        boot::on_own_threads(self.into_engine(), None)
     }
 
     /// Runs the app until `stop` resolves or the app stops itself, and shuts it down.

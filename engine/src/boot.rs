@@ -23,6 +23,7 @@ use crate::{
 /// Boots on a new thread, while the caller's runtime makes the state.
 pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
     engine: Engine<S>,
+    observer: Option<Observer>,
 ) -> Result<RunningApp, Error> {
     let (blueprint, state) = engine.into_parts();
     let host = Handle::try_current().ok();
@@ -42,7 +43,7 @@ pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
         };
         let mut control = None;
         let app = tokio::select! {
-            app = boot(blueprint, state, host, None, &mut control) => Some(app),
+            app = boot(blueprint, state, host, observer, &mut control) => Some(app),
             () = report.closed() => None,
         };
         // If the caller has left, the handle is dropped by now, which shuts the app down.
@@ -168,10 +169,11 @@ async fn open(
                 ));
                 continue;
             };
-            let address = side
-                .connection
-                .address()
-                .filter(|_| identity.keeps_copies && plan.route.is_some());
+            let store = (identity.keeps_copies && plan.route.is_some()).then(|| {
+                let address = side.connection.address();
+                let lane = address.map(|address| writer.lane(&plan.name, address));
+                lane.or_else(|| side.connection.copy_store())
+            });
             let (source, settings): (Arc<str>, _) =
                 (plan.source.to_string().into(), plan.settings.clone());
             let id_prefix = callboard_core::one_line(
@@ -186,7 +188,7 @@ async fn open(
                     None
                 },
                 job,
-                store: address.map(|address| writer.lane(&plan.name, address)),
+                store: store.flatten(),
                 publisher: Publisher::new(
                     directory.clone(),
                     broker,

@@ -1,7 +1,8 @@
 //! What start-up needs from a broker.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
+use callboard_actors::CopyStore;
 pub(crate) use callboard_core::publish::Family;
 use callboard_core::{publish::Sender, transport::Feed};
 use futures_util::future::LocalBoxFuture;
@@ -45,6 +46,11 @@ pub(crate) trait Connection {
     /// What its pending copies are saved under, so that they are only ever published to the same
     /// broker. `None` if there is no point in saving them.
     fn address(&self) -> Option<&str> {
+        None
+    }
+
+    /// Where pending copies go instead, if it has no address.
+    fn copy_store(&self) -> Option<Arc<dyn CopyStore>> {
         None
     }
 

@@ -25,8 +25,6 @@ pub(super) struct Bus {
     routes: HashMap<Arc<str>, Vec<Choice>>,
     inboxes: HashMap<String, oneshot::Sender<Message>>,
     pub(super) letters: Vec<DeadLetter>,
-    /// What was published, while a test is watching.
-    pub(super) record: Option<Vec<Arc<Message>>>,
 }
 
 /// Queues that take turns: a queue group's members, or a single queue.
@@ -154,9 +152,6 @@ impl Bus {
             if std::mem::take(&mut queue.is_awaited) {
                 queue.changed.notify_waiters();
             }
-        }
-        if let Some(record) = &mut self.record {
-            record.push(message);
         }
         Ok(choices.len())
     }

@@ -24,8 +24,6 @@ pub(super) struct MemoryFeed {
     abilities: Abilities,
     /// Whether a message that is handed back has used up a delivery, as on JetStream.
     counts_hand_backs: bool,
-    /// In a test, messages that would wait for an `ack_timeout`.
-    unsettled: Option<Vec<Delivery>>,
 }
 
 struct MemoryOutlet {
@@ -40,14 +38,9 @@ impl MemoryFeed {
             &plan.source,
             plan.route.as_ref().and_then(Route::extra_subject),
         );
-        let is_test = bus.lock().record.is_some();
         let abilities = match &plan.source {
             Kind::Core(_) => Abilities::FORGETS,
             Kind::Bare(_) | Kind::JetStream(_) => Abilities::KEEPS,
-            Kind::Pulsar(source) if is_test => Abilities {
-                default_timeout: None,
-                ..source.abilities()
-            },
             Kind::Pulsar(source) => source.abilities(),
         };
         Self {
@@ -62,7 +55,6 @@ impl MemoryFeed {
                 ..abilities
             },
             counts_hand_backs: matches!(plan.source, Kind::JetStream(_)),
-            unsettled: is_test.then(Vec::new),
         }
     }
 
@@ -158,11 +150,8 @@ impl MemoryFeed {
         let mut handed_back = Vec::new();
         for Settlement { delivery, verdict } in settlements {
             let next_attempt = delivery.attempt.saturating_add(1);
-            match (verdict, &mut self.unsettled) {
-                (Verdict::Redeliver(wait), Some(unsettled)) if !wait.is_zero() => {
-                    unsettled.push(delivery)
-                }
-                (Verdict::Retry(delay) | Verdict::Redeliver(delay), _) => {
+            match verdict {
+                Verdict::Retry(delay) | Verdict::Redeliver(delay) => {
                     queue
                         .delayed
                         .push(after(now, delay), (delivery.message, next_attempt));
@@ -181,15 +170,6 @@ impl MemoryFeed {
 
 impl Drop for MemoryFeed {
     fn drop(&mut self) {
-        let unsettled = self.unsettled.take().unwrap_or_default().into_iter();
-        self.settle(
-            unsettled
-                .map(|delivery| Settlement {
-                    delivery,
-                    verdict: Verdict::HandBack,
-                })
-                .collect(),
-        );
         self.outlet.bus.lock().leave(self.queue);
     }
 }

@@ -72,47 +72,29 @@ impl MemoryBroker {
 
 #[cfg(feature = "testing")]
 impl MemoryBroker {
-    /// From now on it keeps what is published, and lets no `ack_timeout` run out.
-    pub(crate) fn begin_test(&self) {
-        self.bus.lock().record = Some(Vec::new());
+    pub(crate) fn publish_after(
+        &self,
+        message: Message,
+        delay: Option<std::time::Duration>,
+    ) -> Result<(), String> {
+        self.bus.lock().publish(message, delay).map(drop)
     }
 
-    /// Publishes without recording.
-    pub(crate) fn inject(&self, message: Message) -> Result<usize, String> {
-        let mut bus = self.bus.lock();
-        let record = bus.record.take();
-        let result = bus.publish(message, None);
-        bus.record = record;
-        result
-    }
-
-    pub(crate) fn recorded(&self) -> Vec<Arc<Message>> {
-        self.bus.lock().record.clone().unwrap_or_default()
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.bus, &other.bus)
+    /// The same for its clones, and for no other broker.
+    pub(crate) fn identity(&self) -> String {
+        format!("{:p}", self.bus)
     }
 }
 
 impl From<MemoryBroker> for Broker {
     fn from(broker: MemoryBroker) -> Self {
-        Self(Box::new(Imitation {
-            broker,
-            family: Family::Memory,
-        }))
+        Self(Box::new(broker))
     }
 }
 
-/// A memory broker that takes the sources of `family`.
-pub(crate) struct Imitation {
-    pub(crate) broker: MemoryBroker,
-    pub(crate) family: Family,
-}
-
-impl Transport for Imitation {
+impl Transport for MemoryBroker {
     fn family(&self) -> Family {
-        self.family
+        Family::Memory
     }
 
     fn address(&self) -> String {
@@ -123,12 +105,12 @@ impl Transport for Imitation {
         self: Box<Self>,
         _: Rc<Identity>,
     ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>> {
-        Box::pin(async { Ok(Box::new(self.broker) as _) })
+        Box::pin(async { Ok(self as _) })
     }
 
     #[cfg(feature = "testing")]
     fn as_memory(&self) -> Option<&MemoryBroker> {
-        Some(&self.broker)
+        Some(self)
     }
 }
 

@@ -1,43 +1,9 @@
 //! What a test can learn of the calls that were made.
 
-use std::{collections::HashMap, fmt, ops::Deref, sync::Arc, time::Duration};
+use std::{fmt, ops::Deref, sync::Arc, time::Duration};
 
-use callboard_actors::Observer;
-use parking_lot::Mutex;
-use tokio::time::Instant;
-
+use super::published::decode_all;
 use crate::{Codec, Message, Outcome, Payload};
-
-#[derive(Clone, Default)]
-pub(super) struct Record(Arc<Mutex<HashMap<String, Vec<Call>>>>);
-
-impl Record {
-    pub(super) fn observer(&self) -> Observer {
-        let (record, start) = (self.clone(), Instant::now());
-        Arc::new(move |name, delivery, outcome, action| {
-            let call = Call {
-                message: delivery.message.clone(),
-                attempt: delivery.attempt,
-                outcome: outcome.clone(),
-                refusal: action.refusal(),
-                at: start.elapsed(),
-            };
-            record
-                .0
-                .lock()
-                .entry(name.to_owned())
-                .or_default()
-                .push(call);
-        })
-    }
-
-    pub(super) fn calls(&self, name: &str) -> Calls {
-        Calls {
-            name: name.to_owned(),
-            calls: self.0.lock().get(name).cloned().unwrap_or_default(),
-        }
-    }
-}
 
 /// One finished attempt at a message.
 #[derive(Clone, Debug)]
@@ -51,15 +17,16 @@ pub struct Call {
     pub outcome: Outcome,
     /// The error, if its `retry_after` was refused for not being shorter than `ack_timeout`.
     pub refusal: Option<String>,
-    /// When it ended, since the app started.
+    /// When it ended, since the test began.
     pub at: Duration,
 }
 
 /// A subscription's finished attempts, oldest first. It derefs to a slice of them.
 #[derive(Clone, Debug)]
 pub struct Calls {
-    name: String,
-    calls: Vec<Call>,
+    pub(super) name: String,
+    pub(super) calls: Vec<Call>,
+    pub(super) codec: Codec,
 }
 
 impl Calls {
@@ -80,20 +47,13 @@ impl Calls {
         self
     }
 
-    /// Each call's payload, read as JSON.
+    /// Each call's payload, in the mount's format.
     ///
     /// # Panics
     /// If one is not a `T`.
     #[track_caller]
     pub fn payloads<T: Payload>(&self) -> Vec<T> {
-        let payloads: Result<_, _> = self
-            .iter()
-            .map(|call| T::decode(&call.message, &Codec::Json))
-            .collect();
-        match payloads {
-            Ok(payloads) => payloads,
-            Err(error) => panic!("{error}; {self}"),
-        }
+        decode_all(self.iter().map(|call| (&call.message, &self.codec)), self)
     }
 }
 
@@ -108,20 +68,14 @@ impl Deref for Calls {
 impl fmt::Display for Calls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` finished {} calls", self.name, self.len())?;
-        self.iter().try_for_each(
-            |Call {
-                 message,
-                 attempt,
-                 outcome,
-                 at,
-                 ..
-             }| {
-                write!(
-                    f,
-                    "\n  at {at:?}: {}, attempt {attempt}: {outcome:?}",
-                    message.label()
-                )
-            },
-        )
+        self.iter()
+            .try_for_each(|call| write!(f, "\n  at {:?}: {call}", call.at))
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = self.message.label();
+        write!(f, "{message}, attempt {}: {:?}", self.attempt, self.outcome)
     }
 }

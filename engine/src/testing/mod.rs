@@ -31,81 +31,113 @@
 //! # }
 //! ```
 
+mod bench;
 mod calls;
+mod faults;
+mod feed;
+mod layout;
+mod published;
+mod record;
+mod rig;
 mod stage;
+mod stand_in;
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use bytes::Bytes;
-use serde::Serialize;
+use callboard_core::MAX_DELAY;
+use futures_util::future::LocalBoxFuture;
 
-pub use self::calls::{Call, Calls};
-use self::{calls::Record, stage::Stage};
-use crate::{
-    App, Broker, DeadLetter, Encode, Error, Health, MemoryBroker, Message, Payload, PublishError,
-    RunningApp, boot::boot, memory::Imitation, subject,
+use self::{
+    bench::Bench,
+    layout::{Door, Layout, codec_of},
+    record::Facts,
+    stage::Stage,
 };
+pub use self::{
+    calls::{Call, Calls},
+    faults::Fault,
+    published::Published,
+};
+use crate::{
+    App, DeadLetter, Encode, Error, Health, Message, Payload, Problem, PublishError, RunningApp,
+    Status, SubscriptionHealth, subject,
+};
+
+type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
 
 /// The production app and its real actors, with every broker replaced by one in memory.
 ///
 /// Use it in a plain `#[tokio::test]`. It pauses tokio's clock, and touches no disk. Each method
 /// returns once the app has done all that it can without time passing. A handler that waits for
 /// real I/O or another thread is therefore left running: give it a fake to talk to.
+///
+/// When a test panics, its [`history`](Self::history) is printed.
 pub struct TestApp {
-    stage: Stage,
-    running: RunningApp,
-    brokers: Vec<MemoryBroker>,
-    record: Record,
+    bench: Bench,
+    current: RefCell<(RunningApp, Rc<Layout>)>,
+    /// In seeded mode.
+    restart: Option<(u64, Restart)>,
 }
 
 impl TestApp {
     /// Starts the app. Start-up makes the same checks as in production, less those that need a
     /// server.
     pub async fn start(app: impl App) -> Result<Self, Error> {
-        let stage = Stage::new().await?;
-        let (mut blueprint, state) = app.into_engine().into_parts();
-        let mut brokers = vec![MemoryBroker::new()];
-        for (Broker(transport), _) in &mut blueprint.brokers {
-            // The app's own memory broker stays, as its handlers may hold a clone to publish on.
-            let broker = transport.as_memory().unwrap_or(&brokers[0]).clone();
-            if !brokers.iter().any(|known| known.is(&broker)) {
-                brokers.push(broker.clone());
-            }
-            *transport = Box::new(Imitation {
-                broker,
-                family: transport.family(),
-            });
+        Self::on(Bench::new(Some(Stage::new().await?), false, None), app).await
+    }
+
+    /// Like [`start`](Self::start), and Pulsar's `ack_timeout` runs out as it does on a broker: the
+    /// call is cancelled and the message comes again.
+    pub async fn start_with_ack_timeouts(app: impl App) -> Result<Self, Error> {
+        Self::on(Bench::new(Some(Stage::new().await?), true, None), app).await
+    }
+
+    /// Like [`start_with_ack_timeouts`](Self::start_with_ack_timeouts), and `seed` strews the test
+    /// with every [`Fault`], disconnects and restarts. No message is lost, but many run twice, which
+    /// shows a handler that is not idempotent.
+    ///
+    /// `app` is called for each start, so make what must outlive a restart outside it.
+    pub async fn start_seeded<A: App + 'static>(
+        seed: u64,
+        app: impl Fn() -> A + 'static,
+    ) -> Result<Self, Error> {
+        // The engine's jitter.
+        fastrand::seed(seed);
+        let bench = Bench::new(Some(Stage::new().await?), true, Some(seed));
+        let mut test = Self::on(bench, app()).await?;
+        test.restart = Some((seed, Box::new(move |test| Box::pin(test.restart(app())))));
+        Ok(test)
+    }
+
+    /// Starts the app on the real brokers that it names, on real time.
+    ///
+    /// Each method then returns once the app has shown no change for a moment. On a slow machine
+    /// that may be too soon, so use [`wait_for`](Self::wait_for) before asserting.
+    pub async fn start_live(app: impl App) -> Result<Self, Error> {
+        if stage::is_paused() {
+            let advice = "a live test needs a clock that runs; use a plain `#[tokio::test]`";
+            return Err(Problem::general(advice).into());
         }
-        brokers.iter().for_each(MemoryBroker::begin_test);
-        let record = Record::default();
-        let host = Some(tokio::runtime::Handle::current());
-        let running = stage
-            .run(boot(
-                blueprint,
-                state,
-                host,
-                Some(record.observer()),
-                &mut None,
-            ))
-            .await?;
+        Self::on(Bench::new(None, true, None), app).await
+    }
+
+    async fn on(bench: Bench, app: impl App) -> Result<Self, Error> {
+        let (running, layout) = bench.launch(app).await?;
         Ok(Self {
-            stage,
-            running,
-            brokers,
-            record,
+            bench,
+            current: RefCell::new((running, layout.into())),
+            restart: None,
         })
     }
 
-    /// Publishes `value` as JSON.
+    /// Publishes `value` on each broker where a mount reads `subject`, in that mount's format.
     ///
     /// # Panics
-    /// If `value` cannot be written as JSON, or `subject` cannot be published to.
-    pub async fn publish(&self, subject: &str, value: &(impl Serialize + ?Sized)) {
-        self.publish_raw(
-            subject,
-            serde_json::to_vec(value).expect("the value can be JSON"),
-        )
-        .await;
+    /// If `value` cannot be written in that format, or `subject` cannot be published to.
+    pub async fn publish(&self, subject: &str, value: &(impl Encode + ?Sized)) {
+        let encode = |door: &Door| Ok(Message::new(subject, value.encode(&door.codec(subject))?));
+        self.send(subject, encode).await;
     }
 
     /// Publishes bytes as they are.
@@ -115,35 +147,126 @@ impl TestApp {
 
     /// Publishes a message with headers.
     pub async fn publish_message(&self, message: Message) {
-        for broker in &self.brokers {
-            broker
-                .inject(message.clone())
-                .unwrap_or_else(|error| panic!("cannot publish: {error}"));
-        }
-        self.stage.run(async {}).await;
+        self.send(&message.subject, |_| Ok(message.clone())).await;
     }
 
-    /// Sends `value` as a request in the first broker's format, and returns the answer. Time passes
-    /// as far as that needs, up to `timeout`.
+    async fn send(&self, subject: &str, message: impl Fn(&Door) -> Result<Message, String>) {
+        let layout = self.layout();
+        let send = async |door: &Door| {
+            // Nothing comes to a subscription that is paused or has stopped.
+            let is_reader = |it: &SubscriptionHealth| {
+                door.readers(subject).any(|plan| *plan.name == it.name)
+                    && !matches!(it.status, Status::Paused | Status::Stopping)
+            };
+            let received = || {
+                let readers = self.health().subscriptions.into_iter().filter(is_reader);
+                readers.map(|it| it.counts.received).reduce(|a, b| a + b)
+            };
+            let before = received();
+            if !door.send(message(door)?).await?.is_duplicate && before.is_some() {
+                self.bench.await_delivery(|| received() != before).await;
+            }
+            Ok::<_, String>(())
+        };
+        let line = format!("the test published a message on `{subject}`");
+        self.bench.record.note(line);
+        for door in layout.doors(subject) {
+            if let Err(error) = self.run(send(door)).await {
+                panic!("cannot publish: {error}");
+            }
+        }
+        self.upset().await;
+    }
+
+    /// In seeded mode, sometimes disconnects or restarts the app.
+    async fn upset(&self) {
+        let (faults, Some((_, restart))) = (&self.bench.faults, &self.restart) else {
+            return;
+        };
+        match faults.roll(50) {
+            Some(0) => restart(self).await.expect("the app starts again"),
+            Some(1) => {
+                let seconds = faults.roll(60).unwrap_or_default() + 1;
+                faults.disconnect(Duration::from_secs(seconds.into()), true);
+                self.run(async {}).await;
+            }
+            _ => {}
+        }
+    }
+
+    /// Sends `value` as a request in the format of the mount that reads `subject`, and returns the
+    /// answer. Time passes as far as that needs, up to `timeout`.
     pub async fn request<R: Payload>(
         &self,
         subject: &str,
         value: &(impl Encode + ?Sized),
         timeout: Duration,
     ) -> Result<R, PublishError> {
-        self.stage
-            .run(
-                self.running
-                    .publisher()
-                    .publish(subject, value)
-                    .request(timeout),
-            )
-            .await
+        let layout = self.layout();
+        let door = layout.doors(subject)[0];
+        let codec = door.codec(subject);
+        let answer = async {
+            let request = Message::new(subject, value.encode(&codec)?);
+            R::decode(&door.request(request, timeout).await?, &codec)
+                .map_err(|error| format!("its answer cannot be read: {error}"))
+        };
+        let answer = self.run(answer).await;
+        answer.map_err(|cause| PublishError::new(subject, cause))
     }
 
-    /// Moves time on, firing each timer in order. Time moves at no other point before shutdown.
+    /// Moves time on, firing each timer in order.
     pub async fn advance(&self, time: Duration) {
-        self.stage.run(tokio::time::sleep(time)).await;
+        self.run(tokio::time::sleep(time)).await;
+    }
+
+    /// Moves time on until a subscription has finished `calls` calls in all, and returns them.
+    ///
+    /// # Panics
+    /// If that takes longer than `limit`.
+    pub async fn wait_for(&self, name: &str, calls: usize, limit: Duration) -> Calls {
+        self.subscription(name);
+        let mut facts = self.bench.record.facts.subscribe();
+        let is_met = |facts: &Facts| facts.calls.get(name).map_or(0, Vec::len) >= calls;
+        let met = async { _ = facts.wait_for(is_met).await };
+        let _ = self
+            .run(tokio::time::timeout(limit.min(MAX_DELAY), met))
+            .await;
+        let seen = self.subscription(name);
+        assert!(
+            seen.len() >= calls,
+            "expected {calls} calls within {limit:?}, but {seen}"
+        );
+        seen
+    }
+
+    /// Makes `fault` strike once: the next message that it can strike whose subject or topic
+    /// matches `pattern`.
+    pub fn inject(&self, fault: Fault, pattern: &str) {
+        self.bench.faults.arm(fault, pattern);
+    }
+
+    /// Cuts the app off from its brokers, from now until `time` has passed.
+    ///
+    /// Meanwhile its publishes fail, its acknowledgements are [lost](Fault::LostAck), JetStream and
+    /// Pulsar keep what comes, and Core does not.
+    pub async fn disconnect(&self, time: Duration) {
+        self.bench.faults.disconnect(time, false);
+        self.run(async {}).await;
+    }
+
+    /// Stops the app, cancelling its running calls, and starts `app` in its place. Call
+    /// [`shutdown`](Self::shutdown) first to let them finish.
+    ///
+    /// The brokers keep their messages, pending Core retries keep their due times, and the test's
+    /// record goes on.
+    pub async fn restart(&self, app: impl App) -> Result<(), Error> {
+        self.bench.record.note("the app restarts".to_owned());
+        // An app that has stopped itself can be restarted too.
+        let _ = self.run(self.running().shutdown_now()).await;
+        let (running, layout) = self.bench.launch(app).await?;
+        *self.current.borrow_mut() = (running, layout.into());
+        self.run(async {}).await;
+        Ok(())
     }
 
     /// The finished calls of a subscription so far.
@@ -152,48 +275,83 @@ impl TestApp {
     /// If the app has no subscription of that name.
     #[track_caller]
     pub fn subscription(&self, name: &str) -> Calls {
-        let names: Vec<_> = self
-            .health()
-            .subscriptions
-            .into_iter()
-            .map(|it| it.name)
-            .collect();
-        assert!(
-            names.iter().any(|it| it == name),
-            "the app has no subscription {name:?}; it has {names:?}"
-        );
-        self.record.calls(name)
+        let layout = self.layout();
+        let Some(plan) = layout.plans().find(|plan| *plan.name == *name) else {
+            let names: Vec<_> = layout.plans().map(|plan| &plan.name).collect();
+            panic!("the app has no subscription {name:?}; it has {names:?}");
+        };
+        let facts = self.bench.record.facts.borrow();
+        Calls {
+            name: name.to_owned(),
+            calls: facts.calls.get(name).cloned().unwrap_or_default(),
+            codec: codec_of(plan),
+        }
     }
 
-    /// What the app has published to subjects that match `pattern`, retry copies included.
-    pub fn published(&self, pattern: &str) -> Vec<Arc<Message>> {
-        let all = self.brokers.iter().flat_map(MemoryBroker::recorded);
-        all.filter(|message| subject::covers(pattern, &message.subject))
-            .collect()
+    /// What the app has published to subjects or topics that match `pattern`, retry copies included.
+    /// What a broker refused, or a stream took for a duplicate, is not.
+    pub fn published(&self, pattern: &str) -> Published {
+        let (layout, facts) = (self.layout(), self.bench.record.facts.borrow());
+        let all = facts.published.iter();
+        let matching = all.filter(|(_, message)| subject::covers(pattern, &message.subject));
+        let with_codec = matching.map(|(broker, message)| {
+            let codec = layout.0.get(*broker).map(|it| it.codec(&message.subject));
+            (message.clone(), codec.unwrap_or_default())
+        });
+        let (messages, codecs) = with_codec.unzip();
+        Published {
+            pattern: pattern.to_owned(),
+            messages,
+            codecs,
+        }
     }
 
     /// Every dead letter so far.
     pub fn dead_letters(&self) -> Vec<DeadLetter> {
-        self.brokers
-            .iter()
-            .flat_map(MemoryBroker::dead_letters)
-            .collect()
+        self.bench.record.facts.borrow().letters.clone()
+    }
+
+    /// The latest publishes, calls, dead letters and faults, a line for each.
+    pub fn history(&self) -> String {
+        self.bench.record.history()
     }
 
     /// How each subscription is doing.
     pub fn health(&self) -> Health {
-        self.running.health()
+        self.running().health()
     }
 
     /// The app's handle, for its events and controls. The app acts on them in the next method
     /// called here, so its own `shutdown` would wait for ever.
-    pub fn running(&self) -> &RunningApp {
-        &self.running
+    pub fn running(&self) -> RunningApp {
+        self.current.borrow().0.clone()
     }
 
     /// Shuts the app down as in production, letting time pass as far as that needs.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        self.stage.run(self.running.shutdown()).await
+        self.run(self.running().shutdown()).await
+    }
+
+    fn layout(&self) -> Rc<Layout> {
+        self.current.borrow().1.clone()
+    }
+
+    async fn run<T>(&self, future: impl Future<Output = T>) -> T {
+        self.bench.run(&self.running(), future).await
+    }
+}
+
+impl Drop for TestApp {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let seed = self.restart.as_ref().map(|(seed, _)| seed);
+            let seed = seed.map_or(String::new(), |seed| format!(", with seed {seed}"));
+            eprintln!(
+                "What happened{seed}:\n{}\n{}",
+                self.history(),
+                self.health()
+            );
+        }
     }
 }
 

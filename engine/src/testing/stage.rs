@@ -76,7 +76,7 @@ impl Stage {
 }
 
 /// tokio has no way to ask, and panics when paused twice.
-fn is_paused() -> bool {
+pub(super) fn is_paused() -> bool {
     let before = Instant::now();
     std::thread::sleep(Duration::from_micros(1));
     Instant::now() == before

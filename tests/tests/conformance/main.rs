@@ -1,5 +1,6 @@
 //! One set of promises, run against every transport.
 
+mod live;
 mod promises;
 mod tuning;
 mod worlds;

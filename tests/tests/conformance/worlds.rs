@@ -120,12 +120,14 @@ impl World for Memory {
     }
 }
 
-pub struct Simulated<S>(TestApp, PhantomData<S>);
+pub struct Simulated<S>(TestApp, RunningApp, PhantomData<S>);
 
 impl<S: Kind> World for Simulated<S> {
     async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
         let app = engine().with_broker(S::broker(), |b| mount(b, S::source()));
-        Self(TestApp::start(app).await.unwrap(), PhantomData)
+        let app = TestApp::start(app).await.unwrap();
+        let running = app.running();
+        Self(app, running, PhantomData)
     }
 
     async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
@@ -139,7 +141,7 @@ impl<S: Kind> World for Simulated<S> {
     }
 
     fn app(&self) -> &RunningApp {
-        self.0.running()
+        &self.1
     }
 
     async fn until(&self, is_met: impl Fn(&SubscriptionHealth) -> bool) -> SubscriptionHealth {

@@ -5,6 +5,7 @@ mod codecs;
 mod composition;
 mod concurrency;
 mod examples;
+mod faults;
 mod handlers;
 mod memory;
 mod pacing;
