@@ -6,6 +6,7 @@ mod batches;
 mod front;
 mod java;
 mod letters;
+mod orders;
 mod overload;
 mod payloads;
 mod publishing;
