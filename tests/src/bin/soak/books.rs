@@ -62,3 +62,21 @@ impl fmt::Display for Books {
         )
     }
 }
+
+#[test]
+fn a_duplicate_does_not_make_up_for_a_loss() {
+    let mut books = Books::new(3);
+    for (number, fate) in [
+        (0, Fate::Handled),
+        (0, Fate::Handled),
+        (2, Fate::DeadLettered),
+    ] {
+        books.enter(number, fate).unwrap();
+    }
+    assert_eq!(
+        books.to_string(),
+        "3 sent: 1 handled, 1 dead-lettered, 1 lost, 1 duplicates"
+    );
+    assert!(books.balance().unwrap_err().ends_with("[1]"));
+    assert!(books.enter(3, Fate::Handled).is_err());
+}
