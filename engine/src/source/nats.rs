@@ -101,6 +101,7 @@ pub struct JetStreamSubject {
     pub(crate) ack_wait: Option<Duration>,
     pub(crate) max_ack_pending: Option<u32>,
     pub(crate) creates_stream: bool,
+    #[allow(dead_code, reason = "read by the `nats` feature")]
     pub(crate) start: Start,
 }
 
