@@ -5,6 +5,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::SystemTime,
 };
 
 use callboard_core::Cause;
@@ -25,6 +26,8 @@ pub struct Event {
     pub subscription: Arc<str>,
     /// What happened.
     pub kind: EventKind,
+    /// When.
+    pub time: SystemTime,
 }
 
 /// What happened to a subscription.
@@ -108,7 +111,11 @@ impl EventLog {
     }
 
     pub(crate) fn announce(&self, subscription: Arc<str>, kind: EventKind) {
-        let event = Event { subscription, kind };
+        let event = Event {
+            subscription,
+            kind,
+            time: SystemTime::now(),
+        };
         let mut log = self.0.lock();
         if let Some(live) = &log.live {
             // It fails only when nobody listens.
@@ -133,6 +140,7 @@ impl EventLog {
                 Err(RecvError::Lagged(count)) => Event {
                     subscription: "".into(),
                     kind: EventKind::Missed(count),
+                    time: SystemTime::now(),
                 },
                 Err(RecvError::Closed) => return None,
             };

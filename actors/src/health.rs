@@ -26,6 +26,10 @@ pub struct SubscriptionHealth {
     pub status: Status,
     /// What is wrong, a sentence for each thing.
     pub causes: Vec<String>,
+    /// What to do about each of them, in the same order, and then about a pause.
+    pub advice: Vec<&'static str>,
+    /// Whether it waits to be resumed.
+    pub is_paused: bool,
     /// Whether its broker serves it, and takes what it publishes.
     pub is_ready: bool,
     /// False once a handler has blocked its thread past its timeout, which a restart would mend.
@@ -40,6 +44,8 @@ pub struct SubscriptionHealth {
     pub running: usize,
     /// How long the oldest of them has run, to within 100 ms.
     pub oldest_running: Option<Duration>,
+    /// Which message that call has, without its content.
+    pub oldest_message: Option<String>,
     /// Messages that are received and not yet settled, whatever they wait for.
     pub unsettled: usize,
     /// How many calls may run at once just now.
@@ -78,6 +84,25 @@ pub enum Status {
     Stalled,
     /// Shutdown has begun or is over.
     Stopping,
+}
+
+impl Status {
+    /// Every status.
+    pub const ALL: &[Self] = &[
+        Self::Running,
+        Self::Idle,
+        Self::Paused,
+        Self::Degraded,
+        Self::Stalled,
+        Self::Stopping,
+    ];
+}
+
+/// Its name in lower case.
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// Running totals. Each delivery is counted in `received`, and once it is settled, in exactly one
@@ -195,6 +220,10 @@ impl Subscription {
             source: self.source.to_string(),
             status,
             causes: troubles.values().cloned().collect(),
+            advice: (troubles.keys().copied().map(advice))
+                .chain(is_paused.then_some("it is paused; resume it to go on"))
+                .collect(),
+            is_paused,
             is_ready: is_served
                 && !has(&[Copies, DeadLetters, Replies])
                 && status != Status::Stopping,
@@ -206,6 +235,7 @@ impl Subscription {
             handler_time,
             parked,
             running,
+            oldest_message: oldest_call.as_ref().map(|(_, message)| message.label()),
             oldest_running: oldest_call.map(|(since, _)| since.elapsed()),
             unsettled: self.unsettled.load(Relaxed),
             workers,
@@ -218,5 +248,38 @@ impl Subscription {
                 ..*self.counts.lock()
             },
         }
+    }
+}
+
+fn advice(concern: Concern) -> &'static str {
+    match concern {
+        Concern::Connection => "check the broker and the network; it reconnects by itself",
+        Concern::Subscription => {
+            "check the stream, consumer or topic at the broker; it keeps trying"
+        }
+        Concern::Permission => "give the app's user that permission at the broker",
+        Concern::Flow => "mend what makes the retries pile up, or raise the limit that they fill",
+        Concern::Stall => {
+            "find what the call waits for; give a handler that blocks `threads(n)`, and a slow one a `timeout`"
+        }
+        Concern::Failures => {
+            "mend the cause, or set `max_attempts` so that the message becomes a dead letter"
+        }
+        Concern::Overflow => {
+            "raise `workers` or `mailbox`, or move to JetStream, which holds a backlog"
+        }
+        Concern::DeadLetters => {
+            "make room with `dead replay` or `dead purge`, or let the app write to the store; it keeps trying"
+        }
+        Concern::Copies => {
+            "check that the app may publish to the retry subject; the copies are kept"
+        }
+        Concern::StateFolder => "make the state folder writable, or set CALLBOARD_STATE_DIR",
+        Concern::Breaker => "mend what the handler depends on; the breaker closes by itself",
+        Concern::Target => "start the actor again, or restart the app",
+        Concern::Replies => {
+            "check that the reply's destination exists, and that the app may publish there"
+        }
+        Concern::Budget => "mend the cause of the crashes",
     }
 }

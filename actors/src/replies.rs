@@ -11,6 +11,7 @@ use callboard_core::{
 use crate::{mailbox::Finished, subscription::Subscription};
 
 /// Where one subscription's replies go.
+#[derive(Clone)]
 pub struct ReplyRoute {
     /// The mount's `reply_to`. Without one, a reply goes to the requester.
     pub address: Option<Address>,

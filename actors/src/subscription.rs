@@ -36,6 +36,7 @@ use crate::{
 const KEY_GRACE: Duration = Duration::from_secs(5);
 
 /// A subscription, less its end at the broker.
+#[derive(Clone)]
 pub struct Spec {
     /// Unique within the app.
     pub name: Arc<str>,

@@ -6,7 +6,8 @@ use callboard_core::{Layers, publish::Directory};
 use futures_util::future::BoxFuture;
 
 use crate::{
-    Broker, Error, Middleware, Mounts, Problem, Publisher, RunningApp, boot,
+    Broker, Error, Middleware, Mounts, Problem, Publisher, RunningApp,
+    boot::{self, Purpose},
     hooks::{BoxError, Hooks},
     mounts::{AnyState, Roster},
     signals::Signals,
@@ -50,6 +51,9 @@ pub(crate) struct Blueprint {
     pub(crate) directory: Directory,
     pub(crate) after_start: Hooks,
     pub(crate) on_shutdown: Hooks,
+    pub(crate) purpose: Purpose,
+    #[cfg(feature = "admin")]
+    pub(crate) admin: crate::admin::Wanted,
 }
 
 impl Engine {
@@ -65,6 +69,9 @@ impl Engine {
             directory: Directory::default(),
             after_start: Hooks::default(),
             on_shutdown: Hooks::default(),
+            purpose: Purpose::Serve,
+            #[cfg(feature = "admin")]
+            admin: Default::default(),
         };
         Self {
             blueprint,
@@ -162,6 +169,13 @@ impl<S: Send + Sync + 'static> Engine<S> {
     pub fn in_memory_only(mut self) -> Self {
         self.blueprint.keeps_copies = false;
         self
+    }
+
+    /// Starts the app for a subcommand.
+    #[cfg(feature = "macros")]
+    pub(crate) async fn start_for(mut self, purpose: Purpose) -> Result<RunningApp, Error> {
+        self.blueprint.purpose = purpose;
+        self.start().await
     }
 
     pub(crate) fn into_parts(

@@ -11,14 +11,33 @@ use futures_util::{StreamExt, future::join_all, stream};
 use tokio::{runtime::Handle, sync::oneshot, task::spawn_local};
 
 use crate::{
-    Engine, Error, Problem, RunningApp,
+    DeadLetters, Engine, Error, Problem, RunningApp,
     app::Blueprint,
     broker::Identity,
+    dead::Office,
+    hooks::Hooks,
     mounts::AnyState,
+    running::View,
     source::Kind,
     state::{CopyWriter, StateFolder},
     survey::{AT_ONCE, Side, survey},
+    trace,
 };
+
+/// How much of an app is started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(
+    not(feature = "macros"),
+    allow(dead_code, reason = "for the subcommands")
+)]
+pub(crate) enum Purpose {
+    /// All of it.
+    Serve,
+    /// Its connections, state and publishing. It subscribes to nothing.
+    Replay,
+    /// Its connections alone. None of the user's hooks run.
+    Inspect,
+}
 
 /// Boots on a new thread, while the caller's runtime makes the state.
 pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
@@ -78,15 +97,35 @@ pub(crate) async fn boot(
         directory,
         after_start,
         on_shutdown,
+        purpose,
+        #[cfg(feature = "admin")]
+        admin,
     } = blueprint;
+    let serves = purpose == Purpose::Serve;
+    let after_start = if serves {
+        after_start
+    } else {
+        Hooks::default()
+    };
+    let on_shutdown = if purpose == Purpose::Inspect {
+        Hooks::default()
+    } else {
+        on_shutdown
+    };
+    #[cfg(feature = "admin")]
+    let admin = if serves && observer.is_none() {
+        admin.bind()?
+    } else {
+        None
+    };
     let identity = Rc::new(Identity {
         state: StateFolder::locate(state_dir, &info.name),
-        app: info.name,
+        app: info.name.clone(),
         instance: format!("{:016x}", fastrand::u64(..)),
-        keeps_copies,
+        keeps_copies: keeps_copies && serves,
     });
     let (mut sides, posts) = survey(brokers, &layers, &identity).await?;
-    let _ = directory.set((posts, layers));
+    let _ = directory.set((posts, trace::publishing(&layers)));
     let post_tasks = sides.iter_mut().filter_map(|side| {
         Some(spawn_local(serve_post(
             side.connection.sender(),
@@ -94,17 +133,29 @@ pub(crate) async fn boot(
         )))
     });
     let post_tasks: Vec<_> = post_tasks.collect();
-    let state = state.await?;
+    let mut writer = CopyWriter::new(&identity);
+    let (state, specs) = if purpose == Purpose::Inspect {
+        (Arc::new(()) as AnyState, Vec::new())
+    } else {
+        let state = state.await?;
+        let specs = bind(&mut sides, &state, &identity, &directory, &mut writer)?;
+        (state, specs)
+    };
 
-    let count = sides.iter().map(|side| side.plans.len()).sum();
+    let count = if serves { specs.len() } else { 0 };
     let threads = match observer {
         Some(_) => Ok(Threads::local()),
         None => Threads::for_consumers(count),
     };
     let threads =
         threads.map_err(|error| Problem::general(format!("cannot start a thread: {error}")))?;
-    let mut writer = CopyWriter::new(&identity);
-    let mounts = open(&mut sides, &state, &identity, &directory, &mut writer).await?;
+    let mounts = open(&sides, &specs[..count]).await?;
+    let sides = Rc::new(sides);
+    let specs = specs.into_iter().map(|(.., spec)| Spec {
+        store: None,
+        ..spec
+    });
+    let (desk, office_closed) = Office::open(sides.clone(), specs.collect(), observer.is_none());
 
     let publisher = Publisher::new(directory, 0, None, None);
     let writer_closed = writer.closer();
@@ -116,6 +167,7 @@ pub(crate) async fn boot(
     );
     let cleanup = Box::pin(async move {
         let saved = writer_closed.await;
+        office_closed.await;
         let farewell = farewell
             .await
             .map_err(|error| format!("on_shutdown failed: {error}"));
@@ -133,7 +185,19 @@ pub(crate) async fn boot(
         mounts,
     ));
     writer.start(control);
-    let app = RunningApp::new(control.clone(), publisher.clone());
+    let view = View {
+        control: control.clone(),
+        letters: DeadLetters(desk),
+        #[cfg(feature = "admin")]
+        info: info.clone(),
+        #[cfg(feature = "admin")]
+        admin_address: admin.as_ref().map(|server| server.address),
+    };
+    #[cfg(feature = "admin")]
+    if let Some(server) = admin {
+        server.serve(view.clone());
+    }
+    let app = RunningApp::new(view, publisher.clone());
     if cfg!(panic = "abort") {
         tracing::warn!(
             "built with panic = \"abort\": a handler's panic will end the whole process"
@@ -152,13 +216,16 @@ pub(crate) async fn boot(
     Ok(app)
 }
 
-async fn open(
+/// A mount's broker, its place among that broker's plans, and its handler joined to the state.
+type Bound = (usize, usize, Spec);
+
+fn bind(
     sides: &mut [Side],
     state: &AnyState,
     identity: &Identity,
     directory: &Directory,
     writer: &mut CopyWriter,
-) -> Result<Vec<Mounted>, Error> {
+) -> Result<Vec<Bound>, Error> {
     let (mut problems, mut specs) = (Vec::new(), Vec::new());
     for (broker, side) in sides.iter_mut().enumerate() {
         for (index, (plan, bind)) in side.plans.iter().zip(side.binds.drain(..)).enumerate() {
@@ -193,7 +260,7 @@ async fn open(
                     directory.clone(),
                     broker,
                     settings.codec.clone(),
-                    Some(settings.layers.clone()),
+                    Some(trace::publishing(&settings.layers)),
                 ),
                 replies: ReplyRoute {
                     address: plan.reply_address.clone(),
@@ -203,17 +270,26 @@ async fn open(
                 source,
                 settings,
             };
-            specs.push((plan.route.is_some(), broker, index, spec));
+            specs.push((broker, index, spec));
         }
     }
+    if problems.is_empty() {
+        Ok(specs)
+    } else {
+        Err(Error::Startup(problems))
+    }
+}
+
+async fn open(sides: &[Side], specs: &[Bound]) -> Result<Vec<Mounted>, Error> {
+    let is_core = |(broker, index, _): &Bound| sides[*broker].plans[*index].route.is_some();
     // Core comes last and only if all else opened, since what it takes cannot be given back.
-    let (core, kept): (Vec<_>, Vec<_>) = specs.into_iter().partition(|(is_core, ..)| *is_core);
-    let mut mounts = Vec::new();
+    let (core, kept): (Vec<_>, Vec<_>) = specs.iter().cloned().partition(is_core);
+    let (mut problems, mut mounts) = (Vec::new(), Vec::new());
     for group in [kept, core] {
         if !problems.is_empty() {
             break;
         }
-        let feeds = stream::iter(&group).map(|(_, broker, index, _)| {
+        let feeds = stream::iter(&group).map(|(broker, index, _)| {
             let side = &sides[*broker];
             side.connection.open(&side.plans[*index], &side.plans)
         });

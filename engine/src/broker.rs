@@ -7,7 +7,11 @@ pub(crate) use callboard_core::publish::Family;
 use callboard_core::{publish::Sender, transport::Feed};
 use futures_util::future::LocalBoxFuture;
 
-use crate::{mount::Plan, state::StateFolder};
+use crate::{
+    dead::{Lock, Shelf},
+    mount::Plan,
+    state::StateFolder,
+};
 
 /// Any broker that [`with_broker`](crate::Engine::with_broker) takes.
 pub struct Broker(pub(crate) Box<dyn Transport>);
@@ -29,6 +33,12 @@ pub(crate) trait Transport: Send {
 
     /// Where it is, without credentials.
     fn address(&self) -> String;
+
+    /// The URL that it will connect to, if it goes by one.
+    #[cfg(feature = "settings")]
+    fn url_mut(&mut self) -> Option<&mut String> {
+        None
+    }
 
     /// Runs on the engine's thread, as everything after it does. It must not hang.
     fn connect(
@@ -66,6 +76,25 @@ pub(crate) trait Connection {
         plan: &'a Plan,
         siblings: &'a [Plan],
     ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>>;
+
+    /// Every store that may have dead letters of `plan`, always in the same order.
+    fn shelves<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>>;
+
+    /// A warning, if the app has letters here that belong to none of its `plans`.
+    fn stray_letters<'a>(&'a self, _plans: &'a [&Plan]) -> LocalBoxFuture<'a, Option<String>> {
+        Box::pin(async { None })
+    }
+
+    /// `None` if another process is replaying or purging the letters of `plan`.
+    fn lock_letters<'a>(
+        &'a self,
+        _plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Option<Lock>, String>> {
+        Box::pin(async { Ok(Some(Box::new(()) as _)) })
+    }
 
     fn sender(&self) -> Rc<dyn Sender>;
 

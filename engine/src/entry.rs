@@ -2,44 +2,55 @@
 
 use std::{env, io, process::ExitCode};
 
-use tracing::Level;
+use tracing::{Level, level_filters::LevelFilter};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::App;
+use crate::{
+    App,
+    cli::{Cli, Ending, Failure},
+    trace,
+};
 
-/// Sets up logging, and runs the app until a signal.
+/// Sets up logging, and runs the app or the subcommand on its command line.
 pub fn main<A: App>(app: impl FnOnce() -> A) -> ExitCode {
-    match run(app) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    run(app).map_or_else(Failure::report, Into::into)
 }
 
-fn run<A: App>(app: impl FnOnce() -> A) -> Result<(), Box<dyn std::error::Error>> {
+fn run<A: App>(app: impl FnOnce() -> A) -> Result<Ending, Failure> {
+    let cli: Cli = clap::Parser::parse();
     let filter = match env::var("RUST_LOG") {
         Ok(filter) => filter
             .parse()
             .map_err(|error| format!("RUST_LOG={filter:?} is no filter: {error}"))?,
-        // The client logs each reconnection attempt; the engine reports the outage once.
-        Err(_) => Targets::new()
-            .with_default(Level::INFO)
-            .with_target("async_nats", Level::WARN),
+        Err(_) => default_filter(cli.is_service()),
     };
     let runtime = tokio::runtime::Runtime::new()?;
-    let app = {
-        let _entered = runtime.enter();
-        app()
+    let engine = || {
+        let engine = app().into_engine();
+        // After `app`, and allowed to fail, so that the app can install a subscriber of its own.
+        let _ = tracing_subscriber::registry()
+            .with(fmt::layer().with_writer(io::stderr))
+            .with(filter)
+            .try_init();
+        engine
     };
-    // After `app`, and allowed to fail, so that the app can install a subscriber of its own.
-    let _ = tracing_subscriber::registry()
-        .with(fmt::layer().with_writer(io::stderr))
-        .with(filter)
-        .try_init();
-    let result = runtime.block_on(app.run());
+    let result = runtime.block_on(cli.run(engine));
     // A blocking task that never ends must not keep the process alive.
     runtime.shutdown_background();
-    Ok(result?)
+    result
+}
+
+fn default_filter(is_service: bool) -> Targets {
+    let filter = Targets::new()
+        .with_default(Level::INFO)
+        .with_target(trace::TARGET, LevelFilter::OFF)
+        // The client logs each reconnection attempt; the engine reports the outage once.
+        .with_target("async_nats", Level::WARN);
+    match is_service {
+        true => filter,
+        // A command reports for itself.
+        false => filter
+            .with_target("callboard", Level::WARN)
+            .with_target("callboard_actors", LevelFilter::OFF),
+    }
 }

@@ -4,7 +4,7 @@ use std::{any::type_name, marker::PhantomData};
 
 use callboard_actors::Instance;
 
-use crate::Source;
+use crate::{Source, schema::Schema};
 
 /// Pairs a [`Handle`](crate::Handle) with what it reads. The one value serves every call, also
 /// after a crash.
@@ -35,6 +35,7 @@ pub struct Subscriber<H, In: ?Sized> {
     pub(crate) source: Source,
     pub(crate) handler: Instance<H>,
     pub(crate) workers: Option<usize>,
+    pub(crate) schemas: (Schema, Schema),
     payload: PhantomData<fn(&In)>,
 }
 
@@ -51,6 +52,7 @@ impl<H, In: ?Sized> SubscriberBuilder<H, In> {
             source,
             handler,
             workers: None,
+            schemas: Default::default(),
             payload: PhantomData,
         })
     }
@@ -63,6 +65,12 @@ impl<H, In: ?Sized> SubscriberBuilder<H, In> {
     /// Names the subscription. The default is the name of the handler's type.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.0.name = name.into();
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn schemas(mut self, payload: Schema, reply: Schema) -> Self {
+        self.0.schemas = (payload, reply);
         self
     }
 

@@ -34,11 +34,18 @@
 //! [`HandlerOutcome`] for what a handler can ask for.
 
 mod actor;
+#[cfg(feature = "admin")]
+mod admin;
 mod app;
+#[cfg(feature = "asyncapi")]
+mod asyncapi;
 mod boot;
 mod broker;
 mod checks;
+#[cfg(feature = "macros")]
+mod cli;
 mod copies;
+mod dead;
 #[cfg(feature = "macros")]
 mod diagnostics;
 #[cfg(feature = "macros")]
@@ -46,21 +53,32 @@ mod entry;
 mod error;
 mod handler;
 mod hooks;
+#[cfg(any(feature = "admin", feature = "settings"))]
+mod human;
 mod memory;
+mod metrics;
 mod mount;
 mod mounts;
 #[cfg(feature = "nats")]
 mod nats;
 #[cfg(feature = "pulsar")]
 mod pulsar;
+#[cfg(any(feature = "admin", feature = "macros"))]
+mod requests;
 mod running;
+#[doc(hidden)]
+pub mod schema;
+#[cfg(feature = "settings")]
+mod settings;
 mod signals;
 mod source;
 mod state;
+mod status;
 mod subject;
 mod survey;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod trace;
 
 /// The actor library that the engine runs on, for actors that are [handlers](actor()).
 pub use actix;
@@ -102,6 +120,10 @@ pub use self::{
     actor::{Incoming, actor, actor_pool, recipient},
     app::{App, AppInfo, Engine},
     broker::Broker,
+    dead::{
+        DeadLetters, LetterCount, LetterError, Letters, Replay, ReplayOptions, ReplayReport,
+        Selection, StoredLetter,
+    },
     error::{Error, Problem},
     handler::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
     memory::MemoryBroker,

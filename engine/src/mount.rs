@@ -13,13 +13,15 @@ use callboard_core::publish::Address;
 
 use crate::{
     Backoff, CircuitBreaker, Codec, Dedupe, Destination, Message, Middleware, Payload, Rate,
-    Supervision, copies::Route, source::Kind,
+    Supervision, copies::Route, schema::Schema, source::Kind,
 };
 
 /// One subscription's settings, in any order. Start-up checks them.
 pub struct Mount {
     pub(crate) plan: Plan,
 }
+
+type Decode = fn(&Message, &Codec) -> Result<(), String>;
 
 /// All that a transport needs to know of a mount.
 #[derive(Clone, Default)]
@@ -28,6 +30,11 @@ pub(crate) struct Plan {
     pub(crate) source: Kind,
     pub(crate) is_batch: bool,
     pub(crate) replies: bool,
+    /// Reads a message as the handler would, for a replay's dry run.
+    pub(crate) decode: Option<Decode>,
+    /// Of the payload, and of the reply.
+    #[cfg_attr(not(feature = "asyncapi"), allow(dead_code))]
+    pub(crate) schemas: (Schema, Schema),
     pub(crate) settings: Settings,
     pub(crate) dead_letter: Option<String>,
     pub(crate) out_retry: Option<String>,

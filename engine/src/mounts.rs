@@ -3,7 +3,7 @@
 use std::{any::Any, marker::PhantomData, sync::Arc};
 
 use callboard_actors::{Job, Workers, job};
-use callboard_core::{Answer, Extract, Handle, Input};
+use callboard_core::{Answer, Extract, Handle, Input, Payload};
 
 use crate::{IntoSubscriber, Mount, mount::Plan};
 
@@ -69,6 +69,8 @@ impl<S: Send + Sync + 'static> Mounts<S> {
             source: subscriber.source.0,
             is_batch: In::IS_BATCH,
             replies: R::IS_REPLY,
+            decode: Some(|message, codec| In::Item::decode(message, codec).map(drop)),
+            schemas: subscriber.schemas,
             ..self.roster.defaults.plan.clone()
         };
         // A default that means nothing to this handler is no mistake.

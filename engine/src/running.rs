@@ -2,33 +2,58 @@ use std::sync::Arc;
 
 use callboard_actors::{Control, Events, Health, TuneError, Tuner};
 
-use crate::{Error, Publisher};
+use crate::{DeadLetters, Error, Publisher, metrics};
 
 /// A handle on a started app. Clone it freely; dropping the last one begins a shutdown.
 #[derive(Clone)]
 #[must_use = "dropping the last handle shuts the app down"]
 pub struct RunningApp(Arc<Owner>);
 
-struct Owner(Control, Publisher);
+struct Owner(View, Publisher);
+
+/// A started app, for what must not keep it running.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(crate) control: Control,
+    pub(crate) letters: DeadLetters,
+    #[cfg(feature = "admin")]
+    pub(crate) info: crate::AppInfo,
+    #[cfg(feature = "admin")]
+    pub(crate) admin_address: Option<std::net::SocketAddr>,
+}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.begin_shutdown();
+        self.0.control.begin_shutdown();
     }
 }
 
 impl RunningApp {
-    pub(crate) fn new(control: Control, publisher: Publisher) -> Self {
-        Self(Arc::new(Owner(control, publisher)))
+    pub(crate) fn new(view: View, publisher: Publisher) -> Self {
+        Self(Arc::new(Owner(view, publisher)))
+    }
+
+    pub(crate) fn view(&self) -> &View {
+        &self.0.0
     }
 
     fn control(&self) -> &Control {
-        &self.0.0
+        &self.view().control
     }
 
     /// How each subscription is doing. It answers at once, whatever the handlers do.
     pub fn health(&self) -> Health {
         self.control().health()
+    }
+
+    /// The same in Prometheus's text format.
+    pub fn metrics(&self) -> String {
+        metrics::render(&self.health())
+    }
+
+    /// Its dead letters, to list, replay or purge. The handle does not keep the app running.
+    pub fn dead_letters(&self) -> DeadLetters {
+        self.view().letters.clone()
     }
 
     /// What the supervisor has seen lately, and then what it sees.

@@ -15,6 +15,7 @@ use crate::{
     checks,
     mount::Plan,
     mounts::{Bind, Roster},
+    trace,
 };
 
 /// How many subscriptions are checked or opened at once on one broker.
@@ -52,7 +53,9 @@ pub(crate) async fn survey(
         let codec = roster.defaults.plan.settings.codec.unwrap_or_default();
         let mut plans: Vec<_> = roster.mounts.into_iter().map(|mount| mount.plan).collect();
         for settings in plans.iter_mut().map(|plan| &mut plan.settings) {
-            settings.layers = layers.around(&settings.layers);
+            settings.layers = trace::layers(family)
+                .around(layers)
+                .around(&settings.layers);
             // What was included before the defaults were set keeps the format that it had.
             settings.codec.get_or_insert_default();
         }

@@ -20,6 +20,18 @@ pub enum Cause {
     LastDelivery,
 }
 
+impl Cause {
+    /// Every cause.
+    pub const ALL: &[Self] = &[
+        Self::Undecodable,
+        Self::Rejected,
+        Self::MaxAttempts,
+        Self::KilledProcess,
+        Self::RetriesFull,
+        Self::LastDelivery,
+    ];
+}
+
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

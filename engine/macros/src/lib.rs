@@ -31,7 +31,8 @@ pub fn subscriber(source: TokenStream, function: TokenStream) -> TokenStream {
 /// Writes `main` for a function that returns an app.
 ///
 /// That `main` logs to standard error (filtered by `RUST_LOG`), runs the app until SIGINT or
-/// SIGTERM, and exits with 1 if it fails. The function stays as it is, for tests to call.
+/// SIGTERM, and exits with 1 if it fails. It reads settings from `--settings` and the environment, and
+/// has the subcommands that `--help` lists. The function stays as it is, for tests to call.
 #[proc_macro_attribute]
 pub fn app(arguments: TokenStream, function: TokenStream) -> TokenStream {
     parse_macro_input!(arguments as syn::parse::Nothing);

@@ -42,6 +42,11 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         }
     };
 
+    let item = match &**payload {
+        Type::Slice(batch) => &batch.elem,
+        _ => payload,
+    };
+
     let named_state = types[1..].iter().find_map(|ty| context_state(ty).flatten());
     let (generics, state) = match named_state {
         Some(state) => (quote!(), quote!(#state)),
@@ -81,7 +86,17 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         #(#docs)*
         #visibility fn #name() -> ::callboard::Subscriber<#name, #payload> {
             ::callboard::readable::<#payload>();
-            ::callboard::subscriber(#source, #name {}).name(#label).build()
+            let (__payload, __reply) = {
+                use ::callboard::schema::{Known as _, Unknown as _};
+                (
+                    (&::callboard::schema::Probe::<#item, false>::NEW).schema(),
+                    (&::callboard::schema::Probe::<#output, true>::NEW).schema(),
+                )
+            };
+            ::callboard::subscriber(#source, #name {})
+                .name(#label)
+                .schemas(__payload, __reply)
+                .build()
         }
 
         impl #generics ::callboard::Handle<#payload, #answer, (), (), #state> for #name

@@ -3,6 +3,7 @@
 mod bus;
 mod feed;
 mod sender;
+mod shelf;
 
 use std::{rc::Rc, sync::Arc};
 
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use self::{bus::Bus, feed::MemoryFeed};
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
+    dead::Shelf,
     mount::Plan,
 };
 
@@ -115,6 +117,17 @@ impl Transport for MemoryBroker {
 }
 
 impl Connection for MemoryBroker {
+    fn shelves<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>> {
+        Box::pin(async {
+            Ok(vec![
+                Box::new(shelf::MemoryShelf::new(self, &plan.name)) as _
+            ])
+        })
+    }
+
     fn sender(&self) -> Rc<dyn Sender> {
         Rc::new(self.clone())
     }

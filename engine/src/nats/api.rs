@@ -13,7 +13,7 @@ use super::link::Link;
 use crate::subject;
 
 pub(super) const CONSUMER_NOT_FOUND: u64 = 10014;
-const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
+pub(super) const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
 pub(super) const MESSAGE_TOO_LARGE: u64 = 10054;
 pub(super) const STREAM_NAME_IN_USE: u64 = 10058;
 pub(super) const STREAM_NOT_FOUND: u64 = 10059;

@@ -17,7 +17,7 @@ use super::{
     api::{Api, ApiError, MESSAGE_TOO_LARGE},
     wire,
 };
-use crate::{broker::Identity, copies, subject};
+use crate::{broker::Identity, copies, state::BROKER_HEADER, subject};
 
 /// The default stream's size limit, and smaller ones for a server that cannot reserve as much.
 const STREAM_BYTES: [u64; 3] = [1 << 30, 128 << 20, 8 << 20];
@@ -25,6 +25,10 @@ const STREAM_BYTES: [u64; 3] = [1 << 30, 128 << 20, 8 << 20];
 const MAX_HEADER_BYTES: usize = 60 * 1024;
 /// How long it is remembered whether a stream retains a subject.
 const REMEMBER: Duration = Duration::from_secs(2);
+
+/// On an oversize letter: the sequences of its parts in the default stream.
+pub(super) const PAYLOAD_AT: &str = "x-callboard-payload-at";
+pub(super) const HEADERS_AT: &str = "x-callboard-headers-at";
 
 pub(super) struct LetterStore {
     pub(super) api: Api,
@@ -67,6 +71,10 @@ impl LetterStore {
         )
     }
 
+    pub(super) fn letter_subject(&self, subscription: &str) -> String {
+        self.subject(&format!("letter.{}", subject::token(subscription)))
+    }
+
     /// Stores a letter in the stream that retains `destination`, or else in the default one.
     pub(super) async fn store(
         &self,
@@ -102,10 +110,11 @@ impl LetterStore {
                 .unwrap_or_default()
                 .as_millis();
             let name = format!("{time}-{}", letter.id);
-            let (folder, packed) = (
-                self.identity.state.clone(),
-                Packed::new(&copies::letter_message(letter), 0),
-            );
+            let mut message = copies::letter_message(letter);
+            message
+                .headers
+                .insert(BROKER_HEADER, &self.api.link.address);
+            let (folder, packed) = (self.identity.state.clone(), Packed::new(&message, 0));
             let stored =
                 tokio::task::spawn_blocking(move || folder.store_letter(&name, &packed)).await;
             stored
@@ -168,7 +177,7 @@ impl LetterStore {
 
     async fn store_by_default(&self, letter: &DeadLetter, replicas: u64) -> Result<(), String> {
         let (headers, payload) = self.fit(letter, replicas).await?;
-        let subject = self.subject(&format!("letter.{}", subject::token(&letter.handler)));
+        let subject = self.letter_subject(&letter.handler);
         self.keep(&subject, headers, payload, replicas)
             .await
             .map(drop)
@@ -200,6 +209,9 @@ impl LetterStore {
         );
         let mut message = copies::letter_message(letter);
         message.headers.insert("Nats-Msg-Id", id.clone());
+        // A sender's own would point at the parts of another letter.
+        message.headers.remove(PAYLOAD_AT);
+        message.headers.remove(HEADERS_AT);
         if wire::size(&message) > max_payload
             || wire::header_bytes(&message.headers) > MAX_HEADER_BYTES
         {
@@ -213,8 +225,8 @@ impl LetterStore {
             letter.describe(&mut message.headers);
             message.headers.insert("Nats-Msg-Id", id);
             for (header, part) in [
-                ("x-callboard-payload-at", original.payload.clone()),
-                ("x-callboard-headers-at", lines.into()),
+                (PAYLOAD_AT, original.payload.clone()),
+                (HEADERS_AT, lines.into()),
             ] {
                 let stored = self
                     .keep(&self.subject("part"), HeaderMap::new(), part, replicas)

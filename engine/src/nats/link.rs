@@ -354,8 +354,15 @@ fn names(denial: &str, subject: &str) -> bool {
     denial.contains(&format!("to \"{subject}\""))
 }
 
+const ALLOW: &str = "allow that for this user";
+
 fn explain(denial: &str) -> String {
-    format!("the server says: {denial}; allow that for this user")
+    format!("the server says: {denial}; {ALLOW}")
+}
+
+/// Whether an error of [`Link::unless_denied`] is the server's refusal.
+pub(super) fn is_denial(cause: &str) -> bool {
+    cause.ends_with(ALLOW)
 }
 
 /// Polls, since a borrowed client offers no other way to hear of its condition.

@@ -8,8 +8,10 @@ mod handover;
 mod leases;
 mod letters;
 mod link;
+mod lock;
 mod pull;
 mod sender;
+mod shelf;
 mod stream_feed;
 mod trial;
 mod wire;
@@ -26,8 +28,10 @@ use self::{
 };
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
+    dead::{Lock, Shelf},
     mount::Plan,
     source::Kind,
+    state::FolderShelf,
     subject,
 };
 
@@ -123,6 +127,14 @@ impl Transport for NatsBroker {
         }
     }
 
+    #[cfg(feature = "settings")]
+    fn url_mut(&mut self) -> Option<&mut String> {
+        match &mut self.servers {
+            Servers::Own { urls, .. } => Some(urls),
+            Servers::Borrowed(_) => None,
+        }
+    }
+
     fn connect(
         self: Box<Self>,
         identity: Rc<Identity>,
@@ -164,6 +176,39 @@ struct NatsConnection {
 }
 
 impl Connection for NatsConnection {
+    fn shelves<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>> {
+        Box::pin(async {
+            let shelves = shelf::shelves(&self.letters, plan).await;
+            let mut shelves =
+                shelves.map_err(|error| format!("cannot look for dead letters: {error}"))?;
+            if let Kind::Core(_) = plan.source {
+                let (folder, broker) = (&self.identity.state, &self.api.link.address);
+                shelves.push(Box::new(FolderShelf::new(folder, &plan.name, broker)));
+            }
+            Ok(shelves)
+        })
+    }
+
+    fn stray_letters<'a>(&'a self, plans: &'a [&Plan]) -> LocalBoxFuture<'a, Option<String>> {
+        Box::pin(shelf::strays(&self.letters, plans))
+    }
+
+    fn lock_letters<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Option<Lock>, String>> {
+        let (app, name) = (
+            subject::token(&self.identity.app),
+            subject::token(&plan.name),
+        );
+        Box::pin(async move {
+            lock::take(&self.api.link, &format!("_CALLBOARD.replay.{app}.{name}")).await
+        })
+    }
+
     fn sender(&self) -> Rc<dyn Sender> {
         Rc::new(NatsSender::new(self.api.link.clone()))
     }

@@ -29,13 +29,18 @@ use super::{
     letters::LetterOutlet,
     link::Attachment,
     pool::Pool,
-    reader::{Reader, Subscriber},
+    reader::{Reader, Subscriber, stats},
     session::{MAX_SESSIONS, Rules, Session},
 };
-use crate::{PulsarSubscription, SubscriptionType, mount::Plan, source::topic};
+use crate::{
+    PulsarSubscription, SubscriptionType,
+    mount::Plan,
+    source::{Topics, topic},
+};
 
 const TICK: Duration = Duration::from_secs(1);
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
+const BACKLOG_INTERVAL: Duration = Duration::from_secs(5);
 /// Failed looks for new topics, in a row, before health mentions them.
 const DISCOVERY_FAILURES: u32 = 3;
 /// How much is unpacked before the thread's other work gets a turn.
@@ -64,6 +69,8 @@ enum Errand {
     Discovered(Result<Found, Fault>),
     Subscribed(usize, Result<Attachment, Fault>),
     Inquired { consumer: u64, is_blocked: bool },
+    BacklogIsDue,
+    Backlog(Option<u64>),
 }
 
 impl PulsarFeed {
@@ -78,6 +85,8 @@ impl PulsarFeed {
             pool: Pool::new(connection.lookup.pool.dialer.clone(), Some(sender)),
             source: source.clone(),
             consumer_name: connection.consumer_name.clone(),
+            // A pattern must not bring a deleted topic back.
+            makes_topics: matches!(source.topics, Topics::Named(_)),
         });
         let mut feed = Self {
             subscriber: subscriber.clone(),
@@ -115,6 +124,7 @@ impl PulsarFeed {
             }
         }
         feed.discover_after(DISCOVERY_INTERVAL);
+        feed.ask_for_backlog();
         Ok(feed)
     }
 
@@ -141,7 +151,7 @@ impl PulsarFeed {
             tokio::select! {
                 biased;
                 Some(errand) = self.errands.next() => {
-                    self.finish(errand);
+                    self.finish(errand, &port);
                     self.review(&port);
                 }
                 order = port.next_order() => match order {
@@ -257,8 +267,15 @@ impl PulsarFeed {
         self.review(port);
     }
 
-    fn finish(&mut self, errand: Errand) {
+    fn finish(&mut self, errand: Errand, port: &Port) {
         match errand {
+            Errand::BacklogIsDue => self.ask_for_backlog(),
+            Errand::Backlog(entries) => {
+                entries.inspect(|it| port.intake().set_backlog(*it));
+                (self.errands).push(Box::pin(
+                    sleep(BACKLOG_INTERVAL).map(|()| Errand::BacklogIsDue),
+                ));
+            }
             Errand::Subscribed(number, consumer) => self.subscribed(number, consumer),
             Errand::Discovered(Ok(found)) => {
                 self.discovery = (0, None);
@@ -279,6 +296,22 @@ impl PulsarFeed {
                 }
             }
         }
+    }
+
+    /// The broker counts unacknowledged entries, so a producer's batch is one.
+    fn ask_for_backlog(&mut self) {
+        let wanted = self.readers.iter().filter(|(_, reader)| reader.is_wanted);
+        let answers: Option<Vec<_>> = wanted
+            .map(|(_, it)| it.consumer.as_ref().map(stats))
+            .collect();
+        let backlog = async {
+            join_all(answers?)
+                .await
+                .into_iter()
+                .map(|it| it?.msg_backlog)
+                .sum()
+        };
+        self.errands.push(Box::pin(backlog.map(Errand::Backlog)));
     }
 
     fn discover_after(&mut self, wait: Duration) {

@@ -6,6 +6,8 @@ use futures_util::future::LocalBoxFuture;
 use super::producer::Producer;
 use crate::{PulsarSubscription, mount::Plan, source::topic};
 
+pub(super) const JAVA_HEADERS: [&str; 3] = ["REAL_TOPIC", "REAL_SUBSCRIPTION", "ORIGIN_MESSAGE_ID"];
+
 pub(super) struct LetterOutlet {
     producer: Producer,
     destination: Option<String>,
@@ -33,9 +35,14 @@ impl Outlet for LetterOutlet {
         let source = topic::full(topic::split(&message.subject).0);
         let default = format!("{source}{}", self.suffix);
         let headers = &mut message.headers;
-        headers.insert("REAL_TOPIC", source);
-        headers.insert("REAL_SUBSCRIPTION", &self.subscription);
-        headers.insert("ORIGIN_MESSAGE_ID", message.position.to_string());
+        let values = [
+            source,
+            self.subscription.clone(),
+            message.position.to_string(),
+        ];
+        for (name, value) in JAVA_HEADERS.into_iter().zip(values) {
+            headers.insert(name, value);
+        }
         letter.describe(headers);
         let destination = self.destination.as_ref().unwrap_or(&default);
         Box::pin(self.producer.send(destination, message, None))

@@ -9,7 +9,7 @@
 //! | Bytes, without I/O | `frame`, `entry`, `expand`, `chunks`, `outgoing` |
 //! | What a consumer owes its broker, without I/O | `session` |
 //! | Connections | `dial`, `auth`, `oauth2`, `socket`, `link`, `pool`, `lookup` |
-//! | A subscription | `feed`, `reader`, `discovery`, `letters` |
+//! | A subscription | `feed`, `reader`, `discovery`, `letters`, `shelf` |
 //! | Publishing | `producer`, `sender` |
 
 mod auth;
@@ -32,6 +32,7 @@ mod producer;
 mod reader;
 mod sender;
 mod session;
+mod shelf;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
+    dead::Shelf,
     mount::Plan,
     source::{Kind, topic},
 };
@@ -124,6 +126,11 @@ impl Transport for PulsarBroker {
         Service::parse(&self.url).map_or("Pulsar".to_owned(), |service| service.to_string())
     }
 
+    #[cfg(feature = "settings")]
+    fn url_mut(&mut self) -> Option<&mut String> {
+        Some(&mut self.url)
+    }
+
     fn connect(
         self: Box<Self>,
         identity: Rc<Identity>,
@@ -149,6 +156,18 @@ struct PulsarConnection {
 }
 
 impl Connection for PulsarConnection {
+    fn shelves<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>> {
+        Box::pin(async {
+            match &plan.source {
+                Kind::Pulsar(source) => Ok(shelf::shelves(self, plan, source).await?),
+                _ => Ok(Vec::new()),
+            }
+        })
+    }
+
     fn sender(&self) -> Rc<dyn Sender> {
         Rc::new(self.producer.clone())
     }

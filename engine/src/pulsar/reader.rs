@@ -15,10 +15,7 @@ use super::{
     pool::Pool,
     session::Session,
 };
-use crate::{
-    PulsarSubscription, SubscriptionType,
-    source::{Topics, topic},
-};
+use crate::{PulsarSubscription, SubscriptionType, source::topic};
 
 pub(super) struct Reader {
     /// The full name.
@@ -83,19 +80,27 @@ impl Reader {
 
     /// Asks the broker whether it [is blocked](Self::is_blocked), which it never says unasked.
     pub(super) fn ask_if_blocked(&self) -> Option<impl Future<Output = bool> + use<>> {
-        let consumer = self.consumer.as_ref()?;
-        let consumer_id = consumer.id;
-        let answer = consumer.link.request(move |request_id| {
-            command!(ConsumerStats, consumer_stats: proto::CommandConsumerStats {
-                request_id,
-                consumer_id,
-            })
-        });
+        let stats = stats(self.consumer.as_ref()?);
         Some(async {
-            let stats = answer.await.ok().and_then(|it| it.consumer_stats_response);
-            stats.is_some_and(|stats| stats.blocked_consumer_on_unacked_msgs())
+            stats
+                .await
+                .is_some_and(|it| it.blocked_consumer_on_unacked_msgs())
         })
     }
+}
+
+/// What the broker knows of a consumer, if it will say.
+pub(super) fn stats(
+    consumer: &Attachment,
+) -> impl Future<Output = Option<proto::CommandConsumerStatsResponse>> + use<> {
+    let consumer_id = consumer.id;
+    let answer = consumer.link.request(move |request_id| {
+        command!(ConsumerStats, consumer_stats: proto::CommandConsumerStats {
+            request_id,
+            consumer_id,
+        })
+    });
+    async { answer.await.ok()?.consumer_stats_response }
 }
 
 /// Makes the consumers of one subscription.
@@ -105,6 +110,8 @@ pub(super) struct Subscriber {
     pub(super) pool: Pool,
     pub(super) source: PulsarSubscription,
     pub(super) consumer_name: String,
+    /// Whether subscribing may make a topic that does not exist.
+    pub(super) makes_topics: bool,
 }
 
 impl Subscriber {
@@ -132,8 +139,7 @@ impl Subscriber {
                     request_id,
                     consumer_name: Some(self.consumer_name.clone()),
                     initial_position: Some(start.into()),
-                    // A pattern must not bring a deleted topic back.
-                    force_topic_creation: Some(matches!(self.source.topics, Topics::Named(_))),
+                    force_topic_creation: Some(self.makes_topics),
                     key_shared_meta: (sub_type == SubType::KeyShared).then(Default::default),
                     ..Default::default()
                 })

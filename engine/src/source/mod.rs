@@ -11,7 +11,7 @@ use std::fmt;
 pub(crate) use self::nats::Core;
 #[cfg(feature = "nats")]
 pub(crate) use self::nats::Start;
-#[cfg(feature = "pulsar")]
+#[cfg(any(feature = "asyncapi", feature = "pulsar"))]
 pub(crate) use self::pulsar::Topics;
 pub use self::{
     nats::{CoreSubject, CoreWildcard, JetStreamSubject},

@@ -1,6 +1,8 @@
 //! The state folder: what Core cannot keep at the broker.
 
 mod file;
+#[cfg(feature = "nats")]
+mod shelf;
 mod writer;
 
 use std::{
@@ -12,6 +14,8 @@ use std::{
 
 use etcetera::BaseStrategy;
 
+#[cfg(feature = "nats")]
+pub(crate) use self::shelf::{BROKER_HEADER, FolderShelf};
 pub(crate) use self::writer::CopyWriter;
 use crate::subject;
 

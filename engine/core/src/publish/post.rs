@@ -19,6 +19,17 @@ pub enum Family {
     Memory,
 }
 
+impl Family {
+    /// Its name in settings, spans and AsyncAPI.
+    pub fn protocol(self) -> &'static str {
+        match self {
+            Self::Nats => "nats",
+            Self::Pulsar => "pulsar",
+            Self::Memory => "memory",
+        }
+    }
+}
+
 /// A message to send. Its subject is where it goes.
 #[derive(Debug)]
 pub struct Outgoing {

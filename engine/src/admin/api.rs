@@ -1,0 +1,97 @@
+//! The routes for health, metrics and controls.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{Path, State},
+    http::{StatusCode, header},
+    response::IntoResponse,
+    routing::{get, post},
+};
+use serde_json::Value;
+
+use super::{Admin, Refusal, report};
+use crate::{TuneError, Tuner, human, metrics, requests::Tuning};
+
+type App = State<Arc<Admin>>;
+
+pub(super) fn probes() -> Router<Arc<Admin>> {
+    let answer = |is_so, word| match is_so {
+        true => (StatusCode::OK, format!("{word}\n")),
+        false => (StatusCode::SERVICE_UNAVAILABLE, format!("not {word}\n")),
+    };
+    Router::new()
+        .route(
+            "/health/live",
+            get(async move |it: App| answer(it.app.control.health().is_live(), "live")),
+        )
+        .route(
+            "/health/ready",
+            get(async move |it: App| answer(it.app.control.health().is_ready(), "ready")),
+        )
+}
+
+pub(super) fn routes() -> Router<Arc<Admin>> {
+    let switch = |change: fn(&Tuner)| {
+        post(async move |admin: App, Path(name): Path<String>| {
+            let tuner = admin.app.control.tuner(&name)?;
+            change(&tuner);
+            Ok::<_, Refusal>(Json(report::subscription(&tuner.snapshot())))
+        })
+    };
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route(
+            "/status",
+            get(async |admin: App| Json(report::app(&admin.app))),
+        )
+        .route("/subscriptions/{name}/pause", switch(Tuner::pause))
+        .route("/subscriptions/{name}/resume", switch(Tuner::resume))
+        .route("/subscriptions/{name}/tune", post(tune))
+}
+
+async fn metrics(admin: App) -> impl IntoResponse {
+    let format = [(
+        header::CONTENT_TYPE,
+        "text/plain; version=0.0.4; charset=utf-8",
+    )];
+    (format, metrics::render(&admin.app.control.health()))
+}
+
+async fn tune(
+    admin: App,
+    Path(name): Path<String>,
+    Json(tuning): Json<Tuning>,
+) -> Result<Json<Value>, Refusal> {
+    let tuner = admin.app.control.tuner(&name)?;
+    // First, as it is the one value that can still be refused.
+    match tuning
+        .rate
+        .as_deref()
+        .map(human::rate)
+        .transpose()
+        .map_err(TuneError::Value)?
+    {
+        Some(Some(rate)) => tuner.set_rate_limit(rate.messages, rate.per)?,
+        Some(None) => tuner.remove_rate_limit(),
+        None => {}
+    }
+    if let Some(workers) = tuning.workers {
+        tuner.set_workers(workers.get())?;
+    }
+    if let Some(mailbox) = tuning.mailbox {
+        tuner.set_mailbox(mailbox.get())?;
+    }
+    Ok(Json(report::subscription(&tuner.snapshot())))
+}
+
+impl From<TuneError> for Refusal {
+    fn from(error: TuneError) -> Self {
+        let status = match error {
+            TuneError::Unknown { .. } => StatusCode::NOT_FOUND,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Self(status, error.to_string())
+    }
+}

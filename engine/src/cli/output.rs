@@ -1,0 +1,84 @@
+//! Standard output. Whatever came from a message cannot steer the terminal.
+
+use std::io::{self, Write, stdout};
+
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    pub(super) is_json: bool,
+}
+
+/// Control characters, and those that reverse the direction of text.
+fn is_hidden(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn replace_hidden(text: &str, spell: impl Fn(char) -> String) -> String {
+    text.chars().fold(String::new(), |mut shown, character| {
+        match is_hidden(character) {
+            true => shown += &spell(character),
+            false => shown.push(character),
+        }
+        shown
+    })
+}
+
+pub(super) fn escape(text: &str) -> String {
+    replace_hidden(text, |it| it.escape_default().to_string())
+}
+
+/// A JSON value as a table shows it.
+pub(super) fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        value => value.to_string(),
+    }
+}
+
+impl Output {
+    pub(super) fn line(self, text: &str) -> io::Result<()> {
+        writeln!(stdout(), "{}", escape(text).trim_end())
+    }
+
+    pub(super) fn json(self, value: &impl Serialize) -> io::Result<()> {
+        // JSON itself escapes only the first 32.
+        let text = replace_hidden(&serde_json::to_string(value)?, |it| {
+            format!("\\u{:04x}", it as u32)
+        });
+        writeln!(stdout(), "{text}")
+    }
+
+    #[cfg(feature = "asyncapi")]
+    pub(super) fn document(self, value: &Value) -> io::Result<()> {
+        match self.is_json {
+            true => self.json(value),
+            false => writeln!(stdout(), "{value:#}"),
+        }
+    }
+
+    /// Columns as wide as their widest cell.
+    pub(super) fn table<const N: usize>(
+        self,
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> io::Result<()> {
+        let rows: Vec<_> = rows
+            .into_iter()
+            .map(|row| row.map(|it| escape(&it)))
+            .collect();
+        let widths: [_; N] = std::array::from_fn(|column| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        });
+        rows.iter().try_for_each(|row| {
+            let cells = row.iter().zip(widths).map(|(cell, width)| {
+                format!("{cell}{}  ", " ".repeat(width - cell.chars().count()))
+            });
+            self.line(&cells.collect::<String>())
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! Reading, replaying and purging dead letters, whichever store has them.
+//!
+//! Each transport offers a subscription's letters as [`Shelf`]s. The [`Office`] works on them on
+//! the engine's thread, and [`DeadLetters`] is the handle that sends it errands.
+
+mod letter;
+mod office;
+mod replay;
+mod shelf;
+
+use std::{collections::BTreeMap, pin::Pin, task, time::SystemTime};
+
+use futures_util::{Stream, TryStreamExt};
+use serde::Serialize;
+use tokio::sync::{mpsc, watch};
+
+pub use self::{
+    letter::StoredLetter,
+    replay::{Replay, ReplayOptions, ReplayReport},
+};
+pub(crate) use self::{
+    office::{Desk, Office},
+    shelf::{Found, Lock, Shelf, SortedKeys},
+};
+use crate::Cause;
+
+/// How many letters a listing reads ahead.
+const READ_AHEAD: usize = 16;
+
+/// An app's dead letters, in every store that its mounts use.
+#[derive(Clone)]
+pub struct DeadLetters(pub(crate) Desk);
+
+/// Which letters are meant. The default is all of them.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// Those of this subscription.
+    pub subscription: Option<String>,
+    /// Those with this cause.
+    pub cause: Option<Cause>,
+    /// Those given up on at this time or later.
+    pub since: Option<SystemTime>,
+    /// Those given up on before this time.
+    pub until: Option<SystemTime>,
+    /// The one with this [`id`](StoredLetter::id).
+    pub id: Option<String>,
+    /// Those that come after the one with this id, which need not exist any more.
+    pub after: Option<String>,
+    /// No more than this many.
+    pub limit: Option<u64>,
+}
+
+/// Why dead letters could not be read or changed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LetterError {
+    /// The request names something that the app does not have, or cannot work.
+    #[error("{0}")]
+    Request(String),
+    /// Another replay or purge is working on the same letters.
+    #[error("{0}")]
+    Busy(String),
+    /// A store failed, or the app has stopped.
+    #[error("{0}")]
+    Store(String),
+}
+
+impl From<String> for LetterError {
+    fn from(cause: String) -> Self {
+        Self::Store(cause)
+    }
+}
+
+/// How many letters one subscription has with one cause.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LetterCount {
+    /// The subscription's name.
+    pub subscription: String,
+    /// The cause, as letters spell it.
+    pub cause: String,
+    /// How many.
+    pub count: u64,
+}
+
+/// Selected letters, read as they are asked for. It ends after an error.
+pub struct Letters(mpsc::Receiver<Result<StoredLetter, LetterError>>);
+
+impl Letters {
+    /// The next letter.
+    pub async fn recv(&mut self) -> Result<Option<StoredLetter>, LetterError> {
+        self.0.recv().await.transpose()
+    }
+}
+
+impl Stream for Letters {
+    type Item = Result<StoredLetter, LetterError>;
+
+    fn poll_next(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+    ) -> task::Poll<Option<Self::Item>> {
+        self.0.poll_recv(cx)
+    }
+}
+
+impl DeadLetters {
+    /// The selected letters: by subscription, then by store, then oldest first. It changes nothing,
+    /// and its memory does not grow with their number.
+    pub fn list(&self, selection: Selection) -> Letters {
+        let (letters, listing) = mpsc::channel(READ_AHEAD);
+        let (desk, last_word) = (self.0.clone(), letters.clone());
+        let listed = desk.ask(async move |office| {
+            let each = async |_: &_, letter| Ok(letters.send(Ok(letter)).await.is_ok());
+            office.visit(&selection, each).await
+        });
+        // A listing that is cut short must not look complete.
+        tokio::spawn(async move {
+            if let Err(error) = listed.await {
+                let _ = last_word.send(Err(error)).await;
+            }
+        });
+        Letters(listing)
+    }
+
+    /// The letter with this [`id`](StoredLetter::id), if it is still there.
+    pub async fn get(&self, id: &str) -> Result<Option<StoredLetter>, LetterError> {
+        let selection = Selection {
+            id: Some(id.to_owned()),
+            ..Selection::default()
+        };
+        Ok(self.list(selection).try_collect::<Vec<_>>().await?.pop())
+    }
+
+    /// Counts the selected letters by subscription and cause. It reads them all.
+    pub async fn count(&self, selection: Selection) -> Result<Vec<LetterCount>, LetterError> {
+        let (mut letters, mut counts) = (self.list(selection), BTreeMap::new());
+        while let Some(letter) = letters.recv().await? {
+            *counts
+                .entry((letter.subscription, letter.cause))
+                .or_insert(0) += 1;
+        }
+        let counts = counts
+            .into_iter()
+            .map(|((subscription, cause), count)| LetterCount {
+                subscription,
+                cause,
+                count,
+            });
+        Ok(counts.collect())
+    }
+
+    /// Deletes the selected letters for good, and says how many there were.
+    pub async fn purge(&self, selection: Selection) -> Result<u64, LetterError> {
+        self.0
+            .ask(async move |office| office.purge(&selection).await)
+            .await
+    }
+
+    /// Starts to give each selected letter to the handler that gave up on it, in this process. A
+    /// letter is removed once its handler has acknowledged it, and otherwise stays as it is.
+    pub fn replay(&self, selection: Selection, options: ReplayOptions) -> Replay {
+        let (report, stop) = (watch::Sender::default(), watch::Sender::new(false));
+        let replay = Replay {
+            report: report.subscribe(),
+            stop: stop.clone(),
+        };
+        self.0.send(async move |office| {
+            replay::run(&office, &selection, &options, &report, &stop).await;
+        });
+        replay
+    }
+}

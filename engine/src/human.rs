@@ -1,0 +1,32 @@
+//! Durations and rates as people write them.
+
+use std::time::Duration;
+
+use jiff::{Span, SpanRelativeTo};
+
+use crate::Rate;
+
+/// `30s`, `1h 30m`, `2 days`.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    let span = text.trim().to_lowercase().parse::<Span>();
+    let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let duration = signed.ok().and_then(|it| it.try_into().ok());
+    duration.ok_or_else(|| {
+        format!("{text:?} is no duration; write one like \"500ms\", \"30s\" or \"1h 30m\"")
+    })
+}
+
+/// `100/s`, `5/10m`, or `none`.
+pub(crate) fn rate(text: &str) -> Result<Option<Rate>, String> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        return Ok(None);
+    }
+    let rate = text.split_once('/').and_then(|(messages, per)| {
+        let messages = messages.trim().parse().ok().filter(|it| *it > 0)?;
+        let per = duration(per).or_else(|_| duration(&format!("1{}", per.trim())));
+        let per = per.ok().filter(|it| !it.is_zero())?;
+        Some(Rate { messages, per })
+    });
+    let help = || format!("{text:?} is no rate; write one like \"100/s\", \"5/10m\" or \"none\"");
+    rate.map(Some).ok_or_else(help)
+}

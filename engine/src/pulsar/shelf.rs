@@ -1,0 +1,293 @@
+//! Dead letters in a topic, for listing and replay.
+//!
+//! Only the topic's durable subscription knows which letters are left, so they are read through it.
+//! Reading it exclusively keeps their order, and keeps a second replay away.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::LocalBoxFuture;
+use pulsar::proto::{self, ServerError, command_subscribe::InitialPosition};
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+
+use super::{
+    PulsarConnection,
+    chunks::Chunks,
+    discovery::discover,
+    entry::{Entry, EntryId, Origin},
+    fault::{Fault, patiently, pause},
+    frame::{Arrival, command},
+    letters::JAVA_HEADERS,
+    link::Attachment,
+    pool::Pool,
+    reader::{Subscriber, stats},
+};
+use crate::{
+    LetterError, PulsarSubscription, SubscriptionType,
+    dead::{Found, Shelf},
+    mount::Plan,
+    source::topic,
+};
+
+/// Entries asked for at once.
+const PERMITS: u32 = 64;
+/// How often a subscription that another reader holds is tried, over a few seconds.
+const TRIES: u32 = 6;
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct TopicShelf {
+    topic: String,
+    subscriber: Subscriber,
+    arrivals: mpsc::Receiver<Vec<Arrival>>,
+    consumer: Option<Attachment>,
+    /// Set where others may keep letters in the same topic: this mount's name and source.
+    owner: Option<(Arc<str>, String)>,
+    from: EntryId,
+    /// Entries that the pass has yet to receive; `None` before it has begun.
+    backlog: Option<u64>,
+    permits: i64,
+    inbox: VecDeque<Arrival>,
+    chunks: Chunks,
+    /// The other entries of each chunked letter that has been given.
+    chunked: HashMap<EntryId, Vec<EntryId>>,
+}
+
+/// The topics and partitions that may have letters of `plan`.
+pub(super) async fn shelves(
+    connection: &PulsarConnection,
+    plan: &Plan,
+    source: &PulsarSubscription,
+) -> Result<Vec<Box<dyn Shelf>>, Fault> {
+    let lookup = &connection.lookup;
+    let read = patiently(|| discover(lookup, source)).await?;
+    let defaults = read
+        .keys()
+        .map(|it| format!("{}{}", topic::split(it).0, source.letter_suffix()));
+    let mut places: Vec<_> = defaults.map(|name| (name, None)).collect();
+    places.sort();
+    places.dedup();
+    if let Some(own) = plan.dead_letter.as_deref().map(topic::full)
+        && places.iter().all(|(name, _)| *name != own)
+    {
+        places.push((own, Some((plan.name.clone(), plan.source.to_string()))));
+    }
+    let mut shelves = Vec::new();
+    for (name, owner) in places {
+        for topic in patiently(|| lookup.partitions(&name)).await? {
+            // Room for every permit, so that the link is never held up and answers get through.
+            let (sender, arrivals) = mpsc::channel(PERMITS as usize * 2);
+            let reading = PulsarSubscription::new(&topic, PulsarSubscription::DEAD_LETTERS);
+            let mut reading = reading.subscription_type(SubscriptionType::Exclusive);
+            reading.max_message_bytes = source.max_message_bytes.saturating_mul(2);
+            let subscriber = Subscriber {
+                lookup: lookup.clone(),
+                pool: Pool::new(lookup.pool.dialer.clone(), Some(sender)),
+                source: reading,
+                consumer_name: connection.consumer_name.clone(),
+                makes_topics: false,
+            };
+            shelves.push(Box::new(TopicShelf {
+                topic,
+                subscriber,
+                arrivals,
+                consumer: None,
+                owner: owner.clone(),
+                from: EntryId {
+                    ledger: 0,
+                    entry: 0,
+                },
+                backlog: None,
+                permits: 0,
+                inbox: VecDeque::new(),
+                chunks: Chunks::default(),
+                chunked: HashMap::new(),
+            }) as _);
+        }
+    }
+    Ok(shelves)
+}
+
+fn parse(key: &str) -> Option<EntryId> {
+    let (ledger, entry) = key.split_once(':')?;
+    Some(EntryId {
+        ledger: ledger.parse().ok()?,
+        entry: entry.parse().ok()?,
+    })
+}
+
+impl TopicShelf {
+    /// Subscribes, and returns how many entries there are.
+    async fn begin(&mut self) -> Result<u64, LetterError> {
+        for tries in 1..=TRIES {
+            let subscribe = || {
+                self.subscriber
+                    .subscribe(&self.topic, InitialPosition::Earliest)
+            };
+            match patiently(subscribe).await {
+                Ok(consumer) => {
+                    let backlog = stats(self.consumer.insert(consumer)).await;
+                    let backlog = backlog.and_then(|it| it.msg_backlog);
+                    return backlog
+                        .ok_or_else(|| self.explain("the broker did not say how many it has"));
+                }
+                Err(fault) if fault.code == Some(ServerError::TopicNotFound) => return Ok(0),
+                Err(fault) if fault.code == Some(ServerError::ConsumerBusy) => {
+                    sleep(pause(tries)).await
+                }
+                Err(fault) => return Err(fault.text.into()),
+            }
+        }
+        Err(LetterError::Busy(format!(
+            "another replay, purge or listing is reading {:?}; try again when it has ended",
+            self.name()
+        )))
+    }
+
+    fn explain(&self, cause: impl std::fmt::Display) -> LetterError {
+        format!("the letters in {:?}: {cause}", self.name()).into()
+    }
+
+    fn consumer(&self) -> Result<&Attachment, LetterError> {
+        let consumer = self
+            .consumer
+            .as_ref()
+            .ok_or_else(|| self.explain("it is closed"))?;
+        consumer
+            .end()
+            .map_or(Ok(consumer), |fault| Err(self.explain(fault.text)))
+    }
+
+    async fn next_entry(&mut self) -> Result<Entry, LetterError> {
+        loop {
+            if let Some(Arrival { command, entry }) = self.inbox.pop_front() {
+                let entry = Entry::parse(EntryId::from(&command.message_id), 0, entry);
+                self.permits -= i64::from(entry.metadata.num_messages_in_batch().max(1));
+                return Ok(entry);
+            }
+            let consumer = self.consumer()?;
+            if self.permits <= 0 {
+                consumer
+                    .link
+                    .send(&command!(Flow, flow: proto::CommandFlow {
+                        consumer_id: consumer.id,
+                        message_permits: (i64::from(PERMITS) - self.permits) as u32,
+                    }));
+                self.permits = PERMITS.into();
+            }
+            let arrivals = timeout(MAX_SILENCE, self.arrivals.recv())
+                .await
+                .ok()
+                .flatten();
+            self.inbox = arrivals
+                .ok_or_else(|| self.explain("the broker stopped sending them"))?
+                .into();
+        }
+    }
+
+    /// The letter in an entry, unless another client or another mount stored it.
+    fn open(&mut self, entry: Entry) -> Option<Found> {
+        if entry.id < self.from || entry.metadata.num_messages_in_batch() > 1 {
+            return None;
+        }
+        let origin = Origin {
+            subject: self.name().into(),
+            partition: topic::split(&self.topic).1.unwrap_or(-1),
+        };
+        let (mut message, max_bytes) = (None, self.subscriber.source.max_message_bytes);
+        if let Err(cause) = entry.unpack(&origin, max_bytes, |_, it| message = Some(it)) {
+            tracing::warn!("an entry of {:?} is skipped: {cause}", self.name());
+        }
+        let mut message = message?;
+        let headers = &mut message.headers;
+        let owner = (
+            headers.get_str("x-callboard-handler")?,
+            headers.get_str("x-callboard-source")?,
+        );
+        if self
+            .owner
+            .as_ref()
+            .is_some_and(|(name, source)| owner != (name, source))
+        {
+            return None;
+        }
+        for name in JAVA_HEADERS {
+            headers.remove(name);
+        }
+        if !entry.other_ids.is_empty() {
+            self.chunked.insert(entry.id, entry.other_ids);
+        }
+        let key = format!("{}:{}", entry.id.ledger, entry.id.entry);
+        Some(Found { key, message })
+    }
+}
+
+impl Shelf for TopicShelf {
+    fn name(&self) -> &str {
+        topic::short(&self.topic)
+    }
+
+    fn seek(&mut self, key: &str) -> Option<()> {
+        self.from = parse(key)?;
+        Some(())
+    }
+
+    fn next(&mut self) -> LocalBoxFuture<'_, Result<Option<Found>, LetterError>> {
+        Box::pin(async {
+            if self.backlog.is_none() {
+                self.backlog = Some(self.begin().await?);
+            }
+            while let Some(left) = self.backlog.and_then(|it| it.checked_sub(1)) {
+                let entry = self.next_entry().await?;
+                self.backlog = Some(left);
+                let entries = match Chunks::is_chunk(&entry) {
+                    true => self
+                        .chunks
+                        .add(entry, self.subscriber.source.max_message_bytes),
+                    false => vec![entry],
+                };
+                if let Some(found) = entries.into_iter().find_map(|entry| self.open(entry)) {
+                    return Ok(Some(found));
+                }
+            }
+            Ok(None)
+        })
+    }
+
+    fn remove<'a>(&'a mut self, key: &'a str) -> LocalBoxFuture<'a, Result<(), LetterError>> {
+        Box::pin(async move {
+            let id = parse(key).ok_or_else(|| self.explain("that is no entry"))?;
+            let ids = self
+                .chunked
+                .remove(&id)
+                .unwrap_or_default()
+                .into_iter()
+                .chain([id]);
+            let consumer = self.consumer()?;
+            consumer.link.send(&command!(Ack, ack: proto::CommandAck {
+                consumer_id: consumer.id,
+                message_id: ids.map(Into::into).collect(),
+                ..Default::default()
+            }));
+            Ok(())
+        })
+    }
+
+    fn close(&mut self) -> LocalBoxFuture<'_, Result<(), LetterError>> {
+        Box::pin(async {
+            self.arrivals.close();
+            match self.consumer.as_ref().and_then(Attachment::close) {
+                Some(answer) => answer
+                    .await
+                    .map(drop)
+                    .map_err(|fault| self.explain(fault.text)),
+                None => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! Finding a payload's JSON Schema where it has one, without requiring it.
+//!
+//! `#[subscriber]` calls `(&Probe::<T>::NEW).schema()`. Method look-up prefers [`Known`], and
+//! falls back on [`Unknown`] for a type that is not `JsonSchema`.
+
+use std::marker::PhantomData;
+
+/// A way to make a type's schema, if there is one.
+#[derive(Clone, Copy, Default)]
+pub struct Schema(
+    #[cfg(feature = "asyncapi")]
+    pub(crate)  Option<fn(&mut schemars::SchemaGenerator) -> schemars::Schema>,
+);
+
+/// Stands for a payload `T`, or with `IS_ANSWER` for what a handler returns.
+pub struct Probe<T: ?Sized, const IS_ANSWER: bool>(PhantomData<T>);
+
+impl<T: ?Sized, const IS_ANSWER: bool> Probe<T, IS_ANSWER> {
+    /// The one value.
+    pub const NEW: Self = Self(PhantomData);
+}
+
+/// A probe of a type with a schema.
+pub trait Known {
+    /// That schema.
+    fn schema(&self) -> Schema;
+}
+
+/// Any other probe.
+pub trait Unknown {
+    /// No schema.
+    fn schema(&self) -> Schema {
+        Schema::default()
+    }
+}
+
+impl<T: ?Sized, const IS_ANSWER: bool> Unknown for &Probe<T, IS_ANSWER> {}
+
+#[cfg(feature = "asyncapi")]
+mod known {
+    use schemars::{JsonSchema, SchemaGenerator};
+
+    use super::{Known, Probe, Schema};
+    use crate::Reply;
+
+    impl Schema {
+        pub(crate) fn of<T: JsonSchema + ?Sized>() -> Self {
+            Self(Some(SchemaGenerator::subschema_for::<T>))
+        }
+    }
+
+    impl<T: JsonSchema + ?Sized> Known for Probe<T, false> {
+        fn schema(&self) -> Schema {
+            Schema::of::<T>()
+        }
+    }
+
+    impl<T: JsonSchema, E> Known for Probe<Result<Reply<T>, E>, true> {
+        fn schema(&self) -> Schema {
+            Schema::of::<T>()
+        }
+    }
+
+    impl<T: JsonSchema> Known for Probe<Reply<T>, true> {
+        fn schema(&self) -> Schema {
+            Schema::of::<T>()
+        }
+    }
+}

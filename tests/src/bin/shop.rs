@@ -1,0 +1,65 @@
+//! A service with two handlers on one source, for tests of the subcommands.
+//!
+//! `billing` rejects every order until FIXED is set. Settings give the broker's URL.
+
+use std::env;
+
+use callboard::{Broker, Source, prelude::*};
+
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+struct Order {
+    id: u64,
+}
+
+fn is(variable: &str, order: &Order) -> bool {
+    env::var(variable).is_ok_and(|id| id == order.id.to_string())
+}
+
+fn source(reader: &str) -> Source {
+    match (env::var("TOPIC"), env::var("STREAM")) {
+        (Ok(topic), _) => PulsarSubscription::new(topic, reader).into(),
+        (_, Ok(stream)) => JetStreamSubject::new("orders", stream)
+            .durable(reader)
+            .into(),
+        _ => "orders".into(),
+    }
+}
+
+#[subscriber(source("billing"))]
+async fn billing(order: &Order, ctx: &mut Context<'_>) -> HandlerOutcome {
+    let (id, attempt, subject) = (order.id, ctx.attempt(), ctx.subject());
+    let headers: Vec<_> = ctx.headers().iter().map(|(name, _)| name).collect();
+    eprintln!("billing {id} attempt {attempt} on {subject} with {headers:?}");
+    if is("HANGS_ON", order) {
+        std::future::pending::<()>().await;
+    }
+    match env::var("FIXED").is_ok() && !is("FAILS_ON", order) {
+        true => HandlerOutcome::ack(),
+        false => HandlerOutcome::reject("no such customer"),
+    }
+}
+
+#[subscriber(source("audit"))]
+async fn audit(order: &Raw) {
+    eprintln!("audit of {} bytes", order.len());
+}
+
+#[callboard::app]
+fn app() -> impl App {
+    let broker: Broker = match env::var("TOPIC") {
+        Ok(_) => PulsarBroker::new("set by the test").into(),
+        Err(_) => NatsBroker::new("set by the test").into(),
+    };
+    Engine::new(AppInfo::new("test", "1"))
+        .on_startup(async |()| {
+            eprintln!("on_startup");
+            Ok::<_, &str>(())
+        })
+        .with_broker(broker, |b| {
+            b.include(audit);
+            let mount = b.include(billing);
+            if let Ok(destination) = env::var("DEAD_LETTER") {
+                mount.dead_letter(destination);
+            }
+        })
+}

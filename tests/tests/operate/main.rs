@@ -1,0 +1,12 @@
+//! Operating a service: subcommands, dead letters, settings, the admin endpoint and the console.
+
+mod admin;
+mod asyncapi;
+mod commands;
+mod console;
+mod replay;
+mod settings;
+mod shop;
+mod stores;
+mod traces;
+mod web;
