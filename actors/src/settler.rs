@@ -240,7 +240,8 @@ impl Subscription {
         }: Round,
     ) {
         let settled = settlements.len() + forgotten;
-        if settled == 0 {
+        // A failure that becomes a dead letter is counted here, and settled later.
+        if settled == 0 && counts.failures == 0 {
             return;
         }
         self.schedule(copies);
