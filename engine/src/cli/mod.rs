@@ -15,6 +15,7 @@ use crate::{App, Engine, Error, LetterError, boot::Purpose};
 
 #[derive(Parser)]
 #[command(
+    next_help_heading = "General options",
     about = "Runs this service, or works on it.",
     after_help = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 done, but found trouble or stopped early."
 )]
@@ -24,8 +25,8 @@ pub(crate) struct Cli {
     /// A TOML file of broker URLs and subscriptions' settings
     #[arg(long, global = true, env = "CALLBOARD_SETTINGS", value_name = "FILE")]
     settings: Option<PathBuf>,
-    /// The admin endpoint: where `run` opens it, or where a command finds it. Its token is
-    /// CALLBOARD_ADMIN_TOKEN
+    /// The admin endpoint: where `run` opens it, and where `status`, `pause`, `resume` and `tune`
+    /// find it. Its token is CALLBOARD_ADMIN_TOKEN
     #[arg(
         long,
         global = true,

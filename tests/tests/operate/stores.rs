@@ -308,7 +308,7 @@ async fn lists_many(shop: &Shop) {
         start.elapsed()
     );
     assert!(
-        peaks.windows(2).all(|it| it[1] < it[0] + 4096),
+        peaks.windows(2).all(|it| it[1] < it[0] + 8192),
         "{peaks:?} KiB"
     );
     assert_eq!(

@@ -25,6 +25,7 @@ async function showGroups() {
     ),
   );
   byId("groups").replaceChildren(...(rows.length ? rows : [row(0, make("span", "dim", "None."))]));
+  tell("viewing", "");
   byId("letters").replaceChildren();
   byId("more").hidden = true;
 }
@@ -41,6 +42,7 @@ async function showPage(selection) {
       button("Open", () => showLetter(id)),
     ),
   );
+  tell("viewing", `Letters of ${selection.subscription}: ${selection.cause}`);
   byId("letters").replaceChildren(...rows);
   byId("more").hidden = !next;
   byId("more").onclick = attempt(() => showPage({ ...selection, after: next ?? "" }));
