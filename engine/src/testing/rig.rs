@@ -16,6 +16,7 @@ use crate::{
     DeadLetter, Message,
     broker::{Connection, Family, Identity, Transport},
     copies,
+    dead::Shelf,
     mount::Plan,
 };
 
@@ -95,6 +96,13 @@ impl Connection for Rigged<Box<dyn Connection>> {
             let feed = self.0.open(plan, siblings).await?;
             Ok(Box::new(RiggedFeed::new(feed, plan.clone(), self.1.clone())) as _)
         })
+    }
+
+    fn shelves<'a>(
+        &'a self,
+        plan: &'a Plan,
+    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>> {
+        self.0.shelves(plan)
     }
 
     fn sender(&self) -> Rc<dyn Sender> {
