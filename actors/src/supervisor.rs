@@ -101,8 +101,9 @@ impl Actor for Supervisor {
 
 impl Supervisor {
     fn watch(&mut self, ctx: &mut Context<Self>) {
+        let now = Instant::now();
         for child in self.children.iter_mut().filter(|child| !child.is_dismissed) {
-            child.watch.look(&child.subscription, &child.consumers);
+            child.watch.look(&child.subscription, &child.consumers, now);
         }
         ctx.run_later(TICK, Self::watch);
     }

@@ -25,6 +25,8 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 /// How long all workers may be busy with the same calls before health mentions it.
 const SLOW_AFTER: Duration = Duration::from_secs(60);
+/// How long a subscription with no messages goes without a look.
+const REST: Duration = Duration::from_secs(2);
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Watch {
@@ -34,6 +36,7 @@ pub(crate) struct Watch {
     pings: Vec<Option<(Instant, oneshot::Receiver<()>)>>,
     /// The oldest call, remembered past its timeout for as long as it may be blocking the thread.
     suspect: Option<Arc<Message>>,
+    rests_until: Instant,
     summarised_at: Instant,
     dropped: u64,
 }
@@ -46,13 +49,22 @@ impl Watch {
             moved_at: now,
             pings: Vec::new(),
             suspect: None,
+            rests_until: now,
             summarised_at: now,
             dropped: 0,
         }
     }
 
-    pub(crate) fn look(&mut self, subscription: &Arc<Subscription>, consumers: &[Addr<Consumer>]) {
-        let now = Instant::now();
+    pub(crate) fn look(
+        &mut self,
+        subscription: &Arc<Subscription>,
+        consumers: &[Addr<Consumer>],
+        now: Instant,
+    ) {
+        let is_idle = subscription.unsettled.load(Relaxed) == 0;
+        if is_idle && self.rests_until > now {
+            return;
+        }
         // A call on a blocked thread cannot time itself out.
         subscription
             .with_mailbox(|mailbox| mailbox.age_calls(now, subscription.time_limit, TICK * 2));
@@ -76,6 +88,11 @@ impl Watch {
             .map_or(queued > 0 && !has_moved, |(since, _)| *since < now);
         let silences = self.ping(consumers, now, is_suspect);
         let is_stuck = !has_moved && (is_waiting || silences.iter().all(Option::is_some));
+        if self.rests_until > self.moved_at {
+            // It was idle until now, and so has not been stuck for any time yet.
+            self.moved_at = now;
+            self.rests_until = now;
+        }
         if is_stuck {
             self.hand_back(subscription, now);
         } else {
@@ -106,6 +123,9 @@ impl Watch {
         );
         subscription.set_trouble(Concern::Target, subscription.job.trouble());
         self.summarise(subscription, now);
+        if is_idle && self.pings.iter().all(Option::is_none) {
+            self.rests_until = now + REST;
+        }
     }
 
     /// How long each consumer has left a ping unanswered, if it has.

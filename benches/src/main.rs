@@ -38,6 +38,7 @@
 //! |---|---|
 //! | `w64`, `w256` | Has that many workers |
 //! | `yield` | Calls `tokio::task::yield_now` once |
+//! | `spawn` | Awaits an empty task that it spawns |
 //! | `1ms` | Sleeps for 1 ms, which tokio's timer rounds up to about 2 |
 //! | `cpu` | Spins for 50 µs of its thread's CPU time, with 8 workers |
 //! | `keyed` | Has 64 workers and 10,000 keys in a header, one of them on a tenth of the messages. The run fails if calls of one key overlap or change places |

@@ -43,6 +43,9 @@ fn all() -> Vec<Workload> {
         row("memory-small-w1-yield", Memory, Small, 1_200_000)
             .work(Work::Yield)
             .tuned(&[ONE_THREAD, some]),
+        row("memory-small-w1-spawn", Memory, Small, 400_000)
+            .work(Work::Spawn)
+            .tuned(&[ONE_THREAD, some]),
         row("memory-small-w64", Memory, Small, 3_000_000)
             .workers(64)
             .tuned(&[ONE_THREAD, some]),
@@ -116,9 +119,8 @@ fn all() -> Vec<Workload> {
         row("pulsar-batched-128", batched, Text(128), 1_500_000)
             .peer_divisor(15)
             .tuned(&[some, many]),
-        row("pulsar-batched-1k", batched, Text(1024), 600_000)
-            .peer_divisor(6)
-            .tuned(&[some, many]),
+        // Any longer would outgrow the broker's cache, and measure its disk.
+        row("pulsar-batched-1k", batched, Text(1024), 150_000).tuned(&[some, many]),
         row("pulsar-single-128", single, Text(128), 60_000).tuned(&[some, all_cores(many)]),
         row("pulsar-single-1k", single, Text(1024), 60_000).tuned(&[some, all_cores(many)]),
     ]

@@ -1,6 +1,8 @@
 //! What the tests share: a handler that follows a script, and ways to wait for what it does.
 
 mod logs;
+#[cfg(doctest)]
+mod manual;
 mod nats;
 mod process;
 mod pulsar;

@@ -106,6 +106,7 @@ pub async fn handle(order: &Order) {
     match run.work {
         Work::Nothing => {}
         Work::Yield => tokio::task::yield_now().await,
+        Work::Spawn => tokio::spawn(async {}).await.expect("it cannot fail"),
         // Boxed for the same reason.
         Work::Sleep(time) => Box::pin(tokio::time::sleep(time)).await,
         Work::Compute(time) => compute(time),

@@ -86,6 +86,8 @@ pub enum Work {
     Nothing,
     /// Yields to its runtime once.
     Yield,
+    /// Awaits a task that it spawns, and so cannot go on until the runtime has run.
+    Spawn,
     Sleep(Duration),
     /// Uses this much of its thread's CPU time.
     Compute(Duration),

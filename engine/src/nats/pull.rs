@@ -12,7 +12,8 @@ use super::consumer::Consumer;
 const EXPIRY: Duration = Duration::from_secs(10);
 /// The server disconnects a client that falls 64 MiB behind.
 const MAX_BYTES: u64 = 16 << 20;
-const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const SILENCE: Duration = Duration::from_secs(3);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Pulls {
@@ -128,10 +129,18 @@ impl Pulls {
         news
     }
 
+    /// When the open pull counts as silent, or the next may be sent after a refusal.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match &self.open {
+            Some(open) => Some(open.heard_at + SILENCE),
+            None => Some(self.not_before).filter(|time| *time > Instant::now()),
+        }
+    }
+
     /// Gives up a pull whose heartbeats have stopped, and says whether there was one.
     pub(super) fn abandon_if_silent(&mut self) -> bool {
         self.open
-            .take_if(|open| open.heard_at.elapsed() > HEARTBEAT * 5 / 2)
+            .take_if(|open| open.heard_at.elapsed() >= SILENCE)
             .is_some()
     }
 

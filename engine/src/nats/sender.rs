@@ -1,6 +1,6 @@
 //! Replies and published messages on NATS.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use async_nats::{StatusCode, client::traits::Publisher, message::OutboundMessage};
 use callboard_core::{
@@ -14,7 +14,7 @@ use futures_util::{
 use serde::Deserialize;
 use tokio::{
     task::{unconstrained, yield_now},
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{
@@ -24,12 +24,16 @@ use super::{
 };
 use crate::subject;
 
+/// A round trip right behind each reply would compete with the requester's next request.
+const GATHER: Duration = Duration::from_millis(2);
+
 type Trip = Shared<LocalBoxFuture<'static, Result<(), String>>>;
 
 pub(super) struct NatsSender {
     link: Rc<Link>,
     answers: Rc<Answers>,
-    trips: Rc<RefCell<Trips>>,
+    prompt_trips: Rc<RefCell<Trips>>,
+    lazy_trips: Rc<RefCell<Trips>>,
 }
 
 /// One round trip confirms every Core message sent before it, so they share them.
@@ -51,23 +55,28 @@ impl NatsSender {
         Self {
             answers: Answers::new(link.client.clone()),
             link,
-            trips: Rc::default(),
+            prompt_trips: Rc::default(),
+            lazy_trips: Rc::default(),
         }
     }
 
-    fn next_trip(&self) -> Trip {
-        let mut trips = self.trips.borrow_mut();
+    fn next_trip(&self, is_awaited: bool) -> Trip {
+        let shared = if is_awaited {
+            &self.prompt_trips
+        } else {
+            &self.lazy_trips
+        };
+        let mut trips = shared.borrow_mut();
         if let Some(trip) = trips.last.as_ref().filter(|_| !trips.has_left) {
             return trip.clone();
         }
-        let (earlier, link, shared) = (
-            trips.last.take(),
-            self.link.clone(),
-            Rc::downgrade(&self.trips),
-        );
+        let (earlier, link, shared) = (trips.last.take(), self.link.clone(), Rc::downgrade(shared));
         let trip = async move {
             if let Some(earlier) = earlier {
                 let _ = earlier.await;
+            }
+            if !is_awaited {
+                sleep(GATHER).await;
             }
             if let Some(trips) = shared.upgrade() {
                 trips.borrow_mut().has_left = true;
@@ -140,6 +149,7 @@ impl Sender for NatsSender {
             let (link, count, deadline) =
                 (self.link.clone(), batch.len(), Instant::now() + PATIENCE);
             let (connection, mut refusals) = (link.connection(), link.refusals());
+            let is_awaited = batch.iter().any(|outgoing| outgoing.is_awaited);
             let (mut fates, mut tray) = (Vec::with_capacity(count), None);
             let enqueue = async {
                 for (index, outgoing) in batch.into_iter().enumerate() {
@@ -152,7 +162,7 @@ impl Sender for NatsSender {
             let trip = fates
                 .iter()
                 .any(|fate| matches!(fate, Fate::AwaitsServer(_)))
-                .then(|| self.next_trip());
+                .then(|| self.next_trip(is_awaited));
 
             let receipts = async move {
                 if let Some(tray) = &mut tray {

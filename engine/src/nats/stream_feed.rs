@@ -1,6 +1,6 @@
 //! One JetStream subscription: pulling, renewing leases, settling, and recovering.
 
-use std::{rc::Rc, time::Duration};
+use std::{pin::pin, rc::Rc, time::Duration};
 
 use async_nats::{Subject, Subscriber};
 use bytes::Bytes;
@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::{
     sync::watch,
     task::unconstrained,
-    time::{Instant, MissedTickBehavior, interval},
+    time::{Instant, MissedTickBehavior, interval, sleep},
 };
 
 use super::{
@@ -29,7 +29,8 @@ use super::{
 };
 use crate::{JetStreamSubject, mount::Plan};
 
-const TICK: Duration = Duration::from_millis(250);
+/// The least time between two inquiries, however urgent.
+const INQUIRY_PAUSE: Duration = Duration::from_millis(250);
 /// How often the ack floor is read while messages flow. A deleted consumer repeats this much.
 const INQUIRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Lost connections in a row, with the same message unsettled, that make it a suspect.
@@ -139,16 +140,25 @@ impl StreamFeed {
     async fn feed(mut self, mut port: Port) {
         self.link
             .keep_informed(port.intake().clone(), vec![self.pulls.subscription()]);
-        let mut ticks = interval(TICK);
+        let mut alarm = pin!(sleep(Duration::ZERO));
         // A lease is skipped once, so it is renewed by half its time at the latest.
         let mut renewals = interval(
             (self.consumer.lease() / 4).clamp(Duration::from_millis(5), Duration::from_secs(30)),
         );
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut batch = Vec::new();
         loop {
             self.fetch(&mut port).await;
+            // Moving it later costs next to nothing.
+            let deadline = self
+                .pulls
+                .deadline()
+                .into_iter()
+                .chain(self.inquiry_due())
+                .min();
+            alarm
+                .as_mut()
+                .reset(deadline.unwrap_or_else(|| Instant::now() + INQUIRY_INTERVAL));
             tokio::select! {
                 biased;
                 _ = renewals.tick(), if self.leases.len() > 0 => {
@@ -179,7 +189,7 @@ impl StreamFeed {
                     port.slow_start();
                     (self.inquiry.is_wanted, self.inquiry.follows_drop) = (true, true);
                 }
-                _ = ticks.tick() => self.tick(),
+                () = &mut alarm => self.ring(),
             }
         }
     }
@@ -295,14 +305,23 @@ impl StreamFeed {
         unconstrained(sending).await;
     }
 
-    fn tick(&mut self) {
-        self.inquiry.is_wanted |= self.pulls.abandon_if_silent();
+    /// An idle consumer with an open pull needs no inquiry: its heartbeats say enough.
+    fn inquiry_due(&self) -> Option<Instant> {
         let has_news = self.inquiry.has_delivered
             || self.consumer.unacknowledged() > 0
             || !self.pulls.is_open();
-        let is_due = self.inquiry.is_wanted
-            || (has_news && self.inquiry.last_at.elapsed() >= INQUIRY_INTERVAL);
-        if is_due && !self.inquiry.is_running && !self.is_stopping && self.link.is_up() {
+        let wait = if self.inquiry.is_wanted {
+            INQUIRY_PAUSE
+        } else {
+            INQUIRY_INTERVAL
+        };
+        let is_possible = !self.inquiry.is_running && !self.is_stopping && self.link.is_up();
+        (is_possible && (has_news || self.inquiry.is_wanted)).then(|| self.inquiry.last_at + wait)
+    }
+
+    fn ring(&mut self) {
+        self.inquiry.is_wanted |= self.pulls.abandon_if_silent();
+        if self.inquiry_due().is_some_and(|due| due <= Instant::now()) {
             (self.inquiry.is_running, self.inquiry.is_wanted) = (true, false);
             self.errands
                 .push(self.consumer.inquire().map(Errand::Inquired).boxed_local());

@@ -58,10 +58,6 @@ use crate::{
     source::{Kind, topic},
 };
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/pulsar.md")]
-struct Manual;
-
 /// A Pulsar cluster, or a proxy in front of one.
 pub struct PulsarBroker {
     url: String,

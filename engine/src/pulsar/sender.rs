@@ -12,6 +12,7 @@ impl Sender for Producer {
                  message,
                  needs_stream,
                  delay,
+                 ..
              }| {
                 (!needs_stream)
                     .then(|| Producer::send(self, &message.subject.clone(), message, delay))

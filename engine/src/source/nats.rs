@@ -101,13 +101,13 @@ pub struct JetStreamSubject {
     pub(crate) ack_wait: Option<Duration>,
     pub(crate) max_ack_pending: Option<u32>,
     pub(crate) creates_stream: bool,
-    #[allow(dead_code, reason = "read by the `nats` feature")]
+    #[cfg_attr(not(feature = "nats"), allow(dead_code))]
     pub(crate) start: Start,
 }
 
 /// Where a new consumer starts.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "read by the `nats` feature")]
+#[cfg_attr(not(feature = "nats"), allow(dead_code))]
 pub(crate) enum Start {
     Earliest,
     Latest,

@@ -47,3 +47,21 @@ async fn nats_retry_retries_on_both_sources_in_both_forms() {
         retries_on_both_sources(env!("CARGO_BIN_EXE_example-manual-nats-retry")),
     );
 }
+
+/// `.ci/release` sets `FIRST_SERVICE` to the same program, built outside the checkout.
+#[tokio::test]
+async fn the_readme_s_first_service_books_a_payment() {
+    let (_, source) = include_str!("../../../examples/payments.rs")
+        .split_once("\n\n")
+        .unwrap();
+    assert!(include_str!("../../../README.md").contains(source));
+    let program =
+        std::env::var("FIRST_SERVICE").unwrap_or(env!("CARGO_BIN_EXE_example-payments").into());
+    let server = Server::start().await;
+    let mut service = Process::service(&program, &[("NATS_URL", &server.url())]).await;
+    server
+        .send_with("payments", &[], r#"{"id": 7, "settled": true}"#)
+        .await;
+    service.line(&["booked 7"]).await;
+    service.terminate().await;
+}

@@ -116,6 +116,7 @@ impl Publisher {
         Ok(Outgoing {
             message,
             needs_stream: address.needs_stream,
+            is_awaited: false,
             delay: None,
         })
     }
@@ -260,6 +261,7 @@ impl IntoFuture for Publish {
         let receipt = async move {
             let (broker, mut outgoing) = draft?;
             publisher.inspect(&mut outgoing.message, publisher.cause.as_deref())?;
+            outgoing.is_awaited = true;
             let (confirm, confirmed) = oneshot::channel();
             let confirm = move |mut receipts: Receipts| drop(confirm.send(receipts.pop()));
             publisher.post(broker, Parcel::Send(vec![outgoing], Box::new(confirm)))?;

@@ -1,0 +1,16 @@
+//! The manual, so that its snippets are compiled.
+
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
+#[doc = include_str!("../../docs/handlers.md")]
+struct Handlers;
+
+#[doc = include_str!("../../docs/publishing.md")]
+struct Publishing;
+
+#[doc = include_str!("../../docs/pulsar.md")]
+struct Pulsar;
+
+#[doc = include_str!("../../docs/tuning.md")]
+struct Tuning;
