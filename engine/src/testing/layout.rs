@@ -69,6 +69,7 @@ impl Door {
         let outgoing = Outgoing {
             message,
             needs_stream,
+            is_awaited: true,
             delay: None,
         };
         let (confirm, confirmed) = oneshot::channel();

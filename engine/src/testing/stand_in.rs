@@ -93,6 +93,7 @@ impl StandIn {
             mut message,
             needs_stream,
             delay,
+            ..
         } = outgoing;
         let has_key = message.details.as_ref().is_some_and(|it| it.key.is_some());
         match self.family {
