@@ -1,6 +1,6 @@
 //! The first half of start-up: connect, and find every mistake without changing anything.
 
-use std::rc::Rc;
+use std::{collections::HashSet, rc::Rc};
 
 use callboard_core::{
     Layers,
@@ -15,6 +15,7 @@ use crate::{
     checks,
     mount::Plan,
     mounts::{Bind, Roster},
+    source::Kind,
     trace,
 };
 
@@ -78,6 +79,7 @@ pub(crate) async fn survey(
     }
     problems.extend(checks::clashes(all_plans.iter().map(|plans| &plans[..])));
 
+    let to_be_streamed: Vec<_> = all_plans.iter().map(|it| streamed_by(it)).collect();
     for (broker, plans) in all_plans.iter_mut().enumerate() {
         let mistakes = stream::iter(plans).map(async |plan| {
             let mut mistakes = checks::mistakes(plan, posts[broker].family);
@@ -88,7 +90,7 @@ pub(crate) async fn survey(
                 mistakes.extend(connection.check(plan).await);
             }
             mistakes.extend(
-                route_replies(plan, broker, &posts, &connections)
+                route_replies(plan, broker, &posts, &connections, &to_be_streamed)
                     .await
                     .err(),
             );
@@ -116,11 +118,24 @@ pub(crate) async fn survey(
     Ok((sides.collect(), posts))
 }
 
+/// The sources whose streams the app makes if they are missing, which it does after the survey.
+fn streamed_by(plans: &[Plan]) -> Vec<Kind> {
+    let sources = plans.iter().filter_map(|plan| match &plan.source {
+        Kind::JetStream(source) => Some(source),
+        _ => None,
+    });
+    let makers = sources.clone().filter(|source| source.creates_stream);
+    let made: HashSet<_> = makers.map(|source| &source.stream).collect();
+    let sources = sources.filter(|source| made.contains(&source.stream));
+    sources.cloned().map(Kind::JetStream).collect()
+}
+
 async fn route_replies(
     plan: &mut Plan,
     home: usize,
     posts: &[Post],
     connections: &[Option<Box<dyn Connection>>],
+    to_be_streamed: &[Vec<Kind>],
 ) -> Result<(), String> {
     let Some(destination) = &plan.reply_to else {
         return Ok(());
@@ -134,11 +149,13 @@ async fn route_replies(
         ));
     }
     if let Some(connection) = &connections[address.broker] {
-        match connection
+        let is_streamed = connection
             .is_streamed(&address.name)
             .await
-            .map_err(explain)?
-        {
+            .map_err(explain)?;
+        let mut sources = to_be_streamed[address.broker].iter();
+        let will_be = sources.any(|source| source.reads(&address.name));
+        match is_streamed.map(|is| is || will_be) {
             Some(false) if address.needs_stream => {
                 return Err(explain("no stream stores that subject; create one".into()));
             }

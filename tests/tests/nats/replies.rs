@@ -2,7 +2,7 @@
 
 use async_nats::jetstream::stream::{self, DiscardPolicy};
 use callboard::prelude::*;
-use callboard_tests::{Job, Server, assert_mentions, cause, health, ms};
+use callboard_tests::{Job, Scripted, Server, assert_mentions, cause, health, ms};
 use futures_util::StreamExt;
 
 struct Echo;
@@ -158,4 +158,19 @@ async fn a_reply_can_go_to_another_broker_by_name() {
     here.settled(1).await;
     there.round_trip().await;
     assert_eq!(stored(&there).await, [1]);
+}
+
+#[tokio::test]
+async fn replies_can_go_to_a_stream_that_the_app_creates() {
+    let server = Server::with_jobs().await;
+    let app = server.run(|b| {
+        b.include(subscriber(Server::jobs(), Echo).build())
+            .reply_to(Destination::stream("out"));
+        let replies = JetStreamSubject::new("out", "OUT").create_stream();
+        b.include(Scripted::default().on(replies));
+    });
+    let _app = app.await;
+    server.send("jobs", 7, &[]).await;
+    server.settled(1).await;
+    assert_eq!(stored(&server).await, [7]);
 }
