@@ -272,3 +272,42 @@ async fn a_letter_stays_until_its_reply_is_confirmed() {
     assert_eq!(server.stored("ANSWERS").await[0].payload, "7");
     assert_eq!(server.stored(Server::DEFAULT_STORE).await.len(), 0);
 }
+
+#[subscriber("jobs")]
+async fn evens(jobs: &[Job], State(is_mended): State<Arc<AtomicBool>>) -> Vec<HandlerOutcome> {
+    let outcome = |job: &Job| match is_mended.load(Relaxed) && job.id.is_multiple_of(2) {
+        true => HandlerOutcome::ack(),
+        false => HandlerOutcome::reject("odd"),
+    };
+    jobs.iter().map(outcome).collect()
+}
+
+#[tokio::test]
+async fn each_letter_of_a_batch_has_its_own_fate() {
+    let (broker, is_mended) = (MemoryBroker::new(), Arc::<AtomicBool>::default());
+    let state = is_mended.clone();
+    let app = engine().on_startup(async |()| Ok::<_, &str>(state));
+    let app = app.with_broker(broker.clone(), |b| _ = b.include(evens).batch(8).workers(3));
+    let app = app.start().await.unwrap();
+    (0..100).for_each(|id| broker.publish("jobs", Job::bytes(id, &[])).unwrap());
+    health(&app, |it| it.counts.dead_lettered == 100).await;
+    is_mended.store(true, Relaxed);
+    let options = ReplayOptions {
+        max_failures: NonZero::<u64>::MAX,
+        ..ReplayOptions::default()
+    };
+    let report = app
+        .dead_letters()
+        .replay(Selection::default(), options)
+        .finished()
+        .await;
+    assert_eq!((report.succeeded, report.failed), (50, 50));
+    let id = |it: &callboard::DeadLetter| {
+        serde_json::from_slice::<Job>(&it.message.payload)
+            .unwrap()
+            .id
+    };
+    let mut kept: Vec<_> = broker.dead_letters().iter().map(id).collect();
+    kept.sort();
+    assert_eq!(kept, Vec::from_iter((1..100).step_by(2)));
+}

@@ -38,8 +38,34 @@ async fn traced(job: &Job, ctx: &mut Context<'_>) -> Result<Reply<u64>, HandlerO
     Ok(Reply(job.id))
 }
 
+async fn with_no_exporter_the_context_is_passed_on() {
+    let server = Server::start().await;
+    server.add_stream("OUT", "out.*").await;
+    let _app = server
+        .run(|b| _ = b.include(traced).reply_to("out.replied"))
+        .await;
+    let parent = format!("00-{TRACE}-{SENDER}-01");
+    server
+        .send_with("jobs", &[("Traceparent", &parent)], Job::bytes(1, &[]))
+        .await;
+    for message in both_outputs(&server).await {
+        assert_eq!(message.headers.get_str("traceparent"), Some(&*parent));
+    }
+}
+
+async fn both_outputs(server: &Server) -> Vec<callboard_tests::Letter> {
+    eventually(async || {
+        Some(server.stored("OUT").await)
+            .filter(|it| it.len() == 2)
+            .ok_or("not both".into())
+    })
+    .await
+}
+
 #[tokio::test]
 async fn one_trace_runs_through_retries_replies_and_dead_letters() {
+    // First, since the subscriber is the process's and cannot be taken away again.
+    with_no_exporter_the_context_is_passed_on().await;
     let collector = Collector::default();
     let provider = SdkTracerProvider::builder()
         .with_simple_exporter(collector.clone())
@@ -71,13 +97,7 @@ async fn one_trace_runs_through_retries_replies_and_dead_letters() {
         .send_with("jobs", &headers, Job::bytes(1, &[Step::Panic, Step::Ack]))
         .await;
     let last = spans(2).await[1].span_context.span_id();
-    let sent = eventually(async || {
-        Some(server.stored("OUT").await)
-            .filter(|it| it.len() == 2)
-            .ok_or("none".into())
-    })
-    .await;
-    for message in sent {
+    for message in both_outputs(&server).await {
         assert_eq!(
             message.headers.get_str("traceparent").unwrap(),
             format!("00-{TRACE}-{last}-01")
