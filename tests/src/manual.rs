@@ -14,3 +14,9 @@ struct Pulsar;
 
 #[doc = include_str!("../../docs/tuning.md")]
 struct Tuning;
+
+#[doc = include_str!("../../docs/operations.md")]
+struct Operations;
+
+#[doc = include_str!("../../docs/dead-letters.md")]
+struct DeadLetters;

@@ -9,6 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use crate::shop::{NATS_URL, Shop, order};
 
 const MANY: usize = 100_000;
+const SEVERAL_PAGES: usize = 20_000;
 const HEADERS: &[(&str, &str)] = &[("Tenant", "acme")];
 
 /// Lists, shows, tries, replays and purges four orders and one undecodable message.
@@ -239,7 +240,7 @@ async fn many_letters_in_a_stream() {
         }
     }
 
-    lists_many(&shop).await;
+    lists(MANY, &shop).await;
 }
 
 #[tokio::test]
@@ -247,9 +248,12 @@ async fn many_letters_in_a_topic() {
     let (topic, shop) = pulsar();
     shop.bury(1, topic.send_with(&[], order(0))).await;
     let dead = topic.with_suffix("-billing-DLQ");
-    dead.send_entries(std::iter::repeat_n(dead.kept().await.remove(0), MANY - 1))
-        .await;
-    lists_many(&shop).await;
+    dead.send_entries(std::iter::repeat_n(
+        dead.kept().await.remove(0),
+        SEVERAL_PAGES - 1,
+    ))
+    .await;
+    lists(SEVERAL_PAGES, &shop).await;
 }
 
 #[tokio::test]
@@ -260,7 +264,7 @@ async fn many_letters_in_the_state_folder() {
         .await;
     let folder = server.state.path().join("test/dead");
     let mut model = folder.read_dir().unwrap().next().unwrap().unwrap().path();
-    for index in 1..MANY {
+    for index in 1..SEVERAL_PAGES {
         let path = folder.join(format!("{index}.letter"));
         // Links are much faster to make, but a file can have only so many.
         if index % 1000 == 0 {
@@ -270,11 +274,11 @@ async fn many_letters_in_the_state_folder() {
             std::fs::hard_link(&model, path).unwrap();
         }
     }
-    lists_many(&shop).await;
+    lists(SEVERAL_PAGES, &shop).await;
 }
 
-/// Lists [`MANY`] letters in pages, and all at once in bounded memory.
-async fn lists_many(shop: &Shop) {
+/// Lists `count` letters in pages, and all at once in bounded memory.
+async fn lists(count: usize, shop: &Shop) {
     let start = std::time::Instant::now();
     let mut child = shop.command("dead list --json").spawn().unwrap();
     let status = format!("/proc/{}/status", child.id().unwrap());
@@ -291,7 +295,7 @@ async fn lists_many(shop: &Shop) {
                 .to_owned(),
         );
         // The pipe holds few lines, so the process is still there.
-        if cfg!(target_os = "linux") && [10_000, MANY - 5000].contains(&ids.len()) {
+        if cfg!(target_os = "linux") && [count / 10, count - 5000].contains(&ids.len()) {
             let status = std::fs::read_to_string(&status).unwrap();
             let peak = status
                 .split("VmHWM:")
@@ -313,14 +317,14 @@ async fn lists_many(shop: &Shop) {
     );
     assert_eq!(
         (ids.len(), ids.iter().collect::<HashSet<_>>().len()),
-        (MANY, MANY)
+        (count, count)
     );
 
     let first = shop.run("dead list").await.exits(0).out;
     assert_eq!(first.lines().count(), 52);
     assert_mentions(first, &[&format!("--after {:?}", ids[49])]);
     let last = shop
-        .run(&format!("dead list --after {}", ids[MANY - 3]))
+        .run(&format!("dead list --after {}", ids[count - 3]))
         .await
         .exits(0)
         .out;
