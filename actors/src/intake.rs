@@ -50,13 +50,17 @@ impl Inlet {
         let max_bytes = self
             .max_bytes(mailbox)
             .saturating_sub(self.0.letter_bytes.load(Relaxed));
+        // Letters that cannot be stored are bounded even where only the queue's length is.
+        if self.0.letter_bytes.load(Relaxed) >= self.0.settings.mailbox_bytes.unwrap_or(MAX_BYTES) {
+            room = 0;
+        }
         // A mailbox that is full of messages which wait for a retry must let that retry in.
         let mut awaited = mailbox.awaited();
         let (mut refused, now) = (Vec::new(), mailbox.timings.now());
         for delivery in deliveries.drain(..) {
             if room > 0 && mailbox.queued_bytes() < max_bytes {
                 room -= 1;
-            } else if delivery.attempt > 1 && awaited > 0 {
+            } else if delivery.is_copy && awaited > 0 {
                 awaited -= 1;
             } else {
                 refused.push(delivery);
@@ -102,7 +106,7 @@ impl Intake for Inlet {
         // Parked messages share the mailbox's limit, but must not count as work at hand.
         let parked = mailbox.parked().min(max_queued - 1);
         Demand {
-            paused: gate.is_paused || self.0.is_stalled.load(Relaxed),
+            paused: gate.is_paused || gate.is_stalled,
             workers: gate.workers().saturating_mul(gate.batch),
             max_queued: max_queued - parked,
             max_bytes: self.max_bytes(&mailbox),

@@ -101,6 +101,9 @@ impl Subscription {
             Concern::Replies,
             refusal.map(|cause| format!("a message is retried because {}", explain(cause))),
         );
+        self.mailbox
+            .lock()
+            .break_order(receipts.iter().filter(|receipt| receipt.is_err()).count());
         let mut receipts = receipts.iter();
         let finished = inputs.into_iter().map(|input| {
             let outcome = match receipts.next() {

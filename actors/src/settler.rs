@@ -199,12 +199,13 @@ impl Subscription {
     pub(crate) fn overflow(&self, refused: Vec<Delivery>) {
         let mut round = Round::default();
         for delivery in refused {
-            // A retry was accepted once already, so it waits instead.
-            if delivery.attempt > 1 && self.has_room_for_copies(&round) {
-                round.postpone(delivery, Duration::from_millis(fastrand::u64(100..1000)));
-            } else {
+            if !delivery.is_copy {
                 round.counts.dropped += 1;
                 round.settle(delivery, Verdict::Terminate);
+            } else if self.has_room_for_copies(&round) {
+                round.postpone(delivery, Duration::from_millis(fastrand::u64(100..1000)));
+            } else {
+                self.give_up(delivery, Cause::RetriesFull, None);
             }
         }
         self.send(round);

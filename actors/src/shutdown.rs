@@ -191,9 +191,7 @@ async fn offer_copies(subscription: &Subscription, outlet: &dyn Outlet) {
             .iter()
             .map(|(due, copy)| (due.saturating_duration_since(now), copy.packed.clone()));
         let offer: Vec<_> = offer.collect();
-        let taken = timeout(GRACE, outlet.offer_copies(&offer))
-            .await
-            .unwrap_or_default();
+        let taken = outlet.offer_copies(&offer).await;
         if !taken.contains(&true) {
             return;
         }

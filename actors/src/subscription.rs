@@ -88,8 +88,6 @@ pub(crate) struct Subscription {
     /// Of the unsettled, the ones that wait for their dead letter to be stored, and their memory.
     pub(crate) letters_waiting: AtomicUsize,
     pub(crate) letter_bytes: AtomicUsize,
-    /// No worker has come free for so long that fetching more would only hoard it.
-    pub(crate) is_stalled: AtomicBool,
     /// Notified when a delivery or a batch of copies has left, for shutdown to wait on.
     pub(crate) progress: Notify,
 
@@ -162,7 +160,6 @@ impl Subscription {
             forgotten: AtomicUsize::new(0),
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),
-            is_stalled: AtomicBool::new(false),
             progress: Notify::new(),
             counts: Mutex::default(),
             letter_causes: Mutex::default(),

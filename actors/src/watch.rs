@@ -97,7 +97,7 @@ impl Watch {
             self.hand_back(subscription, now);
         } else {
             self.moved_at = now;
-            if subscription.is_stalled.swap(false, Relaxed) {
+            if std::mem::take(&mut subscription.mailbox.lock().gate.is_stalled) {
                 subscription.order(Order::Recheck);
             }
         }
@@ -164,7 +164,7 @@ impl Watch {
             .is_some_and(|lease| now - self.moved_at >= lease)
         {
             self.moved_at = now;
-            subscription.is_stalled.store(true, Relaxed);
+            subscription.mailbox.lock().gate.is_stalled = true;
             if subscription.settings.key.is_some() {
                 // They would come back in another order.
                 return;

@@ -108,11 +108,35 @@ fn dead_letter_mistake(plan: &Plan) -> Option<String> {
         })
 }
 
+/// The server gives a queue group's message to any member, whatever handler that is.
+fn rival_for_copies(plan: &Plan, plans: &[Plan]) -> Option<Problem> {
+    let route = plan
+        .route
+        .as_ref()
+        .filter(|route| route.source.group.is_some())?;
+    let takers = plans.iter().filter(|it| {
+        it.route
+            .as_ref()
+            .is_some_and(|its| its.takes_copies_of(route))
+    });
+    let takers: Vec<_> = takers.map(|it| &*it.name).collect();
+    let text = format!(
+        "its retries on {:?} could reach any of {takers:?}, which share a queue group; give each its own group or `out_retry`",
+        route.destination
+    );
+    (takers.len() > 1).then(|| Problem::of(&plan.name, text))
+}
+
 /// Names used twice in the app, and durables used twice on a broker.
 pub(crate) fn clashes<'a>(brokers: impl Iterator<Item = &'a [Plan]>) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut names = HashSet::new();
     for plans in brokers {
+        problems.extend(
+            plans
+                .iter()
+                .filter_map(|plan| rival_for_copies(plan, plans)),
+        );
         let mut durables = HashSet::new();
         for plan in plans {
             if !names.insert(&plan.name) {

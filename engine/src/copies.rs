@@ -24,6 +24,8 @@ pub(crate) struct Route {
     pub(crate) destination: Arc<str>,
     /// Who handles the copies that this subscription makes.
     owner: String,
+    /// Whether that is another mount of the app.
+    has_heir: bool,
 }
 
 impl Route {
@@ -46,6 +48,7 @@ impl Route {
         Some(Self {
             source: source.clone(),
             destination: destination.as_str().into(),
+            has_heir: heir.is_some(),
             owner: heir.unwrap_or_else(|| name.clone()),
             name,
         })
@@ -53,9 +56,15 @@ impl Route {
 
     /// Where the subscription must listen, besides its own subject, to get its copies back.
     pub(crate) fn extra_subject(&self) -> Option<&str> {
-        let is_needed =
-            self.owner == self.name && !subject::covers(&self.source.subject, &self.destination);
+        let is_needed = !self.has_heir && !subject::covers(&self.source.subject, &self.destination);
         is_needed.then_some(&*self.destination)
+    }
+
+    /// Whether this subscription would take the copies that `sender` makes.
+    pub(crate) fn takes_copies_of(&self, sender: &Self) -> bool {
+        let listens = subject::covers(&self.source.subject, &sender.destination)
+            || self.extra_subject() == Some(&sender.destination);
+        listens && self.name == sender.owner
     }
 
     /// Makes a pending copy ready to publish.
@@ -71,9 +80,9 @@ impl Route {
 
     /// The delivery that an arriving message makes, unless it is not for this subscription.
     #[inline]
-    pub(crate) fn accept(&self, mut message: Message, on_extra_subject: bool) -> Option<Delivery> {
+    pub(crate) fn accept(&self, message: Message, on_extra_subject: bool) -> Option<Delivery> {
         match message.headers.get_str(OWNER) {
-            Some(owner) if owner == self.name => unstamp(&mut message),
+            Some(owner) if owner == self.name => return Some(arrived(message)),
             Some(_) => return None,
             None if on_extra_subject || self.is_protocol_traffic(&message.subject) => return None,
             None => {}
@@ -90,7 +99,7 @@ impl Route {
 }
 
 #[inline]
-pub(crate) fn delivery(message: Message) -> Delivery {
+fn delivery(message: Message) -> Delivery {
     // Anyone can write the header, so what is no count is taken as none.
     let retries = message
         .headers
@@ -110,6 +119,15 @@ fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
             name.strip_prefix("Nats-").filter(|_| is_wanted(name))?
         ))
     });
+}
+
+/// The delivery of a copy that [`Route::stamp`] made.
+pub(crate) fn arrived(mut copy: Message) -> Delivery {
+    unstamp(&mut copy);
+    Delivery {
+        is_copy: true,
+        ..delivery(copy)
+    }
 }
 
 /// Undoes [`Route::stamp`].

@@ -12,6 +12,8 @@ use crate::settings::{Settings, Workers};
 
 pub(crate) struct Gate {
     pub(crate) is_paused: bool,
+    /// No worker has come free for so long that fetching more would only hoard it.
+    pub(crate) is_stalled: bool,
     /// Shutdown has begun, so no batch will grow.
     pub(crate) is_closing: bool,
     pub(crate) max_queued: Option<usize>,
@@ -38,6 +40,7 @@ impl Gate {
     pub(crate) fn new(settings: &Settings) -> Self {
         let mut gate = Self {
             is_paused: false,
+            is_stalled: false,
             is_closing: false,
             max_queued: settings.mailbox,
             batch: settings.batch.unwrap_or(1),

@@ -110,7 +110,8 @@ impl Keys {
         }
     }
 
-    /// The key's next message goes to the head of the queue, as a busy key sets the pace.
+    /// The key's next message goes to the head of the queue unless an older one is there. A busy
+    /// key sets the pace, but must not starve the others.
     pub(super) fn release(&mut self, key: NonZeroU64, ready: &mut VecDeque<Queued>) {
         let Entry::Occupied(mut lane) = self.lanes.entry(key) else {
             return;
@@ -118,7 +119,13 @@ impl Keys {
         match lane.get_mut().parked.pop_front() {
             Some(next) => {
                 self.parked -= 1;
-                ready.push_front(next);
+                match ready
+                    .front()
+                    .is_some_and(|head| head.arrived < next.arrived)
+                {
+                    true => ready.push_back(next),
+                    false => ready.push_front(next),
+                }
             }
             None => drop(lane.remove()),
         }
@@ -141,7 +148,11 @@ impl Keys {
     }
 
     /// Gives up on retries that another replica must have taken. Says whether others are overdue.
-    pub(super) fn check_awaited(&mut self, ready: &mut VecDeque<Queued>, is_paused: bool) -> bool {
+    pub(super) fn check_awaited(
+        &mut self,
+        ready: &mut VecDeque<Queued>,
+        fetches_nothing: bool,
+    ) -> bool {
         // One of the unsorted may be the retry.
         if self.checks.is_empty() || !self.unsorted.is_empty() {
             return false;
@@ -154,7 +165,7 @@ impl Keys {
             let Some(retry) = lane.retry.as_mut().filter(|retry| retry.number == number) else {
                 continue;
             };
-            if self.is_cut_off || is_paused {
+            if self.is_cut_off || fetches_nothing {
                 retry.give_up_at = after(now, self.grace);
             }
             if now < retry.give_up_at {

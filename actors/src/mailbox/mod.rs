@@ -118,7 +118,8 @@ impl Mailbox {
         self.seats.busy(seat);
         let mut has_overdue = false;
         if let Some(keys) = &mut self.keys {
-            has_overdue = keys.check_awaited(&mut self.ready, self.gate.is_paused);
+            has_overdue =
+                keys.check_awaited(&mut self.ready, self.gate.is_paused || self.gate.is_stalled);
             if let Some(unsorted) = keys.to_sort() {
                 return Step::Sort(unsorted);
             }
@@ -257,6 +258,13 @@ impl Mailbox {
     /// Retries that their keys wait for.
     pub(crate) fn awaited(&self) -> usize {
         self.keys.as_ref().map_or(0, |keys| keys.awaited)
+    }
+
+    /// Notes that a key went on before one of its messages turned out to need a retry.
+    pub(crate) fn break_order(&mut self, messages: usize) {
+        if let Some(keys) = &mut self.keys {
+            keys.breaks += messages as u64;
+        }
     }
 
     pub(crate) fn order_breaks(&self) -> u64 {

@@ -48,7 +48,7 @@ pub(crate) struct Timings {
 }
 
 /// A moment, in half the room of an `Instant`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) struct Stamp(u64);
 
 /// A call that is being timed, and how many it stands for.

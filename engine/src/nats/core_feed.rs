@@ -41,9 +41,9 @@ struct CoreOutlet {
     letters: Rc<LetterStore>,
     dead_letter: Option<String>,
     handover: Option<Handover>,
-    /// Copies that their extra headers made too large to publish, which skip the broker.
-    oversize: RefCell<Vec<Delivery>>,
-    has_oversize: Notify,
+    /// Copies that the server would refuse, which go straight to the mailbox.
+    shortcuts: RefCell<Vec<Delivery>>,
+    has_shortcuts: Notify,
 }
 
 impl CoreFeed {
@@ -87,8 +87,8 @@ impl CoreFeed {
             letters,
             dead_letter: plan.dead_letter.clone(),
             handover,
-            oversize: RefCell::default(),
-            has_oversize: Notify::new(),
+            shortcuts: RefCell::default(),
+            has_shortcuts: Notify::new(),
         };
         Ok(Self {
             outlet: Rc::new(outlet),
@@ -114,7 +114,7 @@ impl CoreFeed {
                     Order::StopIntake(_done) => break self.stop(&mut port, &mut batch).await,
                     Order::Close => return,
                 },
-                () = outlet.has_oversize.notified() => port.deliver(&mut outlet.oversize.take()),
+                () = outlet.has_shortcuts.notified() => port.deliver(&mut outlet.shortcuts.take()),
                 Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, &**port.intake()).await,
                 Some(first) = next(&mut self.copies) => self.receive(Some(first), true, &mut port, &mut batch),
                 Some(first) = self.messages.next() => self.receive(Some(first), false, &mut port, &mut batch),
@@ -168,7 +168,7 @@ impl CoreFeed {
         if self.copies.is_some() {
             self.receive(None, true, port, batch);
         }
-        port.deliver(&mut self.outlet.oversize.take());
+        port.deliver(&mut self.outlet.shortcuts.take());
     }
 }
 
@@ -215,12 +215,11 @@ impl Outlet for CoreOutlet {
         Box::pin(async {
             let client = &self.link.client;
             let send = async {
-                let mut oversize = Vec::new();
+                let mut shortcuts = Vec::new();
                 for copy in copies {
-                    let mut copy = self.route.stamp(copy);
-                    if wire::size(&copy) > client.max_payload() {
-                        copies::unstamp(&mut copy);
-                        oversize.push(copies::delivery(copy));
+                    let copy = self.route.stamp(copy);
+                    if !wire::can_publish(&copy, client.max_payload()) {
+                        shortcuts.push(copies::arrived(copy));
                         continue;
                     }
                     client
@@ -228,15 +227,15 @@ impl Outlet for CoreOutlet {
                         .await
                         .map_err(|error| error.to_string())?;
                 }
-                Ok(oversize)
+                Ok(shortcuts)
             };
-            let mut oversize = self
+            let mut shortcuts = self
                 .link
                 .confirmed(&[&self.route.destination], unconstrained(send))
                 .await?;
-            if !oversize.is_empty() {
-                self.oversize.borrow_mut().append(&mut oversize);
-                self.has_oversize.notify_one();
+            if !shortcuts.is_empty() {
+                self.shortcuts.borrow_mut().append(&mut shortcuts);
+                self.has_shortcuts.notify_one();
             }
             Ok(())
         })

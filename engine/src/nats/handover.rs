@@ -10,7 +10,9 @@ use async_nats::Message;
 use bytes::{Buf, BufMut};
 use callboard_core::{Packed, transport::Intake};
 
-use super::link::Link;
+use tokio::time::timeout;
+
+use super::link::{LAST_WORD, Link};
 use crate::{broker::Identity, copies::Route, subject};
 
 const FORMAT: u8 = 1;
@@ -75,10 +77,12 @@ impl Handover {
                 .await
                 .map_err(|error| error.to_string())
         };
-        self.link
-            .unless_denied(&[&self.subject], request)
-            .await
-            .is_ok_and(|answer| answer.payload == TAKEN)
+        let answer = timeout(
+            LAST_WORD,
+            self.link.unless_denied(&[&self.subject], request),
+        )
+        .await;
+        matches!(answer, Ok(Ok(answer)) if answer.payload == TAKEN)
     }
 
     pub(super) async fn answer(link: &Link, offer: Message, intake: &dyn Intake) {

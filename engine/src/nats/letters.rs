@@ -39,6 +39,8 @@ pub(super) struct LetterStore {
     making: Mutex<()>,
     stream_exists: Cell<bool>,
     retained: RefCell<HashMap<String, (Instant, bool)>>,
+    /// The sequences of the stored parts of letters that are not yet stored themselves.
+    parts: RefCell<HashMap<(String, &'static str), String>>,
 }
 
 /// What came of a mount's own destination.
@@ -60,6 +62,7 @@ impl LetterStore {
             making: Mutex::new(()),
             stream_exists: Cell::new(false),
             retained: RefCell::default(),
+            parts: RefCell::default(),
         }
     }
 
@@ -89,6 +92,7 @@ impl LetterStore {
             self.store_by_default(letter, replicas).await?;
             self.tell_listeners(letter, listeners).await;
         }
+        self.forget_parts(letter);
         Ok(())
     }
 
@@ -101,6 +105,7 @@ impl LetterStore {
     ) -> Result<(), String> {
         let Named::NotStored { listeners } = self.store_if_retained(letter, destination, 1).await?
         else {
+            self.forget_parts(letter);
             return Ok(());
         };
         if let Err(no_stream) = self.store_by_default(letter, 1).await {
@@ -122,7 +127,21 @@ impl LetterStore {
                 .map_err(|no_file| format!("{no_stream}; {no_file}"))?;
         }
         self.tell_listeners(letter, listeners).await;
+        self.forget_parts(letter);
         Ok(())
+    }
+
+    fn id(&self, letter: &DeadLetter) -> String {
+        format!(
+            "{} {} {} {}",
+            self.identity.app, letter.handler, letter.source, letter.id
+        )
+    }
+
+    fn forget_parts(&self, letter: &DeadLetter) {
+        self.parts
+            .borrow_mut()
+            .retain(|(id, _), _| *id != self.id(letter));
     }
 
     async fn store_if_retained<'a>(
@@ -203,10 +222,7 @@ impl LetterStore {
     /// are first stored apart in the default stream, and the message gives their sequences.
     async fn fit(&self, letter: &DeadLetter, replicas: u64) -> Result<(HeaderMap, Bytes), String> {
         let max_payload = self.api.link.client.max_payload();
-        let id = format!(
-            "{} {} {} {}",
-            self.identity.app, letter.handler, letter.source, letter.id
-        );
+        let id = self.id(letter);
         let mut message = copies::letter_message(letter);
         message.headers.insert("Nats-Msg-Id", id.clone());
         // A sender's own would point at the parts of another letter.
@@ -223,18 +239,23 @@ impl LetterStore {
                 .collect();
             message = Message::new("", Bytes::new());
             letter.describe(&mut message.headers);
-            message.headers.insert("Nats-Msg-Id", id);
+            message.headers.insert("Nats-Msg-Id", id.clone());
             for (header, part) in [
                 (PAYLOAD_AT, original.payload.clone()),
                 (HEADERS_AT, lines.into()),
             ] {
-                let stored = self
-                    .keep(&self.subject("part"), HeaderMap::new(), part, replicas)
-                    .await;
-                message.headers.insert(
-                    header,
-                    stored.map_err(|error| self.explain(&error))?["seq"].to_string(),
-                );
+                // A letter that is refused is tried again and again, and must not fill the stream.
+                let key = (id.clone(), header);
+                if !self.parts.borrow().contains_key(&key) {
+                    let stored = self
+                        .keep(&self.subject("part"), HeaderMap::new(), part, replicas)
+                        .await;
+                    let sequence = stored.map_err(|error| self.explain(&error))?["seq"].to_string();
+                    self.parts.borrow_mut().insert(key.clone(), sequence);
+                }
+                message
+                    .headers
+                    .insert(header, self.parts.borrow()[&key].clone());
             }
         }
         Ok((wire::header_map(&message.headers)?, message.payload))
@@ -260,6 +281,7 @@ impl LetterStore {
         if matches!(receipt, Err(ApiError::Unserved | ApiError::Failed(_))) {
             // It may have been deleted.
             self.stream_exists.set(false);
+            self.parts.borrow_mut().clear();
         }
         receipt
     }

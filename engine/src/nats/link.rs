@@ -24,6 +24,8 @@ use tokio::{
 
 /// How long the server gets to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+/// The same during shutdown, which goes on without an answer soon after this.
+pub(super) const LAST_WORD: Duration = Duration::from_secs(1);
 /// The client gives a silent connection up after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
 /// A connection that has carried nothing for this long is asked for a sign of life.
@@ -261,19 +263,22 @@ impl Link {
         if !self.is_up() {
             return;
         }
-        for subscriber in subscribers {
-            // The client's `unsubscribe` and `drain` both discard what is already on the wire. The
-            // server reads a limit this long as none and unsubscribes at once, while the client
-            // goes on accepting messages.
-            let _ = subscriber.unsubscribe_after(u64::MAX).await;
-        }
-        let _ = self.round_trip().await;
+        let quiesce = async {
+            for subscriber in subscribers {
+                // The client's `unsubscribe` and `drain` both discard what is already on the wire.
+                // The server reads a limit this long as none and unsubscribes at once, while the
+                // client goes on accepting messages.
+                let _ = subscriber.unsubscribe_after(u64::MAX).await;
+            }
+            self.round_trip().await
+        };
+        let _ = timeout(LAST_WORD, quiesce).await;
     }
 
     pub(super) async fn close(&self) {
         self.listeners.take();
         if self.is_own && self.is_up() {
-            let _ = timeout(Duration::from_secs(1), self.client.flush()).await;
+            let _ = timeout(LAST_WORD, self.client.flush()).await;
         }
     }
 

@@ -98,10 +98,25 @@ impl From<NatsBroker> for Broker {
 }
 
 fn parse(urls: &str) -> Result<Vec<ServerAddr>, String> {
-    let servers = urls.split(',').map(|url| url.trim().parse());
-    servers
-        .collect::<Result<_, std::io::Error>>()
-        .map_err(|error| error.to_string())
+    let servers = urls.split(',').map(|url| {
+        // Such a character would end the authority early, and make part of a secret the host.
+        let credentials = url.rsplit_once('@').map_or("", |(before, _)| {
+            before.split_once("://").map_or(before, |it| it.1)
+        });
+        let is_cut_by_comma = !url.contains('@')
+            && urls
+                .split(',')
+                .any(|it| it.contains('@') && !it.contains("://"));
+        if credentials.contains(['/', '?', '#']) || is_cut_by_comma {
+            return Err(
+                "its URL has one of / ? # , in the credentials; percent-encode it".to_owned(),
+            );
+        }
+        url.trim()
+            .parse()
+            .map_err(|error: std::io::Error| error.to_string())
+    });
+    servers.collect()
 }
 
 fn address(servers: impl Iterator<Item = ServerAddr>) -> String {

@@ -180,7 +180,10 @@ impl StreamFeed {
                 Some(first) = self.inbox.next(), if !self.is_stopping => self.receive(Some(first), &mut port, &mut batch),
                 Some(errand) = self.errands.next() => match errand {
                     Errand::Inquired(answer) => self.inquired(answer, &port).await,
-                    Errand::ReadyForTrial(delivery) if !self.is_stopping => port.deliver(&mut vec![delivery]),
+                    Errand::ReadyForTrial(delivery) if !self.is_stopping => {
+                        self.trials.is_delivered = true;
+                        port.deliver(&mut vec![delivery]);
+                    }
                     Errand::ReadyForTrial(_) | Errand::Done => {}
                 },
                 Ok(()) = self.condition.changed() => {
@@ -199,11 +202,16 @@ impl StreamFeed {
         if self.is_stopping || !self.link.is_up() {
             return;
         }
-        if !self.trials.is_running() {
+        let is_alone =
+            self.trials.is_busy() && port.unsettled() <= port.intake().demand().set_aside;
+        // Its message is parked behind a retry, or waits for its letter, and so is not running.
+        if is_alone && self.trials.is_delivered {
+            self.end_trial(None);
+        }
+        if !self.trials.is_busy() {
             port.deliver(&mut self.trials.bystanders);
         }
         if self.trials.is_busy() {
-            let is_alone = port.unsettled() <= port.intake().demand().set_aside;
             if is_alone && let Some(trial) = self.trials.begin() {
                 self.errands
                     .push(trial.map(Errand::ReadyForTrial).boxed_local());
@@ -249,7 +257,7 @@ impl StreamFeed {
             let delivery = Delivery::new(message, receipt, stamp.deliveries);
             match self.cap.is_some_and(|cap| stamp.deliveries > cap) {
                 true => self.trials.waiting.push_back(delivery),
-                false if self.trials.is_running() => self.trials.bystanders.push(delivery),
+                false if self.trials.is_busy() => self.trials.bystanders.push(delivery),
                 false => batch.push(delivery),
             }
         }
@@ -285,12 +293,16 @@ impl StreamFeed {
         let mut outgoing = Vec::with_capacity(settlements.len());
         for Settlement { delivery, verdict } in settlements {
             outgoing.extend(self.leases.settle(delivery.receipt, verdict));
-            if let Some(clearing) = self.trials.end(Some(delivery.receipt)) {
-                self.errands
-                    .push(clearing.map(|()| Errand::Done).boxed_local());
-            }
+            self.end_trial(Some(delivery.receipt));
         }
         self.send(outgoing).await;
+    }
+
+    fn end_trial(&mut self, receipt: Option<u64>) {
+        if let Some(clearing) = self.trials.end(receipt) {
+            self.errands
+                .push(clearing.map(|()| Errand::Done).boxed_local());
+        }
     }
 
     /// During an outage this waits, and the client sends it all afterwards.

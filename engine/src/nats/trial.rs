@@ -21,10 +21,12 @@ pub(super) struct Trials {
     consumer: String,
     replicas: u64,
     pub(super) waiting: VecDeque<Delivery>,
-    /// What an open pull brought while a message was running alone.
+    /// What came after them, which waits so as to keep its order.
     pub(super) bystanders: Vec<Delivery>,
     /// The receipt of the message that is running alone, and the subject of its notes.
     current: Option<(u64, String)>,
+    /// Whether that message has reached the mailbox.
+    pub(super) is_delivered: bool,
 }
 
 impl Trials {
@@ -36,11 +38,8 @@ impl Trials {
             waiting: VecDeque::new(),
             bystanders: Vec::new(),
             current: None,
+            is_delivered: false,
         }
-    }
-
-    pub(super) fn is_running(&self) -> bool {
-        self.current.is_some()
     }
 
     /// Whether other messages must stay away.
@@ -88,6 +87,7 @@ impl Trials {
         let (_, subject) = self
             .current
             .take_if(|(current, _)| receipt.is_none_or(|it| it == *current))?;
+        self.is_delivered = false;
         let store = self.store.clone();
         Some(async move {
             let _ = store

@@ -11,7 +11,10 @@ use std::{
 };
 
 use callboard_actors::{Change, Control, CopyStore};
-use callboard_core::transport::{Concern, Intake};
+use callboard_core::{
+    Packed,
+    transport::{Concern, Intake},
+};
 use tokio::sync::oneshot;
 
 use super::{
@@ -109,6 +112,7 @@ impl CopyWriter {
             file: None,
             closing: None,
             passed_over: HashSet::new(),
+            half_adopted: None,
             write_fault: None,
             read_fault: None,
         };
@@ -140,6 +144,8 @@ struct Writer {
     closing: Option<oneshot::Sender<Result<(), String>>>,
     /// Files that hold nothing more for this instance.
     passed_over: HashSet<PathBuf>,
+    /// Copies that this instance has taken and cannot save yet. Their file stays locked meanwhile.
+    half_adopted: Option<(CopyFile, usize, Edits)>,
     write_fault: Option<String>,
     read_fault: Option<(PathBuf, String)>,
 }
@@ -168,6 +174,7 @@ impl Writer {
             }
         }
         self.save();
+        self.finish_adopting();
         let unsaved = self
             .lanes
             .iter()
@@ -208,6 +215,9 @@ impl Writer {
 
     fn save(&mut self) {
         if self.lanes.iter().all(|lane| lane.edits.is_empty()) {
+            if self.write_fault.take().is_some() {
+                self.report();
+            }
             return;
         }
         // After an error the database must be opened anew, so only success puts it back.
@@ -252,6 +262,10 @@ impl Writer {
         {
             self.report();
         }
+        if self.write_fault.is_some() {
+            return;
+        }
+        self.finish_adopting();
         let entries = self
             .folder
             .path()
@@ -262,6 +276,7 @@ impl Writer {
         for path in entries.map(|entry| entry.path()) {
             let is_own = path.file_stem().is_some_and(|stem| *stem == *self.instance);
             if is_own
+                || self.write_fault.is_some()
                 || path.extension().is_none_or(|it| it != EXTENSION)
                 || self.passed_over.contains(&path)
             {
@@ -281,14 +296,23 @@ impl Writer {
         };
         let mut strangers = Vec::new();
         for (table, count) in file.lanes()? {
-            match self.lanes.iter().position(|lane| lane.table == table) {
-                // It is full or stopping. The next search, or the next instance, goes on.
-                Some(lane) if !self.adopt_lane(&file, lane)? => return Ok(()),
-                Some(_) => {
-                    tracing::info!("adopted {count} pending retries of {}", describe(&table))
+            let Some(lane) = self.lanes.iter().position(|lane| lane.table == table) else {
+                strangers.push(format!("{count} of {}", describe(&table)));
+                continue;
+            };
+            while let Some(copies) = Some(file.read(&table)?).filter(|it| !it.is_empty()) {
+                let Some(removals) = self.take_over(lane, copies) else {
+                    // It is full or stopping. The next search, or the next instance, goes on.
+                    return Ok(());
+                };
+                // Each copy is in this instance's file before it leaves the other.
+                if self.write_fault.is_some() {
+                    self.half_adopted = Some((file, lane, removals));
+                    return Ok(());
                 }
-                None => strangers.push(format!("{count} of {}", describe(&table))),
+                file.write([(&*table, &removals)])?;
             }
+            tracing::info!("adopted {count} pending retries of {}", describe(&table));
         }
         if !strangers.is_empty() {
             self.passed_over.insert(path.to_owned());
@@ -302,27 +326,29 @@ impl Writer {
         file.close()
     }
 
-    /// Each copy is in this instance's file before it leaves the other.
-    fn adopt_lane(&mut self, file: &CopyFile, lane: usize) -> file::Result<bool> {
-        loop {
-            let copies = file.read(&self.lanes[lane].table)?;
-            if copies.is_empty() {
-                return Ok(true);
-            }
-            let removals: Edits = copies.iter().map(|(id, ..)| (*id, None)).collect();
-            let now = SystemTime::now();
-            let copies = copies
-                .into_iter()
-                .map(|(_, due, copy)| (due.duration_since(now).unwrap_or_default(), copy));
-            if !self.lanes[lane].intake.adopt(copies.collect()) {
-                return Ok(false);
-            }
+    /// Schedules copies and tries to save them. Returns what then removes them from their old file.
+    fn take_over(&mut self, lane: usize, copies: Vec<(u64, SystemTime, Packed)>) -> Option<Edits> {
+        let removals = copies.iter().map(|(id, ..)| (*id, None)).collect();
+        let now = SystemTime::now();
+        let copies = copies
+            .into_iter()
+            .map(|(_, due, copy)| (due.duration_since(now).unwrap_or_default(), copy));
+        self.lanes[lane].intake.adopt(copies.collect()).then(|| {
             self.take_all();
             self.save();
-            if let Some(fault) = &self.write_fault {
-                return Err(fault.as_str().into());
-            }
-            file.write([(&*self.lanes[lane].table, &removals)])?;
+            removals
+        })
+    }
+
+    fn finish_adopting(&mut self) {
+        if let Some((file, lane, removals)) =
+            self.half_adopted.take_if(|_| self.write_fault.is_none())
+            && let Err(error) = survive(|| file.write([(&*self.lanes[lane].table, &removals)]))
+        {
+            tracing::warn!(
+                "some adopted retries may run twice: {}",
+                self.folder.explain(error)
+            );
         }
     }
 }

@@ -200,3 +200,58 @@ async fn a_catch_all_wildcard_does_not_feed_on_the_engine_s_own_traffic() {
     app.shutdown().await.unwrap();
     assert_eq!(app.health().subscriptions[0].counts.received, 2);
 }
+
+#[tokio::test]
+async fn a_reply_subject_that_the_server_would_refuse_does_not_stop_the_retry() {
+    let config = r#"
+        accounts {
+            A { users: [{ user: app, password: x }], exports: [{ service: jobs }] }
+            B { users: [{ user: other, password: x }], imports: [{ service: { account: A, subject: jobs } }] }
+        }
+        no_auth_user: app"#;
+    let (server, handler) = (
+        Server::on(test_brokers::Nats::with_config(config)).await,
+        Scripted::default(),
+    );
+    let app = server.run(|b| _ = b.include(handler.on("jobs"))).await;
+    let other = async_nats::ConnectOptions::with_user_and_password("other".into(), "x".into());
+    let other = other.connect(server.url()).await.unwrap();
+    let job = |id| Job::bytes(id, &[RetryAfter(10), Ack]);
+    other
+        .publish_with_reply("jobs", "answers", job(1))
+        .await
+        .unwrap();
+    server
+        .client
+        .publish_with_reply("jobs", "r".repeat(4086), job(2))
+        .await
+        .unwrap();
+
+    health(&app, |it| it.counts.acked == 2 && it.pending_retries == 0).await;
+    assert_eq!(handler.count(), 4);
+    assert!(
+        handler
+            .seen()
+            .iter()
+            .any(|it| it.attempt == 2 && it.message.reply().unwrap().starts_with("_R_."))
+    );
+}
+
+#[tokio::test]
+async fn two_handlers_of_one_queue_group_cannot_share_a_retry_subject() {
+    let server = Server::start().await;
+    let app = |retries: [&'static str; 2]| {
+        server.app(|b| {
+            for (pattern, retry) in ["a.*", "b.*"].into_iter().zip(retries) {
+                b.include(Scripted::default().on(CoreWildcard::new(pattern).queue_group("g")))
+                    .name(pattern)
+                    .out_retry(retry);
+            }
+        })
+    };
+    callboard_tests::assert_mentions(
+        app(["r", "r"]).start().await.unwrap_err(),
+        &["[\"a.*\", \"b.*\"]", "own group"],
+    );
+    assert!(app(["r", "s"]).start().await.is_ok());
+}

@@ -84,3 +84,54 @@ async fn blocking_calls_on_threads_keep_their_leases() {
         (3, 3)
     );
 }
+
+#[tokio::test]
+async fn a_message_over_its_cap_keeps_its_place_and_stalls_nothing() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let start = || {
+        server.run(|b| {
+            _ = b
+                .include(handler.on(Server::jobs()))
+                .by_header("key")
+                .max_attempts(2)
+        })
+    };
+    let send =
+        |key, id, step| server.send_with("jobs", key, callboard_tests::Job::bytes(id, &[step]));
+    send(&[("key", "a")], 1, Gate).await;
+    for round in 1..=2 {
+        let app = start().await;
+        handler.wait_for(round).await;
+        app.shutdown_now().await.unwrap();
+    }
+    send(&[("key", "a")], 2, RetryAfter(3_600_000)).await;
+    send(&[("key", "b")], 3, Ack).await;
+    handler.open_gate();
+    health(&start().await, |it| it.counts.acked == 2).await;
+    assert_eq!(handler.ids(), [1, 1, 1, 2, 3]);
+}
+
+#[tokio::test]
+async fn a_key_keeps_waiting_while_a_stalled_mount_cannot_fetch_its_retry() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let source = Server::jobs().ack_wait(ms(1000));
+    let app = server
+        .run(|b| {
+            _ = b
+                .include(handler.on(source))
+                .by_key_of(|job: &callboard_tests::Job| job.id / 10)
+                .mailbox(2)
+        })
+        .await;
+    server.send("jobs", 1, &[RetryAfter(3000), Ack]).await;
+    server.send("jobs", 2, &[]).await;
+    health(&app, |it| it.parked == 1 && it.counts.retried == 1).await;
+    server.send("jobs", 10, &[Sleep(11_000)]).await;
+    server.send_all("jobs", 20..29, &[]).await;
+    let health = health(&app, |it| it.counts.acked == 12).await;
+    assert_eq!(
+        Vec::from_iter(handler.ids().into_iter().filter(|id| *id < 10)),
+        [1, 1, 2]
+    );
+    assert_eq!(health.counts.order_breaks, 0);
+}

@@ -291,3 +291,54 @@ async fn a_letter_that_cannot_be_stored_by_shutdown_leaves_its_source_unsettled(
         "2"
     );
 }
+
+#[tokio::test]
+async fn a_large_letter_that_is_refused_stores_its_parts_once() {
+    let server = Server::with_jobs().await;
+    let full = stream::Config {
+        max_bytes: 1,
+        discard: DiscardPolicy::New,
+        ..dead_stream()
+    };
+    server.jetstream.create_stream(full).await.unwrap();
+    let attempts = server.client.subscribe("dead").await.unwrap();
+    let _app = server
+        .run(|b| {
+            _ = b
+                .include(Scripted::default().on(Server::jobs()))
+                .dead_letter("dead")
+        })
+        .await;
+    server
+        .send_with("jobs", &[], vec![b'x'; server.client.max_payload()])
+        .await;
+    attempts.take(4).count().await;
+    assert_eq!(server.stored(Server::DEFAULT_STORE).await.len(), 2);
+}
+
+#[tokio::test]
+async fn core_letters_that_cannot_be_stored_are_bounded() {
+    let server = Server::start().await;
+    let full = stream::Config {
+        max_bytes: 1,
+        discard: DiscardPolicy::New,
+        ..dead_stream()
+    };
+    server.jetstream.create_stream(full).await.unwrap();
+    let app = server
+        .run(|b| {
+            _ = b
+                .include(Scripted::default().on("jobs"))
+                .mailbox(5)
+                .dead_letter("dead")
+        })
+        .await;
+    for sent in 1..=300 {
+        server.send_with("jobs", &[], vec![b'x'; 1 << 20]).await;
+        health(&app, |it| {
+            it.pending_letters as u64 + it.counts.dropped == sent
+        })
+        .await;
+    }
+    assert_eq!(app.health().subscriptions[0].pending_letters, 256);
+}

@@ -33,7 +33,7 @@ async fn sigterm_and_sigint_finish_the_running_call_and_exit_cleanly() {
     for (id, signal) in [(1, "TERM"), (2, "INT")] {
         let mut service = start(&server, "jetstream", &[]).await;
         server.send("jobs", id, &[AwaitStop]).await;
-        service.line(&["call"]).await;
+        service.line(&[&format!("call {id} attempt")]).await;
         service.signal(signal);
         assert!(service.exit().await.success());
         assert_eq!(server.settled(id).await.delivered.consumer_sequence, id);

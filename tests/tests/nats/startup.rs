@@ -149,3 +149,25 @@ async fn a_failing_hook_opens_no_subscription() {
         0
     );
 }
+
+#[tokio::test]
+async fn a_credential_that_breaks_its_url_is_not_shown() {
+    for secret in [
+        "sesame/more",
+        "sesame#more",
+        "sesame,more",
+        "app:sesame?more",
+    ] {
+        let broker = NatsBroker::new(format!("nats://{secret}@127.0.0.1:1"));
+        let error = Engine::new(AppInfo::new("test", "1"))
+            .with_broker(broker, |_| {})
+            .start()
+            .await
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("percent-encode") && !error.contains("sesame"),
+            "{error}"
+        );
+    }
+}

@@ -201,3 +201,21 @@ async fn a_damaged_file_degrades_health_and_is_left_there() {
         health(&app, |it| it.causes.is_empty()).await;
     }
 }
+
+#[tokio::test]
+async fn messages_saved_by_a_shutdown_wait_for_room_in_the_next_mailbox() {
+    let (server, handler) = (Server::start().await, Scripted::default());
+    let first = server.run(|b| _ = b.include(handler.on("jobs"))).await;
+    server.send_all("jobs", 0..12, &[Gate]).await;
+    first.shutdown_now().await.unwrap();
+
+    let second = server
+        .run(|b| _ = b.include(handler.on("jobs")).mailbox(3))
+        .await;
+    health(&second, |it| it.counts.received >= 12).await;
+    handler.open_gate();
+    let counts = health(&second, |it| it.counts.acked + it.counts.dropped == 12)
+        .await
+        .counts;
+    assert_eq!(counts.dropped, 0);
+}

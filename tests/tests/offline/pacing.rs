@@ -124,3 +124,14 @@ async fn workers_auto_follows_a_capacity_that_changes() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_busy_key_does_not_starve_a_quiet_one() {
+    let handler = Scripted::default();
+    let app = test_app(|b| _ = b.include(handler.on("jobs")).by_key_of(|job: &Job| job.id)).await;
+    for id in [1, 1, 1, 2].into_iter().chain([1; 100]) {
+        app.publish_raw("jobs", Job::bytes(id, &[Sleep(10)])).await;
+        app.advance(ms(1)).await;
+    }
+    assert_eq!(handler.ids()[..5], [1, 1, 1, 2, 1]);
+}

@@ -41,7 +41,7 @@ pub trait Outlet {
     }
 
     /// Offers pending copies, each with the time it has left, to another replica. Says for each
-    /// whether one took it.
+    /// whether one took it. It waits a second at most for each answer.
     fn offer_copies<'a>(
         &'a self,
         copies: &'a [(Duration, Packed)],
@@ -61,6 +61,8 @@ pub struct Delivery {
     pub receipt: u64,
     /// Which delivery of the message this is, from 1.
     pub attempt: u32,
+    /// Whether it is a Core copy, whose message the engine has accepted once already.
+    pub is_copy: bool,
     /// Set when the feed already knows that no handler can take it.
     pub defect: Option<Box<Outcome>>,
 }
@@ -73,6 +75,7 @@ impl Delivery {
             message: message.into(),
             receipt,
             attempt,
+            is_copy: false,
             defect: None,
         }
     }
@@ -109,7 +112,8 @@ pub enum Order {
     Settle(Vec<Settlement>),
     /// [`Port::room`] may have changed.
     Recheck,
-    /// Take no more messages. Answer, or drop the sender, once those on their way are delivered.
+    /// Take no more messages. Answer, or drop the sender, once those on their way are
+    /// delivered, and within a second and a half.
     StopIntake(oneshot::Sender<()>),
     /// Make sure that the broker has every settlement, give back what is still held, and return.
     Close,
