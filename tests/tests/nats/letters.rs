@@ -14,6 +14,15 @@ fn dead_stream() -> stream::Config {
     }
 }
 
+async fn refuse_letters(server: &Server) {
+    let full = stream::Config {
+        max_bytes: 1,
+        discard: DiscardPolicy::New,
+        ..dead_stream()
+    };
+    server.jetstream.create_stream(full).await.unwrap();
+}
+
 fn sources() -> [Source; 2] {
     [Server::jobs().into(), "jobs".into()]
 }
@@ -266,12 +275,7 @@ async fn without_jetstream_a_core_letter_goes_to_the_state_folder() {
 #[tokio::test]
 async fn a_letter_that_cannot_be_stored_by_shutdown_leaves_its_source_unsettled() {
     let server = Server::with_jobs().await;
-    let full = stream::Config {
-        max_bytes: 1,
-        discard: DiscardPolicy::New,
-        ..dead_stream()
-    };
-    server.jetstream.create_stream(full).await.unwrap();
+    refuse_letters(&server).await;
     let app = server
         .run(|b| {
             _ = b
@@ -295,12 +299,7 @@ async fn a_letter_that_cannot_be_stored_by_shutdown_leaves_its_source_unsettled(
 #[tokio::test]
 async fn a_large_letter_that_is_refused_stores_its_parts_once() {
     let server = Server::with_jobs().await;
-    let full = stream::Config {
-        max_bytes: 1,
-        discard: DiscardPolicy::New,
-        ..dead_stream()
-    };
-    server.jetstream.create_stream(full).await.unwrap();
+    refuse_letters(&server).await;
     let attempts = server.client.subscribe("dead").await.unwrap();
     let _app = server
         .run(|b| {
@@ -319,12 +318,7 @@ async fn a_large_letter_that_is_refused_stores_its_parts_once() {
 #[tokio::test]
 async fn core_letters_that_cannot_be_stored_are_bounded() {
     let server = Server::start().await;
-    let full = stream::Config {
-        max_bytes: 1,
-        discard: DiscardPolicy::New,
-        ..dead_stream()
-    };
-    server.jetstream.create_stream(full).await.unwrap();
+    refuse_letters(&server).await;
     let app = server
         .run(|b| {
             _ = b
