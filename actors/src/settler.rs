@@ -266,6 +266,7 @@ impl Subscription {
             message: delivery.message.clone(),
             cause,
             error: one_line(&error.unwrap_or_default(), DeadLetter::MAX_ERROR_BYTES),
+            app: self.app.clone(),
             handler: self.name.clone(),
             source: self.source.clone(),
             attempts: delivery.attempt,

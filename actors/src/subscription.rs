@@ -38,6 +38,8 @@ const KEY_GRACE: Duration = Duration::from_secs(5);
 /// A subscription, less its end at the broker.
 #[derive(Clone)]
 pub struct Spec {
+    /// The app's name.
+    pub app: Arc<str>,
     /// Unique within the app.
     pub name: Arc<str>,
     /// What it reads, for people.
@@ -60,6 +62,7 @@ pub struct Spec {
 pub type Observer = Arc<dyn Fn(&str, &Delivery, &Outcome, Action) + Send + Sync>;
 
 pub(crate) struct Subscription {
+    pub(crate) app: Arc<str>,
     pub(crate) name: Arc<str>,
     pub(crate) source: Arc<str>,
     pub(crate) settings: Settings,
@@ -138,6 +141,7 @@ impl Subscription {
                 stopping: lines.stopping,
                 publisher: spec.publisher,
             },
+            app: spec.app,
             name: spec.name,
             source: spec.source,
             codec: settings.codec.clone().unwrap_or_default(),

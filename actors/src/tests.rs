@@ -101,6 +101,7 @@ async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static st
         };
         let feed = Box::new(FiveMessages(outlet));
         let spec = Spec {
+            app: "test".into(),
             name: "jobs".into(),
             source: "jobs".into(),
             stream: None,

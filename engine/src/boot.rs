@@ -248,6 +248,7 @@ fn bind(
                 1024,
             );
             let spec = Spec {
+                app: identity.app.as_str().into(),
                 name: plan.name.clone(),
                 stream: if let Kind::JetStream(source) = &plan.source {
                     Some(source.stream.clone())

@@ -137,17 +137,13 @@ pub(crate) fn clashes<'a>(brokers: impl Iterator<Item = &'a [Plan]>) -> Vec<Prob
                 .iter()
                 .filter_map(|plan| rival_for_copies(plan, plans)),
         );
-        let mut durables = HashSet::new();
-        for plan in plans {
+        for (index, plan) in plans.iter().enumerate() {
             if !names.insert(&plan.name) {
                 let text = "two subscriptions have this name; give one another with `.name(..)`";
                 problems.push(Problem::of(&plan.name, text));
             }
-            if let Some(durable) = plan
-                .source
-                .durable()
-                .filter(|it| !durables.insert(it.clone()))
-            {
+            let mut earlier = plans[..index].iter();
+            if let Some(durable) = earlier.find_map(|it| plan.source.shared_durable(&it.source)) {
                 let text = format!(
                     "another handler of this app reads {durable}, so each would get a part of the \
                      messages; give this one its own"

@@ -54,6 +54,8 @@ pub struct DeadLetter {
     pub cause: Cause,
     /// The last error, on one line of at most [`MAX_ERROR_BYTES`](Self::MAX_ERROR_BYTES).
     pub error: String,
+    /// The name of the app that gave up.
+    pub app: Arc<str>,
     /// The name of the subscription that gave up.
     pub handler: Arc<str>,
     /// What that subscription reads.
@@ -76,6 +78,7 @@ impl DeadLetter {
         let mut set = |name, value: &str| headers.insert(name, one_line(value, 4096));
         set("x-callboard-cause", &self.cause.to_string());
         set("x-callboard-error", &self.error);
+        set("x-callboard-app", &self.app);
         set("x-callboard-handler", &self.handler);
         set("x-callboard-source", &self.source);
         set("x-callboard-original-subject", &self.message.subject);

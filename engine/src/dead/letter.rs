@@ -7,6 +7,10 @@ use serde_json::json;
 
 use crate::{Message, RETRY_COUNT_HEADER};
 
+/// On the letter of an unreadable Pulsar entry: its `MessageMetadata` in base64, less the
+/// properties. It says how the bytes were compressed, batched, chunked or encrypted.
+pub(crate) const METADATA_HEADER: &str = "x-callboard-pulsar-metadata";
+
 /// A dead letter as its store has it. It serializes to the form of `dead export`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -36,6 +40,7 @@ impl StoredLetter {
     pub(super) fn read(id: String, subscription: &str, mut message: Message) -> Self {
         message.headers.remove(RETRY_COUNT_HEADER);
         let mut fact = |name| message.headers.remove(&format!("x-callboard-{name}"));
+        fact("app");
         fact("handler");
         let subject = fact("original-subject");
         let time = fact("time").and_then(|time| time.parse::<Timestamp>().ok());
@@ -55,6 +60,15 @@ impl StoredLetter {
                 ..message
             },
         }
+    }
+
+    /// Why no handler may be given it, if its payload is not a message's.
+    pub(super) fn defect(&self) -> Option<String> {
+        self.message.headers.get_str(METADATA_HEADER)?;
+        Some(format!(
+            "it holds a raw Pulsar entry, which can only be exported or purged ({})",
+            self.error
+        ))
     }
 
     /// Everything but the headers and the payload.
@@ -78,13 +92,29 @@ impl Serialize for StoredLetter {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (mut letter, message) = (self.outline(), &self.message);
         letter["headers"] = json!(message.headers.iter().collect::<Vec<_>>());
-        if let Some(key) = message.details.as_ref().and_then(|it| it.key.as_deref()) {
-            letter["key"] = key.into();
+        if let Some(details) = &message.details {
+            if let Some(key) = &details.key {
+                letter["key"] = key.as_str().into();
+                letter["key_is_base64"] = details.key_is_base64.into();
+            }
+            if let Some(key) = &details.ordering_key {
+                put_bytes(&mut letter, "ordering_key", key);
+            }
+            if let Some(time) = details.event_time {
+                letter["event_time"] = time.into();
+            }
+            if details.null_value {
+                letter["null_value"] = true.into();
+            }
         }
-        match str::from_utf8(&message.payload) {
-            Ok(text) => letter["payload"] = text.into(),
-            Err(_) => letter["payload_base64"] = BASE64_STANDARD.encode(&message.payload).into(),
-        }
+        put_bytes(&mut letter, "payload", &message.payload);
         letter.serialize(serializer)
+    }
+}
+
+fn put_bytes(letter: &mut serde_json::Value, name: &str, bytes: &[u8]) {
+    match str::from_utf8(bytes) {
+        Ok(text) => letter[name] = text.into(),
+        Err(_) => letter[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
     }
 }

@@ -14,6 +14,8 @@ use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 use tokio::sync::{mpsc, watch};
 
+#[cfg(feature = "pulsar")]
+pub(crate) use self::letter::METADATA_HEADER;
 pub use self::{
     letter::StoredLetter,
     replay::{Replay, ReplayOptions, ReplayReport},

@@ -7,7 +7,7 @@ use std::{
 
 use callboard_actors::{Config, Control, Mounted, Threads, supervise};
 use callboard_core::{
-    TimerQueue, after,
+    Outcome, TimerQueue, after,
     settle::Abilities,
     transport::{Delivery, Feed, Order, Outlet, Port, Settlement, Verdict},
 };
@@ -170,6 +170,11 @@ impl Run<'_> {
 
     async fn decode(&self, plan: &Plan, letter: StoredLetter) -> Result<bool, LetterError> {
         self.may_go_on()?;
+        if let Some(defect) = letter.defect() {
+            self.report
+                .send_modify(|report| report.note(letter.id, Err(defect)));
+            return Ok(true);
+        }
         let (decode, codec) = (plan.decode, plan.settings.codec.clone().unwrap_or_default());
         // A decoder is users' code, which never runs on the engine's thread.
         let message = letter.message;
@@ -333,8 +338,11 @@ impl Feeder<'_, '_> {
                 && let Some((key, letter)) = self.upcoming.take()
             {
                 self.receipts += 1;
+                let defect = letter.defect();
                 self.in_hand.insert(self.receipts, (key, letter.id));
-                ready.push(Delivery::new(letter.message, self.receipts, 1));
+                let mut delivery = Delivery::new(letter.message, self.receipts, 1);
+                delivery.defect = defect.map(|it| Box::new(Outcome::Undecodable(it)));
+                ready.push(delivery);
                 self.upcoming = self.cursor.next().await?;
             }
             self.port.deliver(&mut ready);

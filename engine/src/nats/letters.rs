@@ -34,7 +34,7 @@ pub(super) struct LetterStore {
     pub(super) api: Api,
     /// The default store.
     pub(super) stream: String,
-    identity: Rc<Identity>,
+    pub(super) identity: Rc<Identity>,
     /// Held while the stream is made, so that a storm of letters makes it once.
     making: Mutex<()>,
     stream_exists: Cell<bool>,

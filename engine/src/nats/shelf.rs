@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use callboard_core::{Headers, MESSAGE_ID_HEADER, Message};
+use callboard_core::{Headers, MESSAGE_ID_HEADER, Message, one_line};
 use futures_util::future::{LocalBoxFuture, try_join_all};
 use serde_json::{Value, json};
 
@@ -31,6 +31,8 @@ pub(super) struct StreamShelf {
     api: Api,
     stream: String,
     subject: String,
+    /// As a header has it.
+    app: String,
     subscription: String,
     /// Set where other apps may keep letters under the same subject.
     source: Option<String>,
@@ -74,6 +76,7 @@ pub(super) async fn shelves(
             api: api.clone(),
             stream,
             subject,
+            app: one_line(&store.identity.app, 4096).trim().to_owned(),
             subscription: plan.name.to_string(),
             source,
             parts_at: (store.stream.clone(), store.subject("part")),
@@ -229,7 +232,8 @@ impl StreamShelf {
 
     fn is_ours(&self, headers: &Headers) -> bool {
         let source = headers.get_str("x-callboard-source");
-        headers.get_str("x-callboard-handler") == Some(&self.subscription)
+        headers.get_str("x-callboard-app").map(str::trim) == Some(&self.app)
+            && headers.get_str("x-callboard-handler") == Some(&self.subscription)
             && self.source.as_deref().is_none_or(|it| source == Some(it))
     }
 }

@@ -9,10 +9,7 @@ use prost::Message as _;
 use pulsar::proto::{KeyValue, MessageIdData, MessageMetadata, SingleMessageMetadata};
 
 use super::{expand::expand, frame};
-
-/// On the letter of an unreadable entry: its `MessageMetadata` in base64, less the properties. It
-/// says how the bytes were compressed, batched, chunked or encrypted.
-const METADATA_HEADER: &str = "x-callboard-pulsar-metadata";
+use crate::dead::METADATA_HEADER;
 
 /// The most messages in one batch is two to this power.
 pub(super) const MEMBER_BITS: u32 = 18;

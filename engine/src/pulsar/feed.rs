@@ -25,9 +25,8 @@ use super::{
     PulsarConnection,
     discovery::{Found, discover},
     fault::{Fault, patiently, pause},
-    frame::Arrival,
     letters::LetterOutlet,
-    link::Attachment,
+    link::{Attachment, Incoming},
     pool::Pool,
     reader::{Reader, Subscriber, stats},
     session::{MAX_SESSIONS, Rules, Session},
@@ -53,9 +52,9 @@ pub(super) struct PulsarFeed {
     outlet: Rc<LetterOutlet>,
     readers: Slab<Reader>,
     by_consumer: HashMap<u64, usize>,
-    arrivals: mpsc::Receiver<Vec<Arrival>>,
+    arrivals: mpsc::Receiver<Vec<Incoming>>,
     /// Entries that wait for memory. No link is read meanwhile.
-    inbox: VecDeque<Arrival>,
+    inbox: VecDeque<Incoming>,
     ready: Vec<Delivery>,
     errands: FuturesUnordered<LocalBoxFuture<'static, Errand>>,
     /// How often in a row discovery has failed, and why.
@@ -208,8 +207,15 @@ impl PulsarFeed {
             if added >= BYTES_PER_TURN {
                 return true;
             }
-            let Some(arrival) = self.inbox.pop_front() else {
-                break;
+            let arrival = match self.inbox.pop_front() {
+                Some(Incoming::Entry(arrival)) => arrival,
+                Some(Incoming::StandBy(consumer)) => {
+                    if let Some(number) = self.by_consumer.get(&consumer) {
+                        self.readers[*number].session.stand_by();
+                    }
+                    continue;
+                }
+                None => break,
             };
             // What came for a consumer that has ended will come again.
             if let Some(number) = self.by_consumer.get(&arrival.command.consumer_id) {

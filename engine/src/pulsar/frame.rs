@@ -119,7 +119,7 @@ pub(super) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
 /// Appends a frame.
 pub(super) fn put(
     out: &mut Vec<u8>,
-    command: &BaseCommand,
+    command: &impl prost::Message,
     entry: Option<(&MessageMetadata, &[u8])>,
 ) {
     put_sized(out, |out| {

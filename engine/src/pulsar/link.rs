@@ -37,8 +37,15 @@ const MAX_ANSWER_TIME: u64 = 30;
 
 /// Where a link puts the entries of each read. It reads no more while this is full, which is what
 /// bounds memory. An empty list means that a consumer or the link itself has ended.
-pub(super) type Arrivals = mpsc::Sender<Vec<Arrival>>;
+pub(super) type Arrivals = mpsc::Sender<Vec<Incoming>>;
 pub(super) type Answer = Result<Box<BaseCommand>, Fault>;
+
+/// What a broker sends to consumers, in its order.
+pub(super) enum Incoming {
+    Entry(Arrival),
+    /// This Failover consumer is not the active one, and has lost the entries that came before.
+    StandBy(u64),
+}
 
 /// Dropping it closes the connection.
 pub(super) struct Link {
@@ -124,10 +131,10 @@ impl Link {
     }
 
     /// Sends the command that `make` makes of a request id. The future only waits for the answer.
-    pub(super) fn request<F: FnOnce(u64) -> BaseCommand>(
+    pub(super) fn request<C: prost::Message, F: FnOnce(u64) -> C>(
         &self,
         make: F,
-    ) -> impl Future<Output = Answer> + use<F> {
+    ) -> impl Future<Output = Answer> + use<C, F> {
         let (id, (answer, answered)) = (new_id(), oneshot::channel());
         self.shared.ask(id, None, answer, &make(id), None);
         async { answered.await.unwrap_or_else(|_| Err(abandoned())) }
@@ -250,7 +257,7 @@ impl Shared {
         id: u64,
         producer: Option<u64>,
         answer: oneshot::Sender<Answer>,
-        command: &BaseCommand,
+        command: &impl prost::Message,
         entry: Option<(&MessageMetadata, &[u8])>,
     ) {
         let mut state = self.state.lock();
@@ -297,11 +304,16 @@ impl Shared {
             let (mut entries, mut has_news) = (Vec::new(), false);
             while let Some(frame) = frame::take(&mut input).map_err(Fault::connection)? {
                 match frame {
-                    Frame::Entry(entry) => entries.push(entry),
+                    Frame::Entry(entry) => entries.push(Incoming::Entry(entry)),
                     Frame::Command(command) if command.auth_challenge.is_some() => {
                         self.send(&fresh_credentials(dialer).await?);
                     }
-                    Frame::Command(command) => has_news |= self.hear(command)?,
+                    Frame::Command(command) => match &command.active_consumer_change {
+                        Some(change) if !change.is_active() => {
+                            entries.push(Incoming::StandBy(change.consumer_id))
+                        }
+                        _ => has_news |= self.hear(command)?,
+                    },
                 }
             }
             if let Some(arrivals) = arrivals {

@@ -5,7 +5,9 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use pulsar::proto::{self, command_lookup_topic_response::LookupType};
+use pulsar::proto::{
+    self, ServerError, base_command::Type, command_lookup_topic_response::LookupType,
+};
 
 use super::{
     dial::{Dialer, Route, Service},
@@ -18,6 +20,26 @@ use super::{
 use crate::source::topic;
 
 const MAX_REDIRECTS: usize = 20;
+
+/// A `BaseCommand` that asks for a topic's partitions.
+#[derive(prost::Message)]
+struct PartitionsCommand {
+    #[prost(int32, required, tag = "1")]
+    kind: i32,
+    #[prost(message, required, tag = "21")]
+    question: PartitionsQuestion,
+}
+
+/// `CommandPartitionedTopicMetadata`, with a field that the `pulsar` crate lacks.
+#[derive(prost::Message)]
+struct PartitionsQuestion {
+    #[prost(string, required, tag = "1")]
+    topic: String,
+    #[prost(uint64, required, tag = "2")]
+    request_id: u64,
+    #[prost(bool, required, tag = "6")]
+    metadata_auto_creation_enabled: bool,
+}
 
 pub(super) struct Lookup {
     /// These links carry no entries, so a full mailbox never holds them up.
@@ -93,17 +115,33 @@ impl Lookup {
     /// The full name of each partition of a topic, or its own if it has none. The broker may make
     /// a topic that does not exist.
     pub(super) async fn partitions(&self, name: &str) -> Result<Vec<String>, Fault> {
+        self.ask_for_partitions(name, true).await
+    }
+
+    /// The same, but none for a topic that does not exist, and it makes no topic.
+    pub(super) async fn existing_partitions(&self, name: &str) -> Result<Vec<String>, Fault> {
+        match self.ask_for_partitions(name, false).await {
+            Err(fault) if fault.code == Some(ServerError::TopicNotFound) => Ok(Vec::new()),
+            answer => answer,
+        }
+    }
+
+    async fn ask_for_partitions(&self, name: &str, may_make: bool) -> Result<Vec<String>, Fault> {
         let name = topic::full(name);
         if topic::split(&name).1.is_some() {
             return Ok(vec![name]);
         }
-        let answer = self.service().await?.request(|request_id| {
-            command!(PartitionedMetadata, partition_metadata: proto::CommandPartitionedTopicMetadata {
-                topic: name.clone(),
-                request_id,
-                ..Default::default()
-            })
-        });
+        let answer = self
+            .service()
+            .await?
+            .request(|request_id| PartitionsCommand {
+                kind: Type::PartitionedMetadata.into(),
+                question: PartitionsQuestion {
+                    topic: name.clone(),
+                    request_id,
+                    metadata_auto_creation_enabled: may_make,
+                },
+            });
         let answer = answer.await?.partition_metadata_response;
         match answer.unwrap_or_default().partitions() {
             0 => Ok(vec![name]),

@@ -3,7 +3,11 @@
 //! The broker knows entries, and a handler knows the messages in them. An entry is acknowledged
 //! only when all of its messages are finished, and a message that is to run again waits here.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeMap, hash_map},
+    mem,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use callboard_core::{
@@ -76,6 +80,8 @@ struct Open {
     expiring: u32,
     /// Past their `ack_timeout`, and waiting for the others.
     expired: Vec<Delivery>,
+    /// The broker has given it to another consumer, so none of its messages is retried here.
+    is_taken: bool,
     weight: usize,
 }
 
@@ -133,8 +139,9 @@ impl Session {
                 .map(|it| i64::from(it.count_ones()))
                 .sum::<i64>(),
         };
-        if self.slots.contains_key(&id) {
-            // A new connection brings again what the last one left unacknowledged.
+        if let Some(slot) = self.slots.get(&id) {
+            // A new connection, or a new turn on Failover, brings again what is unacknowledged.
+            self.open[*slot].is_taken = false;
             return;
         }
         if Chunks::is_chunk(&entry) {
@@ -197,6 +204,7 @@ impl Session {
             out: count,
             expiring: 0,
             expired: Vec::new(),
+            is_taken: false,
             weight,
         });
         self.slots.extend(open.ids().map(|id| (id, slot)));
@@ -226,6 +234,7 @@ impl Session {
                     self.spares.push(spare);
                 }
             }
+            Verdict::Retry(_) | Verdict::Redeliver(_) if open.is_taken => self.forget(slot),
             Verdict::Retry(delay) => self.hold(delivery, false, after(now, delay)),
             Verdict::Redeliver(delay) => {
                 self.hold(delivery, self.rules.broker_redelivers, after(now, delay));
@@ -261,6 +270,9 @@ impl Session {
         if open.unfinished == 0 {
             let open = self.close(slot);
             self.to_ack.extend(open.ids().map(MessageIdData::from));
+        } else if open.is_taken {
+            let progress = self.close(slot).progress();
+            self.to_ack.extend(progress);
         } else if open.expired.is_empty() || open.expiring > 0 {
             // Its messages wait.
         } else if open.expired.len() == open.unfinished as usize {
@@ -292,9 +304,19 @@ impl Session {
     }
 
     fn close(&mut self, slot: usize) -> Open {
-        let open = self.open.remove(slot);
-        open.ids().for_each(|id| _ = self.slots.remove(&id));
-        open
+        self.forget(slot);
+        self.open.remove(slot)
+    }
+
+    /// Lets the entry count as new if it comes again. By then, another slot may have it.
+    fn forget(&mut self, slot: usize) {
+        for id in self.open[slot].ids() {
+            if let hash_map::Entry::Occupied(known) = self.slots.entry(id)
+                && *known.get() == slot
+            {
+                known.remove();
+            }
+        }
     }
 
     /// When [`wake`](Self::wake) next has something to do.
@@ -380,6 +402,23 @@ impl Session {
         self.chunks = Chunks::default();
         // An operator may have rewound the subscription, to have finished messages run again.
         self.memos.clear();
+    }
+
+    /// Another Failover consumer is active, and gets all that was not acknowledged.
+    pub(super) fn stand_by(&mut self) {
+        self.chunks = Chunks::default();
+        self.waiting_bytes = 0;
+        while let Some((_, waiting)) = self.waiting.pop() {
+            self.forget(place(&waiting.delivery).0);
+        }
+        let mut idle = Vec::new();
+        for (slot, open) in &mut self.open {
+            open.is_taken = true;
+            idle.extend((open.out == 0).then_some(slot));
+        }
+        for slot in idle {
+            self.rest(slot, Instant::now());
+        }
     }
 
     /// Gives `send` what the broker has not been told yet.

@@ -4,11 +4,12 @@
 //! Reading it exclusively keeps their order, and keeps a second replay away.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
+use callboard_core::Headers;
 use futures_util::future::LocalBoxFuture;
 use pulsar::proto::{self, ServerError, command_subscribe::InitialPosition};
 use tokio::{
@@ -19,12 +20,12 @@ use tokio::{
 use super::{
     PulsarConnection,
     chunks::Chunks,
-    discovery::discover,
     entry::{Entry, EntryId, Origin},
     fault::{Fault, patiently, pause},
     frame::{Arrival, command},
     letters::JAVA_HEADERS,
-    link::Attachment,
+    link::{Attachment, Incoming},
+    lookup::Lookup,
     pool::Pool,
     reader::{Subscriber, stats},
 };
@@ -32,7 +33,7 @@ use crate::{
     LetterError, PulsarSubscription, SubscriptionType,
     dead::{Found, Shelf},
     mount::Plan,
-    source::topic,
+    source::{Topics, topic},
 };
 
 /// Entries asked for at once.
@@ -40,19 +41,25 @@ const PERMITS: u32 = 64;
 /// How often a subscription that another reader holds is tried, over a few seconds.
 const TRIES: u32 = 6;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// A letter can be larger than its mount's `max_message_bytes`, which may be why it is one.
+const MIN_LETTER_BYTES: usize = 128 << 20;
 
 pub(super) struct TopicShelf {
     topic: String,
     subscriber: Subscriber,
-    arrivals: mpsc::Receiver<Vec<Arrival>>,
+    arrivals: mpsc::Receiver<Vec<Incoming>>,
     consumer: Option<Attachment>,
-    /// Set where others may keep letters in the same topic: this mount's name and source.
+    /// What the mount reads. Any topic may have the letters of others too.
+    source: PulsarSubscription,
+    /// Set for the mount's `dead_letter` topic: its name and source.
     owner: Option<(Arc<str>, String)>,
+    /// A default topic of a mount that names another, so the app may have no right to it.
+    is_optional: bool,
     from: EntryId,
     /// Entries that the pass has yet to receive; `None` before it has begun.
     backlog: Option<u64>,
     permits: i64,
-    inbox: VecDeque<Arrival>,
+    inbox: VecDeque<Incoming>,
     chunks: Chunks,
     /// The other entries of each chunked letter that has been given.
     chunked: HashMap<EntryId, Vec<EntryId>>,
@@ -65,26 +72,38 @@ pub(super) async fn shelves(
     source: &PulsarSubscription,
 ) -> Result<Vec<Box<dyn Shelf>>, Fault> {
     let lookup = &connection.lookup;
-    let read = patiently(|| discover(lookup, source)).await?;
-    let defaults = read
-        .keys()
-        .map(|it| format!("{}{}", topic::split(it).0, source.letter_suffix()));
-    let mut places: Vec<_> = defaults.map(|name| (name, None)).collect();
-    places.sort();
-    places.dedup();
-    if let Some(own) = plan.dead_letter.as_deref().map(topic::full)
-        && places.iter().all(|(name, _)| *name != own)
+    let defaults = default_topics(lookup, source).await?;
+    let mut places: Vec<_> = defaults.into_iter().map(|name| (name, None)).collect();
+    let own = plan.dead_letter.as_deref().map(topic::full);
+    if let Some(own) = &own
+        && places.iter().all(|(name, _)| name != own)
     {
-        places.push((own, Some((plan.name.clone(), plan.source.to_string()))));
+        places.push((
+            own.clone(),
+            Some((plan.name.clone(), plan.source.to_string())),
+        ));
     }
     let mut shelves = Vec::new();
     for (name, owner) in places {
-        for topic in patiently(|| lookup.partitions(&name)).await? {
+        let is_optional = own.as_ref().is_some_and(|own| *own != name);
+        let topics = match patiently(|| lookup.existing_partitions(&name)).await {
+            Err(fault) if is_optional && is_denial(&fault) => {
+                warn_of_denial(&name, &fault);
+                continue;
+            }
+            topics => {
+                topics.map_err(|it| it.during(format_args!("look up {:?}", topic::short(&name))))?
+            }
+        };
+        for topic in topics {
             // Room for every permit, so that the link is never held up and answers get through.
             let (sender, arrivals) = mpsc::channel(PERMITS as usize * 2);
             let reading = PulsarSubscription::new(&topic, PulsarSubscription::DEAD_LETTERS);
             let mut reading = reading.subscription_type(SubscriptionType::Exclusive);
-            reading.max_message_bytes = source.max_message_bytes.saturating_mul(2);
+            reading.max_message_bytes = source
+                .max_message_bytes
+                .saturating_mul(2)
+                .max(MIN_LETTER_BYTES);
             let subscriber = Subscriber {
                 lookup: lookup.clone(),
                 pool: Pool::new(lookup.pool.dialer.clone(), Some(sender)),
@@ -97,7 +116,9 @@ pub(super) async fn shelves(
                 subscriber,
                 arrivals,
                 consumer: None,
+                source: source.clone(),
                 owner: owner.clone(),
+                is_optional,
                 from: EntryId {
                     ledger: 0,
                     entry: 0,
@@ -111,6 +132,40 @@ pub(super) async fn shelves(
         }
     }
     Ok(shelves)
+}
+
+/// The full names of a source's default dead-letter topics, which outlive the topics that it reads.
+async fn default_topics(
+    lookup: &Lookup,
+    source: &PulsarSubscription,
+) -> Result<BTreeSet<String>, Fault> {
+    let suffix = source.letter_suffix();
+    let whole = |name: &String| topic::full(topic::split(name).0);
+    match &source.topics {
+        Topics::Named(topics) => Ok(topics.iter().map(|it| whole(it) + &suffix).collect()),
+        Topics::Matching(pattern) => {
+            let namespace = &pattern.namespace;
+            let names = patiently(|| lookup.topics(namespace)).await;
+            let names = names.map_err(|it| it.during(format_args!("list {namespace:?}")))?;
+            let is_ours = |name: &String| {
+                name.strip_suffix(&suffix)
+                    .is_some_and(|it| source.reads(it))
+            };
+            Ok(names.iter().map(whole).filter(is_ours).collect())
+        }
+    }
+}
+
+fn is_denial(fault: &Fault) -> bool {
+    fault.code == Some(ServerError::AuthorizationError)
+}
+
+fn warn_of_denial(name: &str, fault: &Fault) {
+    tracing::warn!(
+        "any letters in {:?} are left out: {}",
+        topic::short(name),
+        fault.text
+    );
 }
 
 fn parse(key: &str) -> Option<EntryId> {
@@ -137,6 +192,10 @@ impl TopicShelf {
                         .ok_or_else(|| self.explain("the broker did not say how many it has"));
                 }
                 Err(fault) if fault.code == Some(ServerError::TopicNotFound) => return Ok(0),
+                Err(fault) if self.is_optional && is_denial(&fault) => {
+                    warn_of_denial(&self.topic, &fault);
+                    return Ok(0);
+                }
                 Err(fault) if fault.code == Some(ServerError::ConsumerBusy) => {
                     sleep(pause(tries)).await
                 }
@@ -165,7 +224,10 @@ impl TopicShelf {
 
     async fn next_entry(&mut self) -> Result<Entry, LetterError> {
         loop {
-            if let Some(Arrival { command, entry }) = self.inbox.pop_front() {
+            while let Some(incoming) = self.inbox.pop_front() {
+                let Incoming::Entry(Arrival { command, entry }) = incoming else {
+                    continue;
+                };
                 let entry = Entry::parse(EntryId::from(&command.message_id), 0, entry);
                 self.permits -= i64::from(entry.metadata.num_messages_in_batch().max(1));
                 return Ok(entry);
@@ -190,6 +252,18 @@ impl TopicShelf {
         }
     }
 
+    fn is_ours(&self, headers: &Headers) -> bool {
+        let get = |name| headers.get_str(name);
+        let is_read = |name| get(name).is_some_and(|it| self.source.reads(it));
+        get("REAL_SUBSCRIPTION") == Some(&self.source.name)
+            && is_read("REAL_TOPIC")
+            // This names the partition, if the mount reads only one.
+            && is_read("x-callboard-original-subject")
+            && self.owner.as_ref().is_none_or(|(name, source)| {
+                get("x-callboard-handler") == Some(name) && get("x-callboard-source") == Some(source)
+            })
+    }
+
     /// The letter in an entry, unless another client or another mount stored it.
     fn open(&mut self, entry: Entry) -> Option<Found> {
         if entry.id < self.from || entry.metadata.num_messages_in_batch() > 1 {
@@ -205,15 +279,7 @@ impl TopicShelf {
         }
         let mut message = message?;
         let headers = &mut message.headers;
-        let owner = (
-            headers.get_str("x-callboard-handler")?,
-            headers.get_str("x-callboard-source")?,
-        );
-        if self
-            .owner
-            .as_ref()
-            .is_some_and(|(name, source)| owner != (name, source))
-        {
+        if !self.is_ours(headers) {
             return None;
         }
         for name in JAVA_HEADERS {

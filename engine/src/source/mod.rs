@@ -65,6 +65,17 @@ impl Kind {
         }
     }
 
+    /// Names a durable whose messages the broker would divide between the two sources.
+    pub(crate) fn shared_durable(&self, other: &Self) -> Option<String> {
+        if let (Self::Pulsar(one), Self::Pulsar(other)) = (self, other)
+            && let Some(topic) = one.shared_topic(other)
+        {
+            return Some(format!("subscription {} of {topic}", one.name));
+        }
+        self.durable()
+            .filter(|it| other.durable().as_ref() == Some(it))
+    }
+
     /// What is wrong with the source itself.
     pub(crate) fn mistakes(&self) -> Vec<String> {
         match self {

@@ -136,6 +136,20 @@ impl PulsarSubscription {
         }
     }
 
+    /// A topic that both read as the same subscription. Two patterns name none.
+    pub(crate) fn shared_topic<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
+        let named_by = |one: &'a Self, other: &Self| match &one.topics {
+            Topics::Named(topics) => topics.iter().find(|it| other.reads(it)),
+            #[cfg(feature = "pulsar")]
+            Topics::Matching(_) => None,
+        };
+        if self.name != other.name {
+            return None;
+        }
+        let name = named_by(self, other).or_else(|| named_by(other, self))?;
+        Some(topic::short(name))
+    }
+
     pub(super) fn mistakes(&self) -> Vec<String> {
         let mut mistakes = match &self.topics {
             Topics::Named(topics) => list_mistakes(topics),

@@ -105,12 +105,39 @@ async fn in_the_mounts_own_stream_whose_other_messages_stay() {
     let (server, shop) = jetstream().await;
     server.add_stream("GRAVES", "graves").await;
     let others = [
+        ("x-callboard-app", "test"),
         ("x-callboard-handler", "billing"),
-        ("x-callboard-source", "another app's"),
+        ("x-callboard-source", "another source"),
     ];
     server.send_with("graves", &others, "not ours").await;
     on_nats(&server, shop.with("DEAD_LETTER", "graves"), "own").await;
     assert_eq!(server.stored("GRAVES").await.len(), 1);
+}
+
+#[tokio::test]
+async fn two_apps_with_the_same_mount_take_only_their_own_letters() {
+    use callboard::{Selection, prelude::*};
+
+    let server = Server::start().await;
+    server.add_stream("GRAVES", "graves").await;
+    server.add_stream("JOBS", "jobs").await;
+    let mut apps = Vec::new();
+    for name in ["one", "two"] {
+        let source = JetStreamSubject::new("jobs", "JOBS").durable(name);
+        let app =
+            Engine::new(AppInfo::new(name, "1")).with_broker(NatsBroker::new(server.url()), |b| {
+                b.include(Scripted::default().on(source))
+                    .dead_letter("graves");
+            });
+        apps.push(app.start().await.unwrap());
+    }
+    server.send("jobs", 1, &[Step::Reject]).await;
+    for app in &apps {
+        health(app, |it| it.counts.dead_lettered == 1).await;
+    }
+    for app in &apps {
+        assert_eq!(app.dead_letters().purge(Selection::default()).await, Ok(1));
+    }
 }
 
 #[tokio::test]

@@ -248,3 +248,22 @@ async fn oauth2_tokens_are_renewed_on_the_same_connection() {
     topic.send(1, &[]).await;
     acked(&app, 1).await;
 }
+
+#[tokio::test]
+async fn a_denied_default_topic_does_not_hide_the_letters_in_the_mounts_own() {
+    let (topic, broker) = guarded("own-letters");
+    let graves = topic.with_suffix("-graves");
+    for topic in [&topic, &graves] {
+        topic.admin("PUT", "", "");
+        topic.admin("POST", "/permissions/digger", r#"["produce", "consume"]"#);
+    }
+    let broker = broker.token(token("digger", HOUR));
+    let app = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        b.include(Scripted::default().on(topic.source()))
+            .dead_letter(&graves.name);
+    });
+    let app = app.start().await.unwrap();
+    topic.send(1, &[Reject]).await;
+    dead_lettered(&app, 1).await;
+    assert_eq!(shelves::list(&app).await.len(), 1);
+}

@@ -3,6 +3,7 @@
 mod access;
 mod ack_timeout;
 mod batches;
+mod failover;
 mod front;
 mod java;
 mod letters;
@@ -11,6 +12,7 @@ mod overload;
 mod payloads;
 mod publishing;
 mod recovery;
+mod shelves;
 mod shutdown;
 mod spec;
 mod topics;

@@ -141,3 +141,37 @@ async fn a_url_that_leads_to_no_broker_fails_start_up() {
     topic.send(1, &[]).await;
     acked(&app.start().await.unwrap(), 1).await;
 }
+
+#[tokio::test]
+async fn mounts_that_overlap_under_one_subscription_name_do_not_start() {
+    let (topic, handler) = (Topic::fresh("overlap"), Scripted::default());
+    let (name, other) = (&topic.name, &topic.with_suffix("-other").name);
+    let start = async |sources: [PulsarSubscription; 2]| {
+        let broker = PulsarBroker::new(topic.broker.url());
+        let app = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+            for (source, name) in sources.into_iter().zip(["one", "two"]) {
+                b.include(handler.on(source)).name(name);
+            }
+        });
+        app.start().await
+    };
+    for wider in [
+        PulsarSubscription::topics([other, name], Topic::WORKERS),
+        PulsarSubscription::pattern(format!("{name}.*"), Topic::WORKERS),
+    ] {
+        for sources in [[wider.clone(), topic.source()], [topic.source(), wider]] {
+            let error = start(sources).await.expect_err("it started");
+            callboard_tests::assert_mentions(
+                error,
+                &[&format!("reads subscription workers of {name},")],
+            );
+        }
+    }
+    for apart in [
+        PulsarSubscription::new(name, "others"),
+        PulsarSubscription::new(other, Topic::WORKERS),
+    ] {
+        let app = start([topic.source(), apart]).await.unwrap();
+        app.shutdown().await.unwrap();
+    }
+}
