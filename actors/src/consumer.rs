@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// From this much CPU a message, a second thread gains more than sharing the mailbox costs.
-const HEAVY: Duration = Duration::from_nanos(800);
+const HEAVY: Duration = Duration::from_micros(5);
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));

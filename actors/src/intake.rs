@@ -35,7 +35,12 @@ impl Inlet {
     }
 
     /// Queues what fits, from a broker that cannot be told to slow down. Returns the rest.
-    fn admit(&self, mailbox: &mut Mailbox, deliveries: &mut Vec<Delivery>) -> Vec<Delivery> {
+    fn admit(
+        &self,
+        mailbox: &mut Mailbox,
+        mut deliveries: Vec<Delivery>,
+        mut weight: usize,
+    ) -> Vec<Delivery> {
         // What idle workers are about to take does not wait.
         let idle = mailbox
             .gate
@@ -56,19 +61,24 @@ impl Inlet {
         }
         // A mailbox that is full of messages which wait for a retry must let that retry in.
         let mut awaited = mailbox.awaited();
-        let (mut refused, now) = (Vec::new(), mailbox.timings.now());
-        for delivery in deliveries.drain(..) {
-            if room > 0 && mailbox.queued_bytes() < max_bytes {
-                room -= 1;
-            } else if delivery.is_copy && awaited > 0 {
-                awaited -= 1;
-            } else {
-                refused.push(delivery);
-                continue;
-            }
-            let weight = delivery.message.weight();
-            mailbox.push(delivery, weight, now);
+        let (mut bytes, mut refused) = (mailbox.queued_bytes(), Vec::new());
+        if deliveries.len() > room || bytes.saturating_add(weight) > max_bytes {
+            let is_refused = |delivery: &mut Delivery| {
+                if room > 0 && bytes < max_bytes {
+                    room -= 1;
+                } else if delivery.is_copy && awaited > 0 {
+                    awaited -= 1;
+                } else {
+                    weight -= delivery.message.weight();
+                    return true;
+                }
+                bytes += delivery.message.weight();
+                false
+            };
+            refused.extend(deliveries.extract_if(.., is_refused));
+            deliveries.shrink_to_fit();
         }
+        mailbox.push(deliveries, weight);
         refused
     }
 }
@@ -86,16 +96,20 @@ impl Intake for Inlet {
                 .map(|defect| Finished::new(delivery, *defect))
         });
         subscription.settle(defective.collect::<Vec<_>>().into());
+        let mut deliveries = std::mem::replace(deliveries, Vec::with_capacity(deliveries.len()));
+        if deliveries.capacity() > deliveries.len() * 4 {
+            deliveries.shrink_to_fit();
+        }
         if subscription.abilities.keeps {
-            subscription.with_mailbox(|mailbox| {
-                let now = mailbox.timings.now();
-                deliveries
-                    .drain(..)
-                    .for_each(|delivery| mailbox.push(delivery, 0, now))
-            });
+            subscription.with_mailbox(|mailbox| mailbox.push(deliveries, 0));
         } else {
-            subscription
-                .overflow(subscription.with_mailbox(|mailbox| self.admit(mailbox, deliveries)));
+            let weight = deliveries
+                .iter()
+                .map(|delivery| delivery.message.weight())
+                .sum();
+            subscription.overflow(
+                subscription.with_mailbox(|mailbox| self.admit(mailbox, deliveries, weight)),
+            );
         }
     }
 

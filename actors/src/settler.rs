@@ -247,8 +247,7 @@ impl Subscription {
         }
         self.schedule(copies);
         self.counts.lock().add(&counts);
-        // A broker that forgets has nothing to be told.
-        if self.abilities.keeps {
+        if self.abilities.keeps || !settlements.is_empty() {
             self.forgotten.fetch_add(forgotten, Relaxed);
             self.order(Order::Settle(settlements));
         }

@@ -130,10 +130,16 @@ impl Subscription {
             .map(|_| KEY_GRACE + abilities.lease.unwrap_or_default());
         let acks = match &config.observer {
             Some(_) => Acks::Observed,
-            None if abilities.needs_acks => Acks::Sent,
+            None if abilities.needs_acks || std::env::var_os("SENT").is_some() => Acks::Sent,
             None => Acks::Counted,
         };
-        let mailbox = Mailbox::new(Gate::new(&settings), first_seats, key_grace, acks);
+        let mailbox = Mailbox::new(
+            Gate::new(&settings),
+            first_seats,
+            key_grace,
+            acks,
+            !abilities.keeps,
+        );
         Self {
             site: Site {
                 name: spec.name.clone(),

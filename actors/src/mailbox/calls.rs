@@ -1,6 +1,6 @@
 //! A delivery's way from queued through running to finished.
 
-use std::{hint::black_box, mem, num::NonZeroU64, sync::Arc, time::Duration};
+use std::{mem, num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
     HandlerOutcome, Message, Outcome, Received,
@@ -117,8 +117,9 @@ impl Mailbox {
             return false;
         }
         self.started += 1;
-        if self.warmed == 0 {
-            self.warm();
+        if self.ready.len() < self.gate.batch && self.keys.is_none() {
+            self.arrivals
+                .unpack(self.gate.batch.max(32), &mut self.ready);
         }
         self.seats.took(seat);
         let index = self.free_slots.pop().unwrap_or_else(|| {
@@ -127,8 +128,7 @@ impl Mailbox {
         });
         let slot = &mut self.slots[index];
         while let Some(queued) = self.ready.pop_front() {
-            self.queued_bytes -= queued.weight as usize;
-            self.warmed = self.warmed.saturating_sub(1);
+            self.queued_bytes -= queued.weight;
             let (delivery, is_alone) = (&queued.delivery, queued.is_alone);
             call.received.push(Received::new(
                 delivery.message.clone(),
@@ -151,19 +151,6 @@ impl Mailbox {
             serial: self.started,
         };
         true
-    }
-
-    /// Reads the next few messages into this core's cache. Their misses then overlap, while each
-    /// would stall a call of its own.
-    fn warm(&mut self) {
-        let next = self.ready.iter().take(32.max(self.gate.batch));
-        self.warmed = next.len();
-        for Queued { delivery, .. } in next {
-            black_box((
-                Arc::strong_count(&delivery.message),
-                delivery.message.payload.first().copied(),
-            ));
-        }
     }
 
     /// Moves a running call to finished. The ending of a void ticket is ignored.
@@ -244,7 +231,7 @@ impl Mailbox {
     /// Frees a slot, which voids its ticket, and returns its deliveries.
     #[inline]
     fn vacate(&mut self, index: usize, outcome: Option<&HandlerOutcome>) -> Vec<Queued> {
-        let is_full = self.running() >= self.gate.workers() && !self.ready.is_empty();
+        let is_full = self.running() >= self.gate.workers() && self.startable() > 0;
         let slot = &mut self.slots[index];
         self.gate
             .ended(mem::take(&mut slot.serial), slot.since, outcome, is_full);
@@ -258,7 +245,7 @@ impl Mailbox {
 
     fn requeue(&mut self, deliveries: Vec<Queued>) {
         for queued in deliveries.into_iter().rev() {
-            self.queued_bytes += queued.weight as usize;
+            self.queued_bytes += queued.weight;
             self.ready.push_front(queued);
         }
     }
@@ -290,10 +277,6 @@ impl Mailbox {
     }
 
     pub(crate) fn take_outcomes(&mut self) -> Outcomes {
-        if self.ready.is_empty() {
-            // A burst must not hold its memory for good.
-            self.ready.shrink_to(64 * 1024);
-        }
         self.timings.end_turn(self.started);
         let acked = Vec::with_capacity(self.outcomes.acked.len());
         mem::replace(

@@ -15,7 +15,6 @@ use super::Queued;
 
 /// How often a retry that is due and has not come is asked for.
 const NUDGE: Duration = Duration::from_millis(200);
-const SORT_AT_ONCE: usize = 512;
 
 pub(super) struct Keys {
     /// A key may come from users' code, so it is the consumer that works it out.
@@ -62,7 +61,7 @@ impl Keys {
     }
 
     pub(super) fn to_sort(&self) -> Option<Vec<Arc<Message>>> {
-        let first = self.unsorted.iter().take(SORT_AT_ONCE);
+        let first = self.unsorted.iter();
         (!self.unsorted.is_empty()).then(|| first.map(|it| it.delivery.message.clone()).collect())
     }
 
@@ -153,8 +152,7 @@ impl Keys {
         ready: &mut VecDeque<Queued>,
         fetches_nothing: bool,
     ) -> bool {
-        // One of the unsorted may be the retry.
-        if self.checks.is_empty() || !self.unsorted.is_empty() {
+        if self.checks.is_empty() {
             return false;
         }
         let (now, overdue) = (Instant::now(), self.overdue);

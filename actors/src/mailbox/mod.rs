@@ -1,5 +1,6 @@
 //! Every delivery of one subscription that is queued, running, or finished and not yet settled.
 
+mod arrivals;
 mod calls;
 mod gate;
 mod keys;
@@ -11,21 +12,25 @@ use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker, t
 use callboard_core::{Message, transport::Delivery};
 use tokio::time::Instant;
 
-pub use self::{calls::Call, timings::Histogram};
 use self::{
+    arrivals::Arrivals,
     calls::Slot,
     gate::Opening,
     keys::Keys,
     seats::Seats,
     timings::{Stamp, Timings},
 };
+pub use self::{calls::Call, timings::Histogram};
 pub(crate) use self::{
     calls::{Ending, Finished, Outcomes},
     gate::Gate,
 };
 
+const SORT_AT_ONCE: usize = 256;
+
 /// Kept under one lock, which a worker takes once per call and the feed once per batch.
 pub(crate) struct Mailbox {
+    arrivals: Arrivals,
     /// What may start, in order.
     ready: VecDeque<Queued>,
     /// What may not start yet, if the subscription keeps keys in order.
@@ -39,8 +44,6 @@ pub(crate) struct Mailbox {
     started: u64,
     outcomes: Outcomes,
     acks: Acks,
-    /// How many at the head of `ready` are in the cache.
-    warmed: usize,
 }
 
 /// What becomes of a plain acknowledgement.
@@ -58,7 +61,7 @@ struct Queued {
     delivery: Delivery,
     key: Option<NonZeroU64>,
     arrived: Stamp,
-    weight: u32,
+    weight: usize,
     /// It was in a batch that crashed, and now runs by itself to find the culprit.
     is_alone: bool,
 }
@@ -79,7 +82,13 @@ pub(crate) enum Step {
 
 impl Mailbox {
     /// With `key_grace`, keys are kept in order, and wait that long for a retry that is overdue.
-    pub(crate) fn new(gate: Gate, seats: usize, key_grace: Option<Duration>, acks: Acks) -> Self {
+    pub(crate) fn new(
+        gate: Gate,
+        seats: usize,
+        key_grace: Option<Duration>,
+        acks: Acks,
+        counts_bytes: bool,
+    ) -> Self {
         Self {
             ready: VecDeque::new(),
             keys: key_grace.map(|grace| Box::new(Keys::new(grace))),
@@ -92,39 +101,35 @@ impl Mailbox {
             started: 0,
             outcomes: Outcomes::default(),
             acks,
-            warmed: 0,
+            arrivals: Arrivals::new(counts_bytes),
         }
     }
 
-    /// `weight` counts toward [`queued_bytes`](Self::queued_bytes) until the delivery starts.
-    #[inline]
-    pub(crate) fn push(&mut self, delivery: Delivery, weight: usize, arrived: Stamp) {
-        let weight = weight.try_into().unwrap_or(u32::MAX);
-        self.queued_bytes += weight as usize;
-        let queued = Queued {
-            delivery,
-            key: None,
-            arrived,
-            weight,
-            is_alone: false,
-        };
-        match &mut self.keys {
-            Some(keys) => keys.unsorted.push_back(queued),
-            None => self.ready.push_back(queued),
-        }
+    /// `weight` is that of all the deliveries if the mailbox counts its bytes, and otherwise zero.
+    pub(crate) fn push(&mut self, deliveries: Vec<Delivery>, weight: usize) {
+        self.queued_bytes += weight;
+        self.arrivals.push(deliveries, self.timings.now());
     }
 
     pub(crate) fn next_step(&mut self, seat: usize, consumer: &Waker) -> Step {
         self.seats.busy(seat);
+        let mut call = Call::default();
+        // What is sorted runs first, while it is in the cache.
+        if self.ready.len() >= self.gate.batch && self.start(seat, &mut call) {
+            return Step::Call(call);
+        }
         let mut has_overdue = false;
         if let Some(keys) = &mut self.keys {
-            has_overdue =
-                keys.check_awaited(&mut self.ready, self.gate.is_paused || self.gate.is_stalled);
+            self.arrivals.unpack(
+                SORT_AT_ONCE.saturating_sub(keys.unsorted.len()),
+                &mut keys.unsorted,
+            );
             if let Some(unsorted) = keys.to_sort() {
                 return Step::Sort(unsorted);
             }
+            has_overdue =
+                keys.check_awaited(&mut self.ready, self.gate.is_paused || self.gate.is_stalled);
         }
-        let mut call = Call::default();
         if self.start(seat, &mut call) {
             return Step::Call(call);
         }
@@ -141,10 +146,23 @@ impl Mailbox {
     /// Whether the head of the queue may start, workers aside.
     #[inline]
     fn opening(&mut self) -> Opening {
-        match self.ready.front() {
-            Some(head) => self.gate.opening(self.ready.len(), head.is_alone),
-            None => Opening::Never,
+        match self.startable() {
+            0 => Opening::Never,
+            count => self
+                .gate
+                .opening(count, self.ready.front().is_some_and(|head| head.is_alone)),
         }
+    }
+
+    /// How many wait for nothing but a worker.
+    #[inline]
+    fn startable(&self) -> usize {
+        self.ready.len()
+            + if self.keys.is_none() {
+                self.arrivals.len
+            } else {
+                0
+            }
     }
 
     fn alarm(&self, opening: Opening) -> Option<Instant> {
@@ -161,10 +179,7 @@ impl Mailbox {
             return Vec::new();
         }
         let opening = self.opening();
-        let has_unsorted = self
-            .keys
-            .as_ref()
-            .is_some_and(|keys| !keys.unsorted.is_empty());
+        let has_unsorted = self.queued() > self.startable();
         let may_start = opening == Opening::Now && self.running() < self.gate.workers();
         self.seats.wake(
             may_start,
@@ -215,7 +230,7 @@ impl Mailbox {
             .as_mut()
             .map(|keys| keys.take_behind_retries())
             .unwrap_or_default();
-        self.queued_bytes -= taken.iter().map(|it| it.weight as usize).sum::<usize>();
+        self.queued_bytes -= taken.iter().map(|it| it.weight).sum::<usize>();
         taken.into_iter().map(|it| it.delivery).collect()
     }
 
@@ -224,22 +239,14 @@ impl Mailbox {
         if let Some(keys) = &mut self.keys {
             keys.drain_into(&mut all);
         }
-        self.queued_bytes = 0;
-        let mut taken = Vec::new();
-        for Queued {
-            delivery,
-            weight,
-            arrived,
-            ..
-        } in all
-        {
-            if wanted(&delivery) {
-                taken.push(delivery);
-            } else {
-                self.push(delivery, weight as usize, arrived);
-            }
+        self.arrivals.unpack(usize::MAX, &mut all);
+        let (taken, kept): (VecDeque<_>, _) = all.into_iter().partition(|it| wanted(&it.delivery));
+        self.queued_bytes = kept.iter().map(|it| it.weight).sum();
+        match &mut self.keys {
+            Some(keys) => keys.unsorted = kept,
+            None => self.ready = kept,
         }
-        taken
+        taken.into_iter().map(|it| it.delivery).collect()
     }
 
     /// Tells keys that a retry which does not come may only be held up by an outage.
@@ -273,7 +280,9 @@ impl Mailbox {
 
     /// Messages that wait for a worker.
     pub(crate) fn queued(&self) -> usize {
-        self.ready.len() + self.keys.as_ref().map_or(0, |keys| keys.unsorted.len())
+        self.arrivals.len
+            + self.ready.len()
+            + self.keys.as_ref().map_or(0, |keys| keys.unsorted.len())
     }
 
     /// Messages that wait for an earlier one of their key.

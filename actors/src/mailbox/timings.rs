@@ -67,7 +67,7 @@ impl Timings {
         }
     }
 
-    pub(crate) fn now(&self) -> Stamp {
+    pub(super) fn now(&self) -> Stamp {
         Stamp(self.epoch.elapsed().as_nanos() as u64)
     }
 
