@@ -48,8 +48,9 @@ impl Crew {
         }
         // A handler that never waits would otherwise never give the thread back.
         let goes_on = ending.since.is_some() || !self.turn_is_over.get();
-        let done = call.received.len();
         let mut mailbox = self.subscription.mailbox.lock();
+        mailbox.return_loans(call);
+        let done = call.received.len();
         mailbox.finish(call.ticket, ending);
         let has_next = goes_on && mailbox.start(self.seat, call);
         drop(mailbox);
@@ -58,7 +59,7 @@ impl Crew {
         // These may be the last references, and freeing is too slow for under the lock.
         if done == 1 && call.received.len() <= 2 {
             call.received.swap_remove(0);
-        } else {
+        } else if done > 0 {
             call.received.drain(..done);
         }
         has_next

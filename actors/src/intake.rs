@@ -86,6 +86,7 @@ impl Inlet {
 impl Intake for Inlet {
     fn deliver(&self, deliveries: &mut Vec<Delivery>) {
         let subscription = &self.0;
+        subscription.free_spent();
         subscription.counts.lock().received += deliveries.len() as u64;
         subscription.unsettled.fetch_add(deliveries.len(), Relaxed);
         let defective = deliveries.extract_if(.., |delivery| delivery.defect.is_some());
@@ -99,6 +100,11 @@ impl Intake for Inlet {
         let mut deliveries = std::mem::replace(deliveries, Vec::with_capacity(deliveries.len()));
         if deliveries.capacity() > deliveries.len() * 4 {
             deliveries.shrink_to_fit();
+        }
+        if subscription.abilities.needs_acks {
+            deliveries
+                .iter_mut()
+                .for_each(|it| it.loan = Some(it.message.clone()));
         }
         if subscription.abilities.keeps {
             subscription.with_mailbox(|mailbox| mailbox.push(deliveries, 0));

@@ -247,9 +247,11 @@ impl Subscription {
         }
         self.schedule(copies);
         self.counts.lock().add(&counts);
-        if self.abilities.keeps || !settlements.is_empty() {
+        if self.abilities.keeps {
             self.forgotten.fetch_add(forgotten, Relaxed);
             self.order(Order::Settle(settlements));
+        } else if !settlements.is_empty() {
+            self.spent.lock().push(settlements);
         }
         self.unsettled.fetch_sub(settled, Relaxed);
         self.progress.notify_waiters();

@@ -13,7 +13,7 @@ use actix::{Addr, Recipient};
 use callboard_core::{
     Cause, Codec, CrashBudget, Handled, Outcome, Packed, Publisher, Site,
     settle::{Abilities, Action},
-    transport::{Concern, Delivery, Order},
+    transport::{Concern, Delivery, Order, Settlement},
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
@@ -86,6 +86,8 @@ pub(crate) struct Subscription {
     pub(crate) settling: Mutex<()>,
     /// Deliveries that have not gone back to the feed.
     pub(crate) unsettled: AtomicUsize,
+    /// What a broker that forgets need not be told. The engine's thread frees it when next awake.
+    pub(crate) spent: Mutex<Vec<Vec<Settlement>>>,
     /// Acknowledgements that the feed has yet to count.
     pub(crate) forgotten: AtomicUsize,
     /// Of the unsettled, the ones that wait for their dead letter to be stored, and their memory.
@@ -130,7 +132,7 @@ impl Subscription {
             .map(|_| KEY_GRACE + abilities.lease.unwrap_or_default());
         let acks = match &config.observer {
             Some(_) => Acks::Observed,
-            None if abilities.needs_acks || std::env::var_os("SENT").is_some() => Acks::Sent,
+            None if abilities.needs_acks => Acks::Sent,
             None => Acks::Counted,
         };
         let mailbox = Mailbox::new(
@@ -167,6 +169,7 @@ impl Subscription {
                 .map(|dedupe| Mutex::new(Handled::new(dedupe))),
             settling: Mutex::new(()),
             unsettled: AtomicUsize::new(0),
+            spent: Mutex::default(),
             forgotten: AtomicUsize::new(0),
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),
@@ -195,6 +198,11 @@ impl Subscription {
     pub(crate) fn order(&self, order: Order) {
         // A feed that is gone has had the broker take back all that it held.
         let _ = self.orders.send(order);
+    }
+
+    pub(crate) fn free_spent(&self) {
+        let spent = std::mem::take(&mut *self.spent.lock());
+        drop(spent);
     }
 
     pub(crate) fn announce(&self, kind: EventKind) {

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Enough to keep publishing on time while confirmations travel, and no flood after an outage.
-const MAX_UNCONFIRMED_BATCHES: usize = 16;
+const MAX_UNCONFIRMED_BATCHES: usize = 64;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Timer {

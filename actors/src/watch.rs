@@ -65,6 +65,7 @@ impl Watch {
         if is_idle && self.rests_until > now {
             return;
         }
+        subscription.free_spent();
         // A call on a blocked thread cannot time itself out.
         subscription
             .with_mailbox(|mailbox| mailbox.age_calls(now, subscription.time_limit, TICK * 2));

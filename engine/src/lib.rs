@@ -96,8 +96,8 @@ pub use callboard_core::Proto;
 pub use callboard_core::{
     Answer, Backoff, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode, Extract, FromRef,
     Handle, HandlerOutcome, Headers, Input, IntoOutcome, MESSAGE_ID_HEADER, Message, Middleware,
-    Next, Outcome, Payload, Position, Progress, RETRY_COUNT_HEADER, Raw, Received, Reply, State,
-    Supervision, TypedHeaders,
+    Next, Outcome, Payload, Position, RETRY_COUNT_HEADER, Raw, Received, Reply, State, Supervision,
+    TypedHeaders,
     pace::{CircuitBreaker, Rate},
     publish::{Destination, Publish, PublishError, Publisher, Receipt},
 };

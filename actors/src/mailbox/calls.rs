@@ -127,11 +127,14 @@ impl Mailbox {
             self.slots.len() - 1
         });
         let slot = &mut self.slots[index];
-        while let Some(queued) = self.ready.pop_front() {
+        while let Some(mut queued) = self.ready.pop_front() {
             self.queued_bytes -= queued.weight;
-            let (delivery, is_alone) = (&queued.delivery, queued.is_alone);
+            let (delivery, is_alone) = (&mut queued.delivery, queued.is_alone);
             call.received.push(Received::new(
-                delivery.message.clone(),
+                delivery
+                    .loan
+                    .take()
+                    .unwrap_or_else(|| delivery.message.clone()),
                 delivery.attempt,
                 queued.key,
             ));
@@ -151,6 +154,20 @@ impl Mailbox {
             serial: self.started,
         };
         true
+    }
+
+    /// Takes a call's references back, if they are to be dropped on the feed's thread.
+    #[inline]
+    pub(crate) fn return_loans(&mut self, call: &mut Call) {
+        let slot = &mut self.slots[call.ticket.slot];
+        if self.acks == Acks::Sent
+            && slot.serial == call.ticket.serial
+            && slot.deliveries.len() == call.received.len()
+        {
+            for (queued, received) in slot.deliveries.iter_mut().zip(call.received.drain(..)) {
+                queued.delivery.loan = Some(received.message);
+            }
+        }
     }
 
     /// Moves a running call to finished. The ending of a void ticket is ignored.

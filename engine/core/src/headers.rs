@@ -9,18 +9,33 @@ pub const MESSAGE_ID_HEADER: &str = "Nats-Msg-Id";
 /// A message's headers (on Pulsar, its properties).
 ///
 /// Look-ups ignore ASCII case. Names keep the case they came with, and may repeat.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Headers(Vec<(Cow<'static, str>, String)>);
+#[derive(Clone, Debug, Default)]
+#[allow(
+    clippy::box_collection,
+    reason = "one word in the many messages that have none"
+)]
+pub struct Headers(Option<Box<Vec<Header>>>);
+
+type Header = (Cow<'static, str>, String);
+
+impl PartialEq for Headers {
+    fn eq(&self, other: &Self) -> bool {
+        self.all() == other.all()
+    }
+}
+
+impl Eq for Headers {}
 
 impl Headers {
     /// No headers.
     pub const fn new() -> Self {
-        Self(Vec::new())
+        Self(None)
     }
 
     /// The first value of a header.
+    #[inline]
     pub fn get_str(&self, name: &str) -> Option<&str> {
-        self.position(name).map(|at| self.0[at].1.as_str())
+        self.position(name).map(|at| self.all()[at].1.as_str())
     }
 
     /// Every value of a header.
@@ -32,7 +47,9 @@ impl Headers {
 
     /// Adds a value, keeping any others of that name.
     pub fn append(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<String>) {
-        self.0.push((name.into(), value.into()));
+        self.0
+            .get_or_insert_default()
+            .push((name.into(), value.into()));
     }
 
     /// Sets a header's only value.
@@ -44,15 +61,15 @@ impl Headers {
 
     /// Removes every value of a header, and returns the first.
     pub fn remove(&mut self, name: &str) -> Option<String> {
-        let (_, first) = self.0.remove(self.position(name)?);
-        self.0
-            .retain(|(other, _)| !other.eq_ignore_ascii_case(name));
+        let (at, all) = (self.position(name)?, self.0.as_mut()?);
+        let (_, first) = all.remove(at);
+        all.retain(|(other, _)| !other.eq_ignore_ascii_case(name));
         Some(first)
     }
 
     /// Gives a header the name that `rename` returns for it, if it returns one.
     pub fn rename(&mut self, rename: impl Fn(&str) -> Option<String>) {
-        for (name, _) in &mut self.0 {
+        for (name, _) in self.0.iter_mut().flat_map(|all| all.iter_mut()) {
             if let Some(new) = rename(name) {
                 *name = new.into();
             }
@@ -60,15 +77,22 @@ impl Headers {
     }
 
     /// Every name and value.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(name, value)| (&**name, &**value))
+        self.all().iter().map(|(name, value)| (&**name, &**value))
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.all().is_empty()
     }
 
+    #[inline]
+    fn all(&self) -> &[Header] {
+        self.0.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    #[inline]
     fn position(&self, name: &str) -> Option<usize> {
         self.iter()
             .position(|(other, _)| other.eq_ignore_ascii_case(name))
@@ -78,7 +102,8 @@ impl Headers {
 impl<N: Into<Cow<'static, str>>, V: Into<String>> FromIterator<(N, V)> for Headers {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let pairs = pairs.into_iter();
-        Self(pairs.map(|(n, v)| (n.into(), v.into())).collect())
+        let all: Vec<_> = pairs.map(|(n, v)| (n.into(), v.into())).collect();
+        Self((!all.is_empty()).then(|| Box::new(all)))
     }
 }
 

@@ -34,7 +34,7 @@ pub use dedupe::{Dedupe, Handled};
 pub use handle::{Answer, Extract, FromRef, Handle, Reply, State};
 pub use headers::{Headers, MESSAGE_ID_HEADER, RETRY_COUNT_HEADER};
 pub use letter::{Cause, DeadLetter};
-pub use message::{Details, Message, Position, Progress};
+pub use message::{Details, Message, Position};
 pub use middleware::{Layers, Middleware, Next};
 pub use outcome::{HandlerOutcome, IntoOutcome, Outcome};
 pub use packed::Packed;

@@ -19,20 +19,12 @@ pub struct Message {
     pub headers: Headers,
     /// Where the broker keeps it.
     pub position: Position,
-    /// How far its JetStream consumer had come when it was delivered.
-    pub progress: Progress,
     /// What few messages have, boxed to keep the others small.
     pub details: Option<Box<Details>>,
 }
 
-/// A JetStream consumer's state at one delivery. Zero on other brokers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    /// How many deliveries the consumer had made, this one included.
-    pub consumer_sequence: u64,
-    /// How many messages it had yet to deliver.
-    pub pending: u64,
-}
+// With its reference counts it then fits the allocator's fastest size class.
+const _: () = assert!(size_of::<Message>() <= 104);
 
 /// The optional parts of a [`Message`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,8 +44,8 @@ pub struct Details {
     pub null_value: bool,
 }
 
-/// A message's place at the broker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+/// A message's place at the broker. Every delivery of one message has an equal one.
+#[derive(Clone, Copy, Debug, Default)]
 pub enum Position {
     /// The broker does not keep it.
     #[default]
@@ -64,6 +56,10 @@ pub enum Position {
         sequence: u64,
         /// When it was stored, in nanoseconds since the Unix epoch.
         stored_at: u64,
+        /// How many deliveries the consumer had made, this one included.
+        consumer_sequence: u64,
+        /// How many messages the consumer had yet to deliver.
+        pending: u64,
     },
     /// In a Pulsar topic.
     Entry {
@@ -88,7 +84,6 @@ impl Message {
             payload: payload.into(),
             headers: Headers::new(),
             position: Position::Nowhere,
-            progress: Progress::default(),
             details: None,
         }
     }
@@ -158,7 +153,39 @@ impl Message {
     }
 }
 
+impl PartialEq for Position {
+    fn eq(&self, other: &Self) -> bool {
+        self.place() == other.place()
+    }
+}
+
+impl Eq for Position {}
+
+impl Hash for Position {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.place().hash(state);
+    }
+}
+
 impl Position {
+    fn place(&self) -> (u8, u64, u64, i32, i32) {
+        match *self {
+            Self::Nowhere => (0, 0, 0, 0, 0),
+            Self::Stream {
+                sequence,
+                stored_at,
+                ..
+            } => (1, sequence, stored_at, 0, 0),
+            Self::Entry {
+                ledger,
+                entry,
+                partition,
+                index,
+                ..
+            } => (2, ledger, entry, partition, index),
+        }
+    }
+
     /// Text that no other message of the same source has, if the broker keeps it.
     #[doc(hidden)]
     pub fn id(&self) -> Option<String> {
@@ -168,6 +195,7 @@ impl Position {
             Self::Stream {
                 sequence,
                 stored_at,
+                ..
             } => Some(format!("{sequence}-{stored_at}")),
             Self::Entry { .. } => Some(self.to_string()),
         }

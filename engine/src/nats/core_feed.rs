@@ -15,6 +15,7 @@ use super::{
     handover::Handover,
     letters::LetterStore,
     link::Link,
+    trips::Trips,
     wire::{self, Reader},
 };
 use crate::{
@@ -25,6 +26,8 @@ use crate::{
 
 /// The consumer can start on the first of a burst while the rest is converted.
 const CHUNK: usize = 512;
+/// Copies fall due each millisecond, and a round trip for each lot would double the wakes.
+const CONFIRM_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) struct CoreFeed {
     outlet: Rc<CoreOutlet>,
@@ -37,6 +40,7 @@ pub(super) struct CoreFeed {
 
 struct CoreOutlet {
     link: Rc<Link>,
+    trips: Trips,
     route: Route,
     letters: Rc<LetterStore>,
     dead_letter: Option<String>,
@@ -80,8 +84,11 @@ impl CoreFeed {
             Ok((subscribe(&route.source.subject).await?, optional))
         };
         // Handing over is a bonus, so a user who may not is not stopped.
-        let (messages, [copies, offers]) = link.confirmed(&needed(route), subscribe_to_all).await?;
+        let (messages, [copies, offers]) = link
+            .confirmed(&needed(route), None, subscribe_to_all)
+            .await?;
         let outlet = CoreOutlet {
+            trips: Trips::new(link.clone(), CONFIRM_EVERY),
             link,
             route: route.clone(),
             letters,
@@ -231,7 +238,11 @@ impl Outlet for CoreOutlet {
             };
             let mut shortcuts = self
                 .link
-                .confirmed(&[&self.route.destination], unconstrained(send))
+                .confirmed(
+                    &[&self.route.destination],
+                    Some(&self.trips),
+                    unconstrained(send),
+                )
                 .await?;
             if !shortcuts.is_empty() {
                 self.shortcuts.borrow_mut().append(&mut shortcuts);

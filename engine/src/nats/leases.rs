@@ -4,7 +4,7 @@ use std::{collections::hash_map::Entry, time::Duration};
 
 use async_nats::Subject;
 use bytes::Bytes;
-use callboard_core::{MAX_DELAY, Position, Progress, transport::Verdict};
+use callboard_core::{MAX_DELAY, Position, transport::Verdict};
 use foldhash::HashMap;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
@@ -13,7 +13,6 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 pub(super) struct Stamp {
     pub(super) deliveries: u32,
     pub(super) position: Position,
-    pub(super) progress: Progress,
 }
 
 impl Stamp {
@@ -36,8 +35,6 @@ impl Stamp {
             position: Position::Stream {
                 sequence: number(1)?,
                 stored_at: number(3)?,
-            },
-            progress: Progress {
                 consumer_sequence: number(2)?,
                 pending: number(4)?,
             },
@@ -124,8 +121,6 @@ mod tests {
             position: Position::Stream {
                 sequence: 7,
                 stored_at: 99,
-            },
-            progress: Progress {
                 consumer_sequence: 8,
                 pending: 0,
             },

@@ -22,6 +22,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+use super::trips::Trips;
+
 /// How long the server gets to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 /// The same during shutdown, which goes on without an answer soon after this.
@@ -217,6 +219,7 @@ impl Link {
     pub(super) async fn confirmed<T>(
         &self,
         subjects: &[&str],
+        trips: Option<&Trips>,
         send: impl Future<Output = Result<T, String>>,
     ) -> Result<T, String> {
         let before = self.connection();
@@ -226,7 +229,10 @@ impl Link {
         }
         let work = async {
             let sent = send.await?;
-            self.round_trip().await?;
+            match trips {
+                Some(trips) => trips.next().await?,
+                None => self.round_trip().await?,
+            }
             if self.connection() == before {
                 Ok(sent)
             } else {

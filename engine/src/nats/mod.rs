@@ -14,6 +14,7 @@ mod sender;
 mod shelf;
 mod stream_feed;
 mod trial;
+mod trips;
 mod wire;
 
 use std::rc::Rc;

@@ -1,25 +1,23 @@
 //! Replies and published messages on NATS.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use async_nats::{StatusCode, client::traits::Publisher, message::OutboundMessage};
 use callboard_core::{
     Message,
     publish::{InFlight, Outgoing, Receipt, Sender},
 };
-use futures_util::{
-    FutureExt,
-    future::{LocalBoxFuture, Shared},
-};
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use serde::Deserialize;
 use tokio::{
     task::{unconstrained, yield_now},
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, timeout_at},
 };
 
 use super::{
     answers::{Answers, Tray},
     link::{Link, PATIENCE, Refusals},
+    trips::Trips,
     wire::{self, Reader},
 };
 use crate::subject;
@@ -27,20 +25,11 @@ use crate::subject;
 /// A round trip right behind each reply would compete with the requester's next request.
 const GATHER: Duration = Duration::from_millis(2);
 
-type Trip = Shared<LocalBoxFuture<'static, Result<(), String>>>;
-
 pub(super) struct NatsSender {
     link: Rc<Link>,
     answers: Rc<Answers>,
-    prompt_trips: Rc<RefCell<Trips>>,
-    lazy_trips: Rc<RefCell<Trips>>,
-}
-
-/// One round trip confirms every Core message sent before it, so they share them.
-#[derive(Default)]
-struct Trips {
-    last: Option<Trip>,
-    has_left: bool,
+    prompt_trips: Trips,
+    lazy_trips: Trips,
 }
 
 /// A message between being sent and being confirmed.
@@ -54,37 +43,10 @@ impl NatsSender {
     pub(super) fn new(link: Rc<Link>) -> Self {
         Self {
             answers: Answers::new(link.client.clone()),
+            prompt_trips: Trips::new(link.clone(), Duration::ZERO),
+            lazy_trips: Trips::new(link.clone(), GATHER),
             link,
-            prompt_trips: Rc::default(),
-            lazy_trips: Rc::default(),
         }
-    }
-
-    fn next_trip(&self, is_awaited: bool) -> Trip {
-        let shared = if is_awaited {
-            &self.prompt_trips
-        } else {
-            &self.lazy_trips
-        };
-        let mut trips = shared.borrow_mut();
-        if let Some(trip) = trips.last.as_ref().filter(|_| !trips.has_left) {
-            return trip.clone();
-        }
-        let (earlier, link, shared) = (trips.last.take(), self.link.clone(), Rc::downgrade(shared));
-        let trip = async move {
-            if let Some(earlier) = earlier {
-                let _ = earlier.await;
-            }
-            if !is_awaited {
-                sleep(GATHER).await;
-            }
-            if let Some(trips) = shared.upgrade() {
-                trips.borrow_mut().has_left = true;
-            }
-            link.round_trip().await
-        };
-        trips.has_left = false;
-        trips.last.insert(trip.boxed_local().shared()).clone()
     }
 
     async fn enqueue(
@@ -162,7 +124,14 @@ impl Sender for NatsSender {
             let trip = fates
                 .iter()
                 .any(|fate| matches!(fate, Fate::AwaitsServer(_)))
-                .then(|| self.next_trip(is_awaited));
+                .then(|| {
+                    if is_awaited {
+                        &self.prompt_trips
+                    } else {
+                        &self.lazy_trips
+                    }
+                    .next()
+                });
 
             let receipts = async move {
                 if let Some(tray) = &mut tray {

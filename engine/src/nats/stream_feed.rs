@@ -106,7 +106,7 @@ impl StreamFeed {
                 .map_err(|error| error.to_string())
         };
         let inbox = link
-            .confirmed(&[&pull_subject, &ack_subject, &inbox], rehearse)
+            .confirmed(&[&pull_subject, &ack_subject, &inbox], None, rehearse)
             .await?;
         let replicas = consumer.replicas();
         Ok(Self {
@@ -248,7 +248,7 @@ impl StreamFeed {
             messages += 1;
             bytes += message.length as u64;
             let (mut message, ack_subject) = self.reader.read(message);
-            (message.position, message.progress) = (stamp.position, stamp.progress);
+            message.position = stamp.position;
             let Some(receipt) =
                 ack_subject.and_then(|subject| self.leases.take(stamp.position, subject))
             else {

@@ -56,6 +56,7 @@ impl Trials {
         let Position::Stream {
             sequence,
             stored_at,
+            ..
         } = delivery.message.position
         else {
             unreachable!("every JetStream message has a position");

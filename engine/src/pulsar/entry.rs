@@ -192,7 +192,6 @@ impl Entry {
             headers.append(key, value);
         }
         Message {
-            progress: Default::default(),
             subject: origin.subject.clone(),
             payload,
             headers,

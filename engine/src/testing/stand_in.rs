@@ -183,6 +183,8 @@ impl Stream {
         Position::Stream {
             sequence: self.last,
             stored_at: since_epoch().as_nanos() as u64,
+            consumer_sequence: 0,
+            pending: 0,
         }
     }
 }

@@ -219,15 +219,20 @@ async fn a_start_position_applies_to_a_new_consumer_only() {
 
 #[subscriber(Server::jobs())]
 async fn describe(_: &Raw, ctx: &mut Context<'_>) -> Reply<(String, u64, u64, u64, u32)> {
-    let Position::Stream { sequence, .. } = ctx.message().position else {
+    let Position::Stream {
+        sequence,
+        consumer_sequence,
+        pending,
+        ..
+    } = ctx.message().position
+    else {
         panic!("not in a stream")
     };
-    let progress = ctx.message().progress;
     Reply((
         ctx.stream().unwrap().into(),
         sequence,
-        progress.consumer_sequence,
-        progress.pending,
+        consumer_sequence,
+        pending,
         ctx.attempt(),
     ))
 }

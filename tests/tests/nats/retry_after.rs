@@ -27,7 +27,13 @@ async fn on_jetstream_the_delay_rides_the_nak_and_nothing_is_published() {
     assert!(seen[1].at - seen[0].at >= ms(400));
     assert_eq!(seen[1].message.position.to_string(), "1");
     assert_eq!(seen[1].message.headers, seen[0].message.headers);
-    assert_eq!(seen[1].message.progress.consumer_sequence, 2);
+    assert!(matches!(
+        seen[1].message.position,
+        callboard::Position::Stream {
+            consumer_sequence: 2,
+            ..
+        }
+    ));
 }
 
 #[tokio::test]

@@ -11,9 +11,9 @@ async fn a_message_that_only_waited_through_three_deploys_keeps_its_attempts() {
     let stays = topic
         .run(&Scripted::default(), topic.source(), |_| {})
         .await;
+    topic.send_all(100..110, &[Hang], 10).await;
+    health(&stays, |it| it.queued == 9).await;
     stays.subscription("jobs").unwrap().pause();
-    topic.send_all(100..110, &[], 10).await;
-    health(&stays, |it| it.queued == 10).await;
 
     topic.send_all(0..3, &[AwaitStop], 3).await;
     topic.send_all(3..5, &[], 1).await;

@@ -57,6 +57,10 @@ pub trait Outlet {
 pub struct Delivery {
     /// The message.
     pub message: Arc<Message>,
+    /// A second reference, for the handler's call. Where the feed's thread frees the message it
+    /// also makes this, so that no other core need write to the reference count.
+    #[doc(hidden)]
+    pub loan: Option<Arc<Message>>,
     /// How the feed recognises this delivery.
     pub receipt: u64,
     /// Which delivery of the message this is, from 1.
@@ -75,6 +79,7 @@ impl Delivery {
             message: message.into(),
             receipt,
             attempt,
+            loan: None,
             is_copy: false,
             defect: None,
         }
