@@ -20,3 +20,6 @@ struct Operations;
 
 #[doc = include_str!("../../docs/dead-letters.md")]
 struct DeadLetters;
+
+#[doc = include_str!("../../docs/testing.md")]
+struct Testing;

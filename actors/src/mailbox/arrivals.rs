@@ -3,7 +3,7 @@
 //! The feed then holds the mailbox's lock for a moment only, and never writes to memory that the
 //! consumer's core has in its cache.
 
-use std::{collections::VecDeque, hint::black_box, vec};
+use std::{collections::VecDeque, hint::black_box, sync::Arc, vec};
 
 use callboard_core::transport::Delivery;
 
@@ -41,6 +41,7 @@ impl Arrivals {
                 let message = &delivery.message;
                 // Read here, their cache misses overlap, while each would stall a call of its own.
                 black_box((
+                    delivery.loan.is_none().then(|| Arc::strong_count(message)),
                     message.payload.first().copied(),
                     message.payload.last().copied(),
                 ));

@@ -8,7 +8,7 @@ use callboard_core::{
     settle::Abilities,
     transport::{Delivery, Feed, Order, Outlet, Port},
 };
-use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture};
+use futures_util::{StreamExt, future::LocalBoxFuture};
 use tokio::{sync::Notify, task::unconstrained};
 
 use super::{
@@ -134,7 +134,7 @@ impl CoreFeed {
     /// Takes all that has arrived, since the client's queue has no bound in bytes.
     fn receive(
         &mut self,
-        mut first: Option<async_nats::Message>,
+        first: Option<async_nats::Message>,
         are_copies: bool,
         port: &mut Port,
         batch: &mut Vec<Delivery>,
@@ -144,19 +144,16 @@ impl CoreFeed {
             .as_mut()
             .filter(|_| are_copies)
             .unwrap_or(&mut self.messages);
-        while let Some(message) = first
-            .take()
-            .or_else(|| unconstrained(subscriber.next()).now_or_never()?)
-        {
-            let (mut message, reply) = self.reader.read(message);
-            if let Some(reply) = reply {
+        wire::for_each_arrived(first, subscriber, |arrived| {
+            let mut message = self.reader.read(arrived);
+            if let Some(reply) = arrived.reply.take() {
                 message.details_mut().reply = Some(reply.into_string());
             }
             batch.extend(self.outlet.route.accept(message, are_copies));
             if batch.len() == CHUNK {
                 port.deliver(batch);
             }
-        }
+        });
         port.deliver(batch);
         self.reader.end_burst(&self.outlet.link.client);
     }

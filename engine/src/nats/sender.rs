@@ -180,9 +180,9 @@ impl Sender for NatsSender {
                 .map_err(|error| error.to_string())?;
             loop {
                 tokio::select! {
-                    Some((_, answer)) = tray.arrivals.recv() => return match answer.status {
+                    Some((_, mut answer)) = tray.arrivals.recv() => return match answer.status {
                         Some(StatusCode::NO_RESPONDERS) => Err("nothing is subscribed to it".to_owned()),
-                        _ => Ok(Reader::default().read(answer).0),
+                        _ => Ok(Reader::default().read(&mut answer)),
                     },
                     () = refusals.next() => refusals.of(&subject).map_or(Ok(()), Err)?,
                 }

@@ -235,7 +235,7 @@ impl StreamFeed {
         batch: &mut Vec<Delivery>,
     ) {
         let (mut messages, mut bytes) = (0, 0);
-        while let Some(message) = first
+        while let Some(mut message) = first
             .take()
             .or_else(|| unconstrained(self.inbox.next()).now_or_never()?)
         {
@@ -247,7 +247,7 @@ impl StreamFeed {
             };
             messages += 1;
             bytes += message.length as u64;
-            let (mut message, ack_subject) = self.reader.read(message);
+            let (ack_subject, mut message) = (message.reply.take(), self.reader.read(&mut message));
             message.position = stamp.position;
             let Some(receipt) =
                 ack_subject.and_then(|subject| self.leases.take(stamp.position, subject))

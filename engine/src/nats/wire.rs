@@ -2,12 +2,18 @@
 
 use std::{
     borrow::Cow,
+    future::poll_fn,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
 };
 
-use async_nats::{Client, HeaderMap, HeaderName, HeaderValue, Subject, message::OutboundMessage};
+use async_nats::{
+    Client, HeaderMap, HeaderName, HeaderValue, Subject, Subscriber, message::OutboundMessage,
+};
 use bytes::Bytes;
 use callboard_core::{Headers, MESSAGE_ID_HEADER, Message, RETRY_COUNT_HEADER};
+use futures_util::{FutureExt, StreamExt};
+use tokio::task::unconstrained;
 
 use crate::copies::OWNER;
 
@@ -33,15 +39,15 @@ impl Reader {
         self.shares_buffers = std::mem::take(&mut self.own_bytes) < all / 4 * 3;
     }
 
-    /// The message, and apart from it its reply subject, whose meaning depends on the source.
+    /// Takes the payload. The reply subject is left, since its meaning depends on the source.
     #[inline]
-    pub(super) fn read(&mut self, message: async_nats::Message) -> (Message, Option<Subject>) {
+    pub(super) fn read(&mut self, message: &mut async_nats::Message) -> Message {
         const FRAMING: usize = 16;
         self.own_bytes += (message.length + FRAMING) as u64;
         if *self.subject != *message.subject {
             self.subject = message.subject.as_str().into();
         }
-        let mut read = Message::new(self.subject.clone(), message.payload);
+        let mut read = Message::new(self.subject.clone(), std::mem::take(&mut message.payload));
         if self.shares_buffers && read.payload.len() < READ_BUFFER / 2 {
             read.payload = Bytes::copy_from_slice(&read.payload);
         }
@@ -54,8 +60,26 @@ impl Reader {
                 );
             }
         }
-        (read, message.reply)
+        read
     }
+}
+
+/// Passes on `first`, and then all that `subscriber` holds already. They go by reference, since
+/// each move of one would copy 200 bytes.
+#[inline]
+pub(super) fn for_each_arrived(
+    first: Option<async_nats::Message>,
+    subscriber: &mut Subscriber,
+    mut take: impl FnMut(&mut async_nats::Message),
+) {
+    first.into_iter().for_each(|mut first| take(&mut first));
+    let drain = poll_fn(|cx| {
+        while let Poll::Ready(Some(message)) = &mut subscriber.poll_next_unpin(cx) {
+            take(message);
+        }
+        Poll::Ready(())
+    });
+    unconstrained(drain).now_or_never();
 }
 
 /// The names on every retry copy and reply need no allocation.

@@ -23,16 +23,21 @@ async fn a_rolling_restart_of_a_queue_group_under_load_loses_nothing() {
     let is_done = AtomicBool::new(false);
     let deploy = async {
         for _ in 0..10 {
-            std::mem::replace(&mut current, member().await)
-                .shutdown()
-                .await
-                .unwrap();
+            let old = std::mem::replace(&mut current, member().await);
+            // Until then the server may be routing a message by a list that has only the old one.
+            health(&current, |it| it.counts.acked > 0).await;
+            old.shutdown().await.unwrap();
         }
         is_done.store(true, Relaxed);
     };
     let produce = async {
         let mut sent = 0;
         while !is_done.load(Relaxed) {
+            // Core has no backpressure, and a full mailbox would drop.
+            if sent > handler.count() as u64 + 10_000 {
+                server.round_trip().await;
+                continue;
+            }
             server.send_all("jobs", sent..sent + 100, &[]).await;
             sent += 100;
         }
