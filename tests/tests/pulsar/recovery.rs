@@ -1,6 +1,6 @@
 //! Brokers that go away, move topics, or say no.
 
-use callboard_tests::{Job, Step::*, cause, ms};
+use callboard_tests::{Job, Logs, Step::*, cause, ms};
 use test_brokers::{Proxy, Pulsar};
 
 use crate::{
@@ -137,4 +137,25 @@ async fn a_killed_broker_loses_nothing() {
     topic.backlog_is(0).await;
     assert_eq!(handler.calls(), [(0, 1), (1, 1), (1, 2)]);
     assert_eq!(topic.stats()["msgOutCounter"], 4);
+}
+
+#[tokio::test]
+async fn a_minute_s_outage_is_quiet_and_work_resumes() {
+    let (logs, broker) = (Logs::capture(), Pulsar::start(&[]));
+    let (topic, handler) = (Topic::on(&broker, "jobs"), Scripted::default());
+    let app = topic
+        .run(&handler, topic.source(), |it| _ = it.name("minute-long"))
+        .await;
+    broker.kill();
+    cause(&app, &broker.port().to_string()).await;
+    // The outage's length is what is being tested.
+    tokio::time::sleep(ms(60_000)).await;
+    let lines = logs.lines_with("minute-long");
+    assert!((1..=5).contains(&lines.len()), "{lines:#?}");
+    assert!(app.health().is_live() && !app.health().is_ready());
+
+    broker.restart();
+    topic.send(1, &[]).await;
+    acked(&app, 1).await;
+    healthy(&app).await;
 }
