@@ -6,7 +6,7 @@ use std::{
 };
 
 use callboard_core::{
-    Cause, DeadLetter, Escalation, Outcome, Packed, after, one_line,
+    Cause, DeadLetter, Escalation, Outcome, Packer, after, one_line,
     settle::{Action, decide},
     transport::{Concern, Delivery, Order, Settlement, Verdict},
 };
@@ -28,8 +28,7 @@ const PERSISTENT: u32 = 5;
 #[derive(Default)]
 struct Round {
     settlements: Vec<Settlement>,
-    copies: Vec<(Duration, Packed)>,
-    copy_bytes: usize,
+    copies: Packer,
     counts: Counts,
 }
 
@@ -40,9 +39,7 @@ impl Round {
     }
 
     fn copy(&mut self, delivery: Delivery, retries: u32, delay: Duration) {
-        let packed = Packed::new(&delivery.message, retries);
-        self.copy_bytes += packed.as_bytes().len();
-        self.copies.push((delay, packed));
+        self.copies.add(&delivery.message, retries, delay);
         self.settle(delivery, Verdict::Ack);
     }
 
@@ -200,7 +197,7 @@ impl Subscription {
     }
 
     fn has_room_for_copies(&self, round: &Round) -> bool {
-        self.pending.lock().bytes() + round.copy_bytes < self.settings.retry_bytes
+        self.pending.lock().bytes() + round.copies.bytes() < self.settings.retry_bytes
     }
 
     fn send(
@@ -217,7 +214,7 @@ impl Subscription {
         if settled == 0 && counts.failures == 0 {
             return;
         }
-        self.schedule(copies);
+        self.schedule(copies.finish());
         self.counts.lock().add(&counts);
         if self.abilities.keeps {
             self.order(Order::Settle(settlements));

@@ -12,9 +12,9 @@ use std::{
 };
 
 use callboard_core::{
-    Context, DeadLetter, Handle, HandlerOutcome, Message, Publisher, Raw,
+    Context, DeadLetter, Handle, HandlerOutcome, Message, Publisher, Packed, Raw,
     settle::Abilities,
-    transport::{Copies, Delivery, Feed, Order, Outlet, Port},
+    transport::{Delivery, Feed, Order, Outlet, Port},
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
@@ -61,11 +61,11 @@ impl Outlet for FlakyOutlet {
         Box::pin(pending())
     }
 
-    fn publish_copies<'a>(&'a self, copies: Copies<'a>) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
         assert!(self.has_panicked.replace(true), "planted");
         self.published
             .borrow_mut()
-            .extend(copies.map(|copy| copy.payload[0]));
+            .extend(copies.iter().map(|copy| copy.unpack().payload[0]));
         Box::pin(async { Ok(()) })
     }
 }

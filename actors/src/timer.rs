@@ -85,8 +85,8 @@ impl Timer {
         self.unconfirmed += 1;
         let outlet = self.outlet.clone();
         let publishing = async move {
-            let mut messages = batch.copies.iter().map(|(_, copy)| copy.packed.unpack());
-            outlet.publish_copies(&mut messages).await?;
+            let packed: Vec<_> = batch.copies.iter().map(|(_, copy)| &copy.packed).collect();
+            outlet.publish_copies(&packed).await?;
             let copies = batch.copies.drain(..).map(|(_, copy)| copy);
             batch.subscription.pending.lock().release(copies);
             Ok(())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use callboard_core::{DeadLetter, Headers, Message, RETRY_COUNT_HEADER, transport::Delivery};
+use callboard_core::{DeadLetter, Headers, Message, Packed, RETRY_COUNT_HEADER, transport::Delivery};
 
 use crate::{
     mount::Plan,
@@ -68,7 +68,8 @@ impl Route {
     }
 
     /// Makes a pending copy ready to publish.
-    pub(crate) fn stamp(&self, mut copy: Message) -> Message {
+    pub(crate) fn stamp(&self, copy: &Packed) -> Message {
+        let mut copy = copy.unpack();
         escape(&mut copy.headers, |name| name != "Nats-Msg-Id");
         copy.headers.insert(OWNER, self.owner.clone());
         if copy.subject != self.destination {

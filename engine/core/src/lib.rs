@@ -38,7 +38,7 @@ pub use letter::{Cause, DeadLetter};
 pub use message::{Details, Message, Position};
 pub use middleware::{Layers, Middleware, Next};
 pub use outcome::{HandlerOutcome, IntoOutcome, Outcome};
-pub use packed::Packed;
+pub use packed::{Packed, Packer};
 #[cfg(feature = "protobuf")]
 pub use payload::Proto;
 pub use payload::{Encode, Input, Payload, Raw};

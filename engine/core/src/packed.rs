@@ -1,50 +1,61 @@
-use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{Message, RETRY_COUNT_HEADER};
 
-/// A Core message in one allocation of its own, which pins no read buffer while it waits.
+/// Copies share an allocation until it has this many bytes.
+const BLOCK: usize = 32 << 10;
+
+/// A Core message in one run of bytes, which pins no read buffer while it waits.
 ///
 /// These bytes are stored on disk and sent between replicas, so their layout is fixed: postcard's
 /// encoding of retry count, subject, optional reply subject, header pairs and payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Packed(Arc<[u8]>);
+pub struct Packed(Bytes);
 
+/// All that comes before the payload.
 #[derive(Serialize, Deserialize)]
-struct Layout<'a> {
+struct Envelope<'a> {
     retries: u32,
     subject: &'a str,
     reply: Option<&'a str>,
     headers: Vec<(&'a str, &'a str)>,
-    #[serde(serialize_with = "in_one_piece")]
-    payload: &'a [u8],
 }
 
-fn in_one_piece<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
+fn pack(message: &Message, retries: u32, bytes: Vec<u8>) -> Vec<u8> {
+    let is_kept = |(name, _): &(&str, &str)| !name.eq_ignore_ascii_case(RETRY_COUNT_HEADER);
+    let envelope = Envelope {
+        retries,
+        subject: &message.subject,
+        reply: message.reply(),
+        headers: message.headers.iter().filter(is_kept).collect(),
+    };
+    let start = postcard::to_extend(&(envelope, message.payload.len()), bytes);
+    let mut bytes = start.expect("writing to a Vec cannot fail");
+    bytes.extend_from_slice(&message.payload);
+    bytes
 }
+
+/// The envelope, its bytes, and the payload.
+fn read(bytes: &[u8]) -> postcard::Result<(Envelope<'_>, &[u8], &[u8])> {
+    let (envelope, rest) = postcard::take_from_bytes(bytes)?;
+    let start = &bytes[..bytes.len() - rest.len()];
+    Ok((envelope, start, postcard::from_bytes(rest)?))
+}
+
+const CHECKED: &str = "checked when it was made";
 
 impl Packed {
     /// Packs a message that will say, once unpacked, that it has been retried `retries` times.
     pub fn new(message: &Message, retries: u32) -> Self {
-        let is_kept = |(name, _): &(&str, &str)| !name.eq_ignore_ascii_case(RETRY_COUNT_HEADER);
-        let layout = Layout {
-            retries,
-            subject: &message.subject,
-            reply: message.reply(),
-            headers: message.headers.iter().filter(is_kept).collect(),
-            payload: &message.payload,
-        };
-        let bytes = postcard::to_extend(&layout, Vec::with_capacity(message.weight()));
-        Self(bytes.expect("writing to a Vec cannot fail").into())
+        Self(pack(message, retries, Vec::new()).into_boxed_slice().into())
     }
 
     /// Takes back what [`as_bytes`](Self::as_bytes) gave; `None` if the bytes are something else.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let layout = postcard::from_bytes::<Layout>(bytes);
-        layout.is_ok().then(|| Self(bytes.into()))
+        (read(bytes).is_ok()).then(|| Self(Bytes::copy_from_slice(bytes)))
     }
 
     /// The stored form.
@@ -52,25 +63,72 @@ impl Packed {
         &self.0
     }
 
+    /// Bytes that are equal for copies which differ in nothing but their payload, and that payload.
+    pub fn split(&self) -> (&[u8], Bytes) {
+        let (_, envelope, payload) = read(&self.0).expect(CHECKED);
+        (envelope, self.0.slice_ref(payload))
+    }
+
     /// The message, with [`RETRY_COUNT_HEADER`] set unless its count is zero.
     pub fn unpack(&self) -> Message {
-        let layout: Layout = postcard::from_bytes(&self.0).expect("checked when it was made");
-        let mut message = Message::new(
-            layout.subject,
-            Bytes::from_owner(self.0.clone()).slice_ref(layout.payload),
-        );
-        for (name, value) in layout.headers {
+        let (envelope, _, payload) = read(&self.0).expect(CHECKED);
+        let mut message = Message::new(envelope.subject, self.0.slice_ref(payload));
+        for (name, value) in envelope.headers {
             message.headers.append(name.to_owned(), value);
         }
-        if layout.retries > 0 {
+        if envelope.retries > 0 {
             message
                 .headers
-                .append(RETRY_COUNT_HEADER, layout.retries.to_string());
+                .append(RETRY_COUNT_HEADER, envelope.retries.to_string());
         }
-        if let Some(reply) = layout.reply {
+        if let Some(reply) = envelope.reply {
             message.details_mut().reply = Some(reply.to_owned());
         }
         message
+    }
+}
+
+/// Packs copies that begin to wait together. Neighbours with one delay also leave together, and
+/// so can share an allocation without holding each other's memory.
+#[derive(Default)]
+pub struct Packer {
+    packed: Vec<(Duration, Packed)>,
+    packed_bytes: usize,
+    /// The copies that will share the next allocation, their delay and their lengths.
+    block: Vec<u8>,
+    delay: Duration,
+    lengths: Vec<usize>,
+}
+
+impl Packer {
+    /// As [`Packed::new`], for a copy that waits for `delay`.
+    pub fn add(&mut self, message: &Message, retries: u32, delay: Duration) {
+        if delay != self.delay || self.block.len() >= BLOCK {
+            self.close_block();
+        }
+        let start = self.block.len();
+        self.block = pack(message, retries, std::mem::take(&mut self.block));
+        self.lengths.push(self.block.len() - start);
+        self.delay = delay;
+    }
+
+    /// The size of all so far.
+    pub fn bytes(&self) -> usize {
+        self.packed_bytes + self.block.len()
+    }
+
+    /// Each copy with its delay, in order.
+    pub fn finish(mut self) -> Vec<(Duration, Packed)> {
+        self.close_block();
+        self.packed
+    }
+
+    fn close_block(&mut self) {
+        let mut block = Bytes::copy_from_slice(&self.block);
+        self.packed_bytes += block.len();
+        let copies = self.lengths.drain(..).map(|it| Packed(block.split_to(it)));
+        self.packed.extend(copies.map(|copy| (self.delay, copy)));
+        self.block.clear();
     }
 }
 
@@ -94,8 +152,35 @@ mod tests {
         assert_eq!(packed.unpack(), message);
     }
 
+    #[test]
+    fn a_long_wait_holds_no_memory_of_a_short_one() {
+        let mut packer = Packer::default();
+        for seconds in [1, 1, 3600, 1] {
+            packer.add(&Message::new("a", "x"), 1, Duration::from_secs(seconds));
+        }
+        let copies = packer.finish();
+        let is_alone: Vec<_> = copies.iter().map(|(_, it)| it.0.is_unique()).collect();
+        assert_eq!(is_alone, [false, false, true, true]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn copies_packed_together_equal_those_packed_alone(
+            copies in prop::collection::vec((0..9000_usize, 0..3_u32, 0..2_u64), 0..30),
+        ) {
+            let (mut packer, mut alone) = (Packer::default(), Vec::new());
+            for (size, retries, delay) in copies {
+                let (message, delay) = (Message::new("a", vec![size as u8; size]), Duration::from_secs(delay));
+                packer.add(&message, retries, delay);
+                let packed = Packed::new(&message, retries);
+                prop_assert_eq!(packed.split(), (&[retries as u8, 1, b'a', 0, 0][..], message.payload));
+                alone.push((delay, packed));
+            }
+            prop_assert_eq!(packer.bytes(), alone.iter().map(|(_, it)| it.as_bytes().len()).sum::<usize>());
+            prop_assert_eq!(packer.finish(), alone);
+        }
 
         #[test]
         fn a_truncated_copy_is_refused(payload: Vec<u8>, cut in 1..6_usize) {

@@ -3,9 +3,9 @@
 use std::{future::pending, rc::Rc, sync::Arc};
 
 use callboard_core::{
-    DeadLetter, Message, after,
+    DeadLetter, Message, Packed, after,
     settle::Abilities,
-    transport::{Copies, Delivery, Feed, Order, Outlet, Port, Settlement, Verdict},
+    transport::{Delivery, Feed, Order, Outlet, Port, Settlement, Verdict},
 };
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
@@ -206,11 +206,11 @@ impl Outlet for MemoryOutlet {
         })
     }
 
-    fn publish_copies<'a>(&'a self, copies: Copies<'a>) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
             let route = self.route.as_ref().ok_or("only Core makes copies")?;
             let mut bus = self.bus.lock();
-            let mut copies = copies.map(|copy| route.stamp(copy));
+            let mut copies = copies.iter().map(|copy| route.stamp(copy));
             copies.try_for_each(|copy| bus.publish(copy, None).map(drop))
         })
     }

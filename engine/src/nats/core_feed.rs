@@ -1,12 +1,13 @@
 //! One Core subscription, and the publishing of its retry copies.
 
-use std::{cell::RefCell, future::pending, rc::Rc, time::Duration};
+use std::{cell::RefCell, future::pending, iter::repeat_n, rc::Rc, time::Duration};
 
 use async_nats::{Subscriber, client::traits::Publisher};
+use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Packed, Position,
     settle::Abilities,
-    transport::{Copies, Delivery, Feed, Order, Outlet, Port},
+    transport::{Delivery, Feed, Order, Outlet, Port},
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
 use tokio::{sync::Notify, task::unconstrained};
@@ -201,6 +202,32 @@ impl Feed for CoreFeed {
     }
 }
 
+impl CoreOutlet {
+    /// Returns the copies that the server would refuse.
+    async fn send(&self, copies: &[&Packed]) -> Result<Vec<Delivery>, String> {
+        let (client, route) = (&self.link.client, &self.route);
+        let (mut shortcuts, mut writer) = (Vec::new(), Writer::default());
+        let mut copies: Vec<_> = copies.iter().map(|it| (*it, it.split())).collect();
+        // Making a copy's headers costs several times as much as cloning its neighbour's.
+        for alike in copies.chunk_by_mut(|(_, (one, _)), (_, (other, _))| one == other) {
+            let mut model = route.stamp(alike[0].0);
+            model.payload = Bytes::new();
+            let room = wire::room_for_payload(&model, client.max_payload());
+            let messages = repeat_n(writer.write(model)?, alike.len());
+            for ((copy, (_, payload)), mut message) in alike.iter_mut().zip(messages) {
+                if room.is_none_or(|room| payload.len() > room) {
+                    shortcuts.push(copies::arrived(route.stamp(copy).into()));
+                    continue;
+                }
+                message.payload = std::mem::take(payload);
+                let sent = client.publish_message(message).await;
+                sent.map_err(|error| error.to_string())?;
+            }
+        }
+        Ok(shortcuts)
+    }
+}
+
 impl Outlet for CoreOutlet {
     fn store_letter<'a>(
         &'a self,
@@ -212,30 +239,14 @@ impl Outlet for CoreOutlet {
         )
     }
 
-    fn publish_copies<'a>(&'a self, copies: Copies<'a>) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
-            let client = &self.link.client;
-            let send = async {
-                let (mut shortcuts, mut writer) = (Vec::new(), Writer::default());
-                for copy in copies {
-                    let copy = self.route.stamp(copy);
-                    if !wire::can_publish(&copy, client.max_payload()) {
-                        shortcuts.push(copies::arrived(copy.into()));
-                        continue;
-                    }
-                    client
-                        .publish_message(writer.write(copy)?)
-                        .await
-                        .map_err(|error| error.to_string())?;
-                }
-                Ok(shortcuts)
-            };
             let mut shortcuts = self
                 .link
                 .confirmed(
                     &[&self.route.destination],
                     Some(&self.trips),
-                    unconstrained(send),
+                    unconstrained(self.send(copies)),
                 )
                 .await?;
             if !shortcuts.is_empty() {

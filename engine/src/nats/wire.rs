@@ -144,14 +144,16 @@ pub(super) fn size(message: &Message) -> usize {
     header_bytes(&message.headers) + message.payload.len()
 }
 
-/// Whether the server would take a message that it once sent, now that it has more headers.
-pub(super) fn can_publish(message: &Message, max_payload: usize) -> bool {
+/// The largest payload with which the server would take a message that it once sent, now that it
+/// has more headers.
+pub(super) fn room_for_payload(message: &Message, max_payload: usize) -> Option<usize> {
     /// A longer protocol line than 4,096 bytes ends the connection.
     const MAX_NAMES: usize = 4000;
     /// Only the server may use these as a reply subject: for imports, gateways and acknowledgements.
     const RESERVED: [&str; 4] = ["_R_.", "_GR_.", "$GR.", "$JS."];
     let reply = message.reply().unwrap_or_default();
-    size(message) <= max_payload
-        && message.subject.len() + reply.len() <= MAX_NAMES
-        && !RESERVED.iter().any(|prefix| reply.starts_with(prefix))
+    let has_good_names = message.subject.len() + reply.len() <= MAX_NAMES
+        && !RESERVED.iter().any(|prefix| reply.starts_with(prefix));
+    let room = max_payload.checked_sub(header_bytes(&message.headers));
+    room.filter(|_| has_good_names)
 }

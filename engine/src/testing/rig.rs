@@ -6,7 +6,7 @@ use callboard_actors::{Change, CopyStore, serve_post};
 use callboard_core::{
     Packed, after,
     publish::{InFlight, Outgoing, Parcel, Receipt, Sender},
-    transport::{Copies, Feed, Outlet},
+    transport::{Feed, Outlet},
 };
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{sync::mpsc, task::spawn_local, time::Instant};
@@ -204,12 +204,11 @@ impl Outlet for Rigged<(Rc<dyn Outlet>, Plan)> {
         })
     }
 
-    fn publish_copies<'a>(&'a self, copies: Copies<'a>) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
         let Self((outlet, plan), rig) = self;
         Box::pin(async move {
             rig.faults.check_connection()?;
-            let copies: Vec<_> = copies.collect();
-            outlet.publish_copies(&mut copies.iter().cloned()).await?;
+            outlet.publish_copies(copies).await?;
             if let Some(route) = &plan.route {
                 for copy in copies {
                     rig.record.published(rig.broker, route.stamp(copy));

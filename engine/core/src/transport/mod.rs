@@ -27,9 +27,6 @@ pub trait Feed {
     fn run(self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()>;
 }
 
-/// Retry copies, each unpacked when it is asked for, so that the next can reuse its memory.
-pub type Copies<'a> = &'a mut dyn Iterator<Item = Message>;
-
 /// The publishing that a subscription needs. An error is a sentence for health; the caller keeps
 /// what it sent and tries again.
 pub trait Outlet {
@@ -39,7 +36,7 @@ pub trait Outlet {
 
     /// Publishes retry copies, and returns `Ok` once the broker has them. Only called on a feed
     /// that does not [keep](Abilities::keeps) messages.
-    fn publish_copies<'a>(&'a self, _copies: Copies<'a>) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(&'a self, _copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async { Err("this broker takes no retry copies".to_owned()) })
     }
 
