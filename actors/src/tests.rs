@@ -12,7 +12,7 @@ use std::{
 };
 
 use callboard_core::{
-    Context, DeadLetter, Handle, HandlerOutcome, Message, Publisher, Packed, Raw,
+    Context, DeadLetter, Handle, HandlerOutcome, Message, Packed, Publisher, Raw,
     settle::Abilities,
     transport::{Delivery, Feed, Order, Outlet, Port},
 };
@@ -61,7 +61,10 @@ impl Outlet for FlakyOutlet {
         Box::pin(pending())
     }
 
-    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(
+        &'a self,
+        copies: &'a [&Packed],
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
         assert!(self.has_panicked.replace(true), "planted");
         self.published
             .borrow_mut()

@@ -45,9 +45,10 @@
 //! | `spawn` | Awaits an empty task that it spawns |
 //! | `1ms` | Sleeps for 1 ms, which tokio's timer rounds up to about 2 |
 //! | `cpu` | Spins for 50 µs of its thread's CPU time, with 8 workers |
-//! | `keyed` | Has 64 workers and 10,000 keys in a header, one of them on a tenth of the messages. The run fails if calls of one key overlap or change places |
+//! | `keyed` | Has 64 workers and 10,000 keys in a header (on Pulsar, as the key), one of them on a tenth of the messages. The run fails if calls of one key overlap or change places |
+//! | `jitter` | Adds up to 2 s to each retry's delay, so that retries leave in another order than they came |
 //! | `batch` | Takes slices of 256 |
-//! | `reply` | Answers with a small order, which another stream must store before the input is acked |
+//! | `reply` | Answers with a small order, which another stream or topic must store before the input is acked |
 //! | `manual`, `actor` | Is a `Handle` written by hand, or an actor. RustStream runs its usual `Handle` |
 //! | `layer` | Runs inside one middleware, which counts the calls |
 //! | `msgpack`, `cbor`, `protobuf` | Takes a small order in that format instead of JSON |

@@ -27,8 +27,8 @@ fn all() -> Vec<Workload> {
     use Body::{Cbor, MessagePack, Nested, Protobuf, Small, Text};
     use Source::{Core, CoreRetries, JetStream, Memory, Pulsar};
     use Task::{
-        Actor, Batch, Consume, Idle, Keyed, Layer, Manual, Publish, Reject, Replay, Replicas,
-        Reply, Test,
+        Actor, Batch, Consume, Idle, Jitter, Keyed, Layer, Manual, Publish, Reject, Replay,
+        Replicas, Reply, Test,
     };
     let pulsar = |batch, is_cached| Pulsar { batch, is_cached };
     let (batched, single, cached) = (pulsar(100, false), pulsar(1, false), pulsar(1, true));
@@ -43,6 +43,9 @@ fn all() -> Vec<Workload> {
             .task(task)
             .tuned(&[ONE_THREAD])
     };
+    let on_stream =
+        |name, task, body| simple(name, JetStream, task, body, 100_000).tuned(&[wide(ONE_THREAD)]);
+    let on_topic = |name, task, body| simple(name, batched, task, body, 300_000).peer_divisor(20);
     let shared = |name, source| {
         row(name, source, Text(128), 100_000)
             .task(Replicas)
@@ -93,6 +96,13 @@ fn all() -> Vec<Workload> {
         row("core-128", Core, Text(128), 1_500_000).tuned(&[ONE_THREAD]),
         row("core-1k", Core, Text(1024), 700_000).tuned(&[ONE_THREAD]),
         row("core-256k", Core, large, 1_500).tuned(&[ONE_THREAD]),
+        simple("core-batch", Core, Batch, Text(128), 500_000),
+        simple("core-keyed", Core, Keyed, Text(128), 300_000).workers(64),
+        simple("core-actor", Core, Actor, Text(128), 500_000),
+        simple("core-layer", Core, Layer, Text(128), 500_000),
+        simple("core-msgpack", Core, Consume, MessagePack, 500_000),
+        simple("core-cbor", Core, Consume, Cbor, 500_000),
+        simple("core-protobuf", Core, Consume, Protobuf, 500_000),
         simple("core-publish-w1", Core, Publish, Small, 8_000),
         simple("core-publish-w256", Core, Publish, Small, 200_000).workers(256),
         row("jetstream-32", JetStream, Text(32), 100_000).tuned(&[ONE_THREAD, wide(many)]),
@@ -104,9 +114,13 @@ fn all() -> Vec<Workload> {
             .workers(256)
             .work(sleep)
             .tuned(&[wide(ONE_THREAD)]),
-        row("jetstream-batch", JetStream, Text(128), 100_000)
-            .task(Batch)
-            .tuned(&[wide(ONE_THREAD)]),
+        on_stream("jetstream-batch", Batch, Text(128)),
+        on_stream("jetstream-keyed", Keyed, Text(128)).workers(64),
+        on_stream("jetstream-actor", Actor, Text(128)),
+        on_stream("jetstream-layer", Layer, Text(128)),
+        on_stream("jetstream-msgpack", Consume, MessagePack),
+        on_stream("jetstream-cbor", Consume, Cbor),
+        on_stream("jetstream-protobuf", Consume, Protobuf),
         row("jetstream-reply", JetStream, Text(128), 50_000)
             .task(Reply)
             .peer_divisor(10)
@@ -130,6 +144,13 @@ fn all() -> Vec<Workload> {
         )
         .runs(1),
         row("core-retries", CoreRetries, Text(128), 500_000).tuned(&[ONE_THREAD]),
+        simple(
+            "core-retries-jitter",
+            CoreRetries,
+            Jitter,
+            Text(128),
+            300_000,
+        ),
         row("pulsar-batched-128", batched, Text(128), 1_500_000)
             .peer_divisor(15)
             .tuned(&[some, many]),
@@ -141,6 +162,16 @@ fn all() -> Vec<Workload> {
         row("pulsar-cached-1k", cached, Text(1024), 100_000).tuned(&[some, all_cores(many)]),
         simple("pulsar-cached-32", cached, Consume, Text(32), 60_000),
         simple("pulsar-256k", single, Consume, large, 400),
+        on_topic("pulsar-batch", Batch, Text(128)),
+        on_topic("pulsar-keyed", Keyed, Text(128)).workers(64),
+        on_topic("pulsar-actor", Actor, Text(128)),
+        on_topic("pulsar-layer", Layer, Text(128)),
+        on_topic("pulsar-msgpack", Consume, MessagePack),
+        on_topic("pulsar-cbor", Consume, Cbor),
+        on_topic("pulsar-protobuf", Consume, Protobuf),
+        simple("pulsar-reply", batched, Reply, Text(128), 50_000)
+            .peer_divisor(50)
+            .tuned(&[unordered(64, ONE_THREAD)]),
         simple("pulsar-publish-w1", single, Publish, Small, 1_000),
         // RustStream fails with 256 in flight.
         simple("pulsar-publish-w64", single, Publish, Small, 20_000).workers(64),
@@ -223,7 +254,7 @@ impl Workload {
             Kind::Peer | Kind::Tuned => {
                 !matches!(self.task, Task::Reject | Task::Replay | Task::Replicas)
             }
-            Kind::Plain if self.is_pulsar() => self.task == Task::Consume,
+            Kind::Plain if self.is_pulsar() => self.is_json() && self.task == Task::Consume,
             // A bare loop has no keys, slices, codecs or other interfaces to compare.
             Kind::Plain => {
                 self.is_json() && matches!(self.task, Task::Consume | Task::Reply | Task::Publish)

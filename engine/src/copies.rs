@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use callboard_core::{DeadLetter, Headers, Message, Packed, RETRY_COUNT_HEADER, transport::Delivery};
+use callboard_core::{
+    DeadLetter, Headers, Message, Packed, RETRY_COUNT_HEADER, transport::Delivery,
+};
 
 use crate::{
     mount::Plan,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use crate::keys::KeyOrder;
+use crate::keys::{KeyOrder, scatter};
 use crate::tally::Tally;
 use crate::usage::{Usage, compute, peak_memory};
 use crate::{Order, Source, Task, Work, job};
@@ -16,6 +16,8 @@ use crate::{Order, Source, Task, Work, job};
 /// Marks a message that has not arrived yet. Not zero, so that the table's pages are resident
 /// before the run and are not charged to the contestant.
 const UNSEEN: i64 = i64::MIN;
+
+const JITTER_MICROS: u64 = 2_000_000;
 
 pub(crate) static RUN: LazyLock<Run> = LazyLock::new(Run::new);
 
@@ -148,7 +150,10 @@ pub fn handle_retry(order: &Order) -> Option<Duration> {
     let time = &run.retries[number];
     match time.load(Relaxed) {
         UNSEEN => {
-            let delay = job().retry_delay;
+            let mut delay = job().retry_delay;
+            if job().task == Task::Jitter {
+                delay += Duration::from_micros(scatter(number) % JITTER_MICROS);
+            }
             time.store(now + delay.as_micros() as i64, Relaxed);
             Some(delay)
         }

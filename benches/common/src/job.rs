@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Body;
+use crate::keys::key_of;
 
-/// The subject on which a stream stores the replies to JetStream messages.
+/// The subject or topic that stores the replies to JetStream and Pulsar messages.
 pub const REPLIES: &str = "replies";
 /// The Pulsar subscription that keeps a topic's messages for the runs to come.
 pub const KEEPER: &str = "keeper";
@@ -40,6 +41,19 @@ pub struct Job {
 }
 
 impl Job {
+    /// The header that holds a message's key. RustStream reads keys from no other.
+    pub fn key_header(&self) -> &'static str {
+        match self.source {
+            Source::Memory | Source::Pulsar { .. } => "partition-key",
+            _ => "nats-partition-key",
+        }
+    }
+
+    /// The key of the message with this number, if it has one.
+    pub fn key(&self, number: usize) -> Option<String> {
+        (self.task == Task::Keyed).then(|| key_of(number).to_string())
+    }
+
     /// The subject and a unique name for each subscription of [`Task::Idle`].
     pub fn subscriptions(&self) -> impl Iterator<Item = (String, String)> {
         (0..self.messages).map(|number| {
@@ -79,7 +93,9 @@ pub enum Task {
     Keyed,
     /// Handles slices of [`BATCH`] messages.
     Batch,
-    /// Answers each message: on Core to the requester, on JetStream to [`REPLIES`].
+    /// Retries each message after a delay of its own, as a backoff with jitter does.
+    Jitter,
+    /// Answers each message: on Core to the requester, elsewhere to [`REPLIES`].
     Reply,
     /// Opens a subscription for each message, and idles before they come.
     Idle,

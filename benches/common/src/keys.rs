@@ -3,19 +3,23 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// RustStream's memory broker reads keys from this header and no other.
-pub const KEY_HEADER: &str = "partition-key";
 const KEYS: u64 = 10_000;
 
 /// Key 0 has a tenth of the messages. The rest are scattered, so that no pattern suits a scheduler.
 #[inline]
 pub(crate) fn key_of(number: usize) -> usize {
-    let stir = |bits: u64| (bits ^ bits >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let draw = stir(stir(number as u64)) >> 32;
+    let draw = scatter(number);
     match draw % 10 {
         0 => 0,
         _ => (1 + draw / 10 % (KEYS - 1)) as usize,
     }
+}
+
+/// 32 bits with no pattern, the same for each contestant.
+#[inline]
+pub(crate) fn scatter(number: usize) -> u64 {
+    let stir = |bits: u64| (bits ^ bits >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    stir(stir(number as u64)) >> 32
 }
 
 pub(crate) struct KeyOrder {

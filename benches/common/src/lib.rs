@@ -14,7 +14,6 @@ mod usage;
 
 pub use handler::{answer, count_layer_call, handle, handle_all, handle_retry};
 pub use job::{BATCH, Job, KEEPER, REPLICAS, REPLIES, Source, Task, Tuning, Work, job};
-pub use keys::KEY_HEADER;
 pub use measure::{
     Report, measure, measure_backlogs, measure_idling, measure_publishing, measure_test, report,
 };

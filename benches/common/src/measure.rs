@@ -12,9 +12,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::handler::RUN;
-use crate::keys::key_of;
 use crate::usage::{Usage, peak_memory};
-use crate::{Order, Orders, Task, job};
+use crate::{Order, Orders, job};
 
 /// A run that handles nothing for this long has lost messages.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -76,8 +75,7 @@ pub async fn measure_backlogs(
             let end = job().messages.min(first + backlog);
             RUN.close_gate();
             for number in first..end {
-                let key = (job().task == Task::Keyed).then(|| key_of(number).to_string());
-                publish(key, orders.payload(number));
+                publish(job().key(number), orders.payload(number));
             }
 
             let start = Usage::now();

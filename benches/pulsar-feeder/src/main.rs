@@ -39,7 +39,12 @@ async fn main() -> Result<()> {
     let mut orders = Orders::new(job.body);
     let mut receipts = VecDeque::new();
     for number in 0..job.messages {
-        receipts.push_back(producer.send_non_blocking(orders.payload(number)).await?);
+        let message = pulsar::producer::Message {
+            payload: orders.payload(number).to_vec(),
+            partition_key: job.key(number),
+            ..Default::default()
+        };
+        receipts.push_back(producer.send_non_blocking(message).await?);
         if receipts.len() > WINDOW
             && let Some(oldest) = receipts.pop_front()
         {

@@ -35,7 +35,7 @@ pub fn flood(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
     for first in (0..job.messages).step_by(chunk) {
         consumer.wait_for((first + chunk).saturating_sub(window))?;
         let numbers = first..job.messages.min(first + chunk);
-        connection.publish(&job.subject, &mut orders, numbers)?;
+        connection.publish(job, &job.subject, &mut orders, numbers)?;
     }
     consumer.wait_for(job.messages)?;
     consumer.finish()
@@ -50,7 +50,7 @@ pub fn pace(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
         thread::sleep(next_tick.saturating_duration_since(Instant::now()));
         next_tick += TICK;
         let numbers = first..job.messages.min(first + PER_TICK);
-        connection.publish(&job.subject, &mut orders, numbers)?;
+        connection.publish(job, &job.subject, &mut orders, numbers)?;
     }
     consumer.wait_for(job.messages)?;
     consumer.finish()
@@ -82,7 +82,7 @@ pub fn wake(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
     let (mut consumer, mut connection) = start(server, contestant)?;
     let mut orders = Orders::new(job.body);
     for (number, (subject, _)) in job.subscriptions().enumerate() {
-        connection.publish(&subject, &mut orders, number..number + 1)?;
+        connection.publish(job, &subject, &mut orders, number..number + 1)?;
     }
     consumer.wait_for(job.messages)?;
     consumer.finish()

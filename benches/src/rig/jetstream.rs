@@ -1,6 +1,7 @@
 //! Streams on file storage. Each run drains the backlog through a new durable.
 
 use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use common::{Job, Orders, REPLIES, Report};
@@ -11,7 +12,7 @@ use super::nats::Connection;
 use super::{core, output};
 use crate::consumer::Consumer;
 
-/// The server sheds publishes that are far ahead of its storage, so each chunk awaits a receipt.
+/// The server sheds publishes that are far ahead of its storage, so each chunk is awaited.
 const CHUNK: usize = 2_000;
 const CHUNK_BYTES: usize = 4 << 20;
 /// The stream for what a contestant sends.
@@ -23,13 +24,15 @@ pub fn fill(server: &Nats, job: &Job) -> Result<()> {
     let mut orders = Orders::new(job.body);
     let chunk = CHUNK.min(CHUNK_BYTES / orders.size());
     for first in (0..job.messages).step_by(chunk) {
-        let last = job.messages.min(first + chunk) - 1;
-        connection.publish(&job.subject, &mut orders, first..last)?;
-        let receipt = connection.request(&job.subject, orders.payload(last))?;
-        ensure!(
-            receipt["seq"] == last + 1,
-            "the stream lost messages: {receipt}"
+        let end = job.messages.min(first + chunk);
+        connection.publish(job, &job.subject, &mut orders, first..end)?;
+        let (info, began) = (
+            format!("$JS.API.STREAM.INFO.{}", job.stream),
+            Instant::now(),
         );
+        while connection.request(&info, b"")?["state"]["messages"] != end {
+            ensure!(began.elapsed().as_secs() < 20, "the stream lost messages");
+        }
     }
     Ok(())
 }
@@ -68,9 +71,7 @@ pub fn relay(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
 /// Stores what the contestant publishes.
 pub fn store(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
     collect(server, job, &job.subject, || {
-        let mut publisher = Consumer::start(contestant)?;
-        publisher.wait_for(job.messages)?;
-        publisher.finish()
+        super::publish(job, contestant)
     })
 }
 

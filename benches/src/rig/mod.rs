@@ -69,12 +69,19 @@ impl Rig {
                 };
                 run(server, job, contestant)
             }
-            Self::Pulsar(broker) if job.task == Task::Publish => {
-                pulsar::store(broker, job, contestant)
-            }
-            Self::Pulsar(broker) => pulsar::drain(broker, job, contestant),
+            Self::Pulsar(broker) => match job.task {
+                Task::Publish => pulsar::store(broker, job, contestant),
+                Task::Reply => pulsar::relay(broker, job, contestant),
+                _ => pulsar::drain(broker, job, contestant),
+            },
         }
     }
+}
+
+fn publish(job: &Job, contestant: Command) -> Result<Report> {
+    let mut publisher = Consumer::start(contestant)?;
+    publisher.wait_for(job.messages)?;
+    publisher.finish()
 }
 
 /// Polls until the broker has taken every acknowledgement.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use common::{Order, Orders};
+use common::{Job, Order, Orders};
 use serde_json::Value;
 use test_brokers::Nats;
 
@@ -39,6 +39,7 @@ impl Connection {
     /// Publishes the orders with these numbers, in one write.
     pub fn publish(
         &mut self,
+        job: &Job,
         subject: &str,
         orders: &mut Orders,
         numbers: Range<usize>,
@@ -46,7 +47,14 @@ impl Connection {
         let head = format!("PUB {subject} {}\r\n", orders.size());
         self.frames.clear();
         for number in numbers {
-            self.frames.extend_from_slice(head.as_bytes());
+            match job.key(number) {
+                None => self.frames.extend_from_slice(head.as_bytes()),
+                Some(key) => {
+                    let headers = format!("NATS/1.0\r\n{}: {key}\r\n\r\n", job.key_header());
+                    let (size, total) = (headers.len(), headers.len() + orders.size());
+                    write!(self.frames, "HPUB {subject} {size} {total}\r\n{headers}")?;
+                }
+            }
             self.frames.extend_from_slice(orders.payload(number));
             self.frames.extend_from_slice(b"\r\n");
         }

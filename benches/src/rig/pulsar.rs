@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use common::{Job, KEEPER, Report};
+use common::{Job, KEEPER, REPLIES, Report};
 use serde_json::Value;
 use test_brokers::Pulsar;
 
@@ -42,10 +42,27 @@ pub fn drain(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> 
     Ok(report)
 }
 
+/// Drains the backlog, and counts the replies.
+pub fn relay(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
+    collect(broker, job, REPLIES, || drain(broker, job, contestant))
+}
+
 /// Stores what the contestant publishes.
 pub fn store(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
-    subscription(broker, "PUT", &job.subject, &job.subscription, EARLIEST)?;
-    let path = format!("/admin/v2/persistent/public/default/{}/stats", job.subject);
+    collect(broker, job, &job.subject, || {
+        super::publish(job, contestant)
+    })
+}
+
+/// Fails unless `topic` gains the job's number of messages during the run.
+fn collect(
+    broker: &Pulsar,
+    job: &Job,
+    topic: &str,
+    run: impl FnOnce() -> Result<Report>,
+) -> Result<Report> {
+    subscription(broker, "PUT", topic, &job.subscription, EARLIEST)?;
+    let path = format!("/admin/v2/persistent/public/default/{topic}/stats");
     let stored = || {
         let stats: Value = serde_json::from_str(&broker.admin("GET", &path, "").1)?;
         stats["msgInCounter"]
@@ -53,9 +70,7 @@ pub fn store(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> 
             .context("no count of messages")
     };
     let before = stored()?;
-    let mut publisher = Consumer::start(contestant)?;
-    publisher.wait_for(job.messages)?;
-    let report = publisher.finish()?;
+    let report = run()?;
     let count = stored()? - before;
     ensure!(
         count == job.messages as u64,

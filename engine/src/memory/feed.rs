@@ -206,7 +206,10 @@ impl Outlet for MemoryOutlet {
         })
     }
 
-    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(
+        &'a self,
+        copies: &'a [&Packed],
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
             let route = self.route.as_ref().ok_or("only Core makes copies")?;
             let mut bus = self.bus.lock();

@@ -239,7 +239,10 @@ impl Outlet for CoreOutlet {
         )
     }
 
-    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(
+        &'a self,
+        copies: &'a [&Packed],
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
             let mut shortcuts = self
                 .link

@@ -204,7 +204,10 @@ impl Outlet for Rigged<(Rc<dyn Outlet>, Plan)> {
         })
     }
 
-    fn publish_copies<'a>(&'a self, copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(
+        &'a self,
+        copies: &'a [&Packed],
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
         let Self((outlet, plan), rig) = self;
         Box::pin(async move {
             rig.faults.check_connection()?;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use callboard::prelude::*;
 use callboard::{Broker, actor};
-use common::{BATCH, Body, KEY_HEADER, REPLIES, Source, Task, Usage, job};
+use common::{BATCH, Body, REPLIES, Source, Task, Usage, job};
 
 use crate::handlers::{
     Clerk, Counting, Manual, answer, each, each_proto, retry_once, slice, source, source_at,
@@ -66,6 +66,7 @@ fn mount(b: &mut Mounts) {
     let job = job();
     let mount = match job.task {
         Task::Consume if job.source == Source::CoreRetries => b.include(retry_once),
+        Task::Jitter => b.include(retry_once),
         Task::Consume => match job.body {
             Body::MessagePack => b.include(each).codec(Codec::MessagePack),
             Body::Cbor => b.include(each).codec(Codec::Cbor),
@@ -81,10 +82,11 @@ fn mount(b: &mut Mounts) {
         Task::Manual => b.include(subscriber(source(), Manual).build()),
         Task::Actor => b.include(actor(source(), |()| Clerk).build()),
         Task::Layer => b.include(each).layer(Counting),
-        Task::Keyed => b.include(each).by_header(KEY_HEADER),
+        Task::Keyed if matches!(job.source, Source::Pulsar { .. }) => b.include(each).by_key(),
+        Task::Keyed => b.include(each).by_header(job.key_header()),
         Task::Batch => b.include(slice).batch(BATCH),
         Task::Reply if job.source == Source::Core => b.include(answer),
-        Task::Reply => b.include(answer).reply_to(Destination::stream(REPLIES)),
+        Task::Reply => b.include(answer).reply_to(destination(REPLIES)),
         Task::Idle => {
             for (subject, name) in job.subscriptions() {
                 b.include(
@@ -104,7 +106,7 @@ async fn drain(memory: MemoryBroker) -> Usage {
     common::measure_backlogs(move |key, payload| {
         let mut headers = Headers::new();
         if let Some(key) = key {
-            headers.insert(KEY_HEADER, key);
+            headers.insert(job().key_header(), key);
         }
         // Each message owns its bytes, as it does for the other contestants.
         let sent = memory.publish_with_headers(&job().subject, headers, payload.to_vec());
@@ -113,11 +115,15 @@ async fn drain(memory: MemoryBroker) -> Usage {
     .await
 }
 
+fn destination(name: &str) -> Destination {
+    match job().source {
+        Source::JetStream => Destination::stream(name),
+        Source::Pulsar { .. } => Destination::topic(name),
+        _ => Destination::subject(name),
+    }
+}
+
 async fn publish(publisher: Publisher) -> Usage {
-    let to = match job().source {
-        Source::JetStream => Destination::stream(job().subject.as_str()),
-        Source::Pulsar { .. } => Destination::topic(job().subject.as_str()),
-        _ => Destination::subject(job().subject.as_str()),
-    };
+    let to = destination(&job().subject);
     common::measure_publishing(async |order| publisher.publish(&to, &order).await).await
 }

@@ -38,62 +38,60 @@ macro_rules! tuned {
     };
 }
 
+/// Starts an app that only consumes, through the interface and codec that the job names.
+macro_rules! consuming {
+    ($broker:expr, $source:expr) => {{
+        let each = || subscriber($source, Each);
+        match (job().task, job().body) {
+            (Task::Keyed, _) => {
+                let mount = each().workers_by_key(job().workers.try_into()?).build();
+                app()
+                    .with_broker($broker, |b| _ = b.include(mount))
+                    .start()
+                    .await?
+            }
+            (Task::Layer, _) => {
+                let app = app().layer(Counting(()));
+                app.with_broker($broker, |b| _ = b.include(each().build()))
+                    .start()
+                    .await?
+            }
+            (_, Body::MessagePack) => {
+                let app = app()
+                    .with_broker_codec($broker, MsgpackCodec, |b| _ = b.include(each().build()));
+                app.start().await?
+            }
+            (_, Body::Cbor) => {
+                let app =
+                    app().with_broker_codec($broker, CborCodec, |b| _ = b.include(each().build()));
+                app.start().await?
+            }
+            (_, Body::Protobuf) => {
+                let mount = subscriber($source, EachProto).build();
+                app()
+                    .with_broker($broker, |b| _ = b.include(mount))
+                    .start()
+                    .await?
+            }
+            _ => tuned!($broker, $source, Each, Slice),
+        }
+    }};
+}
+
 pub fn app() -> RustStream<Identity, (), PublishIdentity, Setup> {
     RustStream::new(AppInfo::new("bench", "0.0.0"))
 }
 
 pub async fn start(memory: MemoryBroker) -> Result<RunningApp> {
     match job().source {
-        Source::Memory => on_memory(memory).await,
+        Source::Memory => Ok(consuming!(memory, MemorySource::new(&job().subject))),
         Source::Core | Source::CoreRetries => on_core(NatsBroker::new(&job().url)).await,
         Source::JetStream => on_jetstream(NatsBroker::new(&job().url)).await,
         #[cfg(feature = "pulsar")]
-        Source::Pulsar { .. } => Ok(tuned!(
-            ruststream_pulsar::PulsarBroker::new(&job().url),
-            pulsar(),
-            Each,
-            Slice
-        )),
+        Source::Pulsar { .. } => on_pulsar(ruststream_pulsar::PulsarBroker::new(&job().url)).await,
         #[cfg(not(feature = "pulsar"))]
         Source::Pulsar { .. } => anyhow::bail!("built without the pulsar feature"),
     }
-}
-
-async fn on_memory(broker: MemoryBroker) -> Result<RunningApp> {
-    let source = || MemorySource::new(&job().subject);
-    let each = || subscriber(source(), Each);
-    Ok(match (job().task, job().body) {
-        (Task::Keyed, _) => {
-            let mount = each().workers_by_key(job().workers.try_into()?).build();
-            app()
-                .with_broker(broker, |b| _ = b.include(mount))
-                .start()
-                .await?
-        }
-        (Task::Layer, _) => {
-            let app = app().layer(Counting(()));
-            app.with_broker(broker, |b| _ = b.include(each().build()))
-                .start()
-                .await?
-        }
-        (_, Body::MessagePack) => {
-            let app =
-                app().with_broker_codec(broker, MsgpackCodec, |b| _ = b.include(each().build()));
-            app.start().await?
-        }
-        (_, Body::Cbor) => {
-            let app = app().with_broker_codec(broker, CborCodec, |b| _ = b.include(each().build()));
-            app.start().await?
-        }
-        (_, Body::Protobuf) => {
-            let mount = subscriber(source(), EachProto).build();
-            app()
-                .with_broker(broker, |b| _ = b.include(mount))
-                .start()
-                .await?
-        }
-        _ => tuned!(broker, source(), Each, Slice),
-    })
 }
 
 async fn on_core(broker: NatsBroker) -> Result<RunningApp> {
@@ -115,7 +113,7 @@ async fn on_core(broker: NatsBroker) -> Result<RunningApp> {
             app.start().await?
         }
         _ if job().source == Source::CoreRetries => tuned!(broker, source(), RetryEach, RetrySlice),
-        _ => tuned!(broker, source(), Each, Slice),
+        _ => consuming!(broker, source()),
     })
 }
 
@@ -136,7 +134,20 @@ async fn on_jetstream(broker: NatsBroker) -> Result<RunningApp> {
             });
             app.start().await?
         }
-        _ => tuned!(broker, source(), Each, Slice),
+        _ => consuming!(broker, source()),
+    })
+}
+
+#[cfg(feature = "pulsar")]
+async fn on_pulsar(broker: ruststream_pulsar::PulsarBroker) -> Result<RunningApp> {
+    Ok(match job().task {
+        Task::Reply => tuned!(
+            broker;
+            subscriber(pulsar(), AnswerEach).reply().to(REPLIES);
+            subscriber(pulsar(), AnswerSlice).reply().to(REPLIES);
+            .out_reply(ruststream_pulsar::PulsarPublish)
+        ),
+        _ => consuming!(broker, pulsar()),
     })
 }
 

@@ -8,7 +8,7 @@ mod middleware;
 use std::time::Instant;
 
 use anyhow::Result;
-use common::{KEY_HEADER, Source, Task, Usage, job};
+use common::{Source, Task, Usage, job};
 use ruststream::OutgoingMessage;
 use ruststream::memory::MemoryBroker;
 use ruststream_nats::prelude::*;
@@ -71,7 +71,7 @@ async fn drain(memory: MemoryBroker) -> Usage {
     common::measure_backlogs(move |key, payload| {
         let mut headers = HeaderMap::new();
         if let Some(key) = key {
-            headers.insert(KEY_HEADER, key);
+            headers.insert(job().key_header(), key);
         }
         let message = OutgoingMessage::new(&job().subject, payload).with_headers(headers);
         let sent = runtime.block_on(publisher.publish(message, None));

@@ -36,7 +36,10 @@ pub trait Outlet {
 
     /// Publishes retry copies, and returns `Ok` once the broker has them. Only called on a feed
     /// that does not [keep](Abilities::keeps) messages.
-    fn publish_copies<'a>(&'a self, _copies: &'a [&Packed]) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn publish_copies<'a>(
+        &'a self,
+        _copies: &'a [&Packed],
+    ) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async { Err("this broker takes no retry copies".to_owned()) })
     }
 
