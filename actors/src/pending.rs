@@ -15,19 +15,32 @@ pub trait CopyStore: Send + Sync {
 }
 
 /// A change to the pending copies.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Change {
     /// A copy began to wait.
     Add {
-        /// Its number within the subscription: about how many bytes were added before it.
+        /// How many the subscription added before it.
         id: u64,
         /// When it falls due.
         due: SystemTime,
         /// The message.
         copy: Packed,
     },
-    /// The copy with this number is with the broker or another replica.
-    Remove(u64),
+    /// A copy is with the broker or another replica.
+    Remove {
+        /// The number that it was added with.
+        id: u64,
+        /// Its size in bytes.
+        length: usize,
+    },
+}
+
+impl Change {
+    /// Undoes the adding of `copy` as `id`.
+    pub fn removal(id: u64, copy: &Packed) -> Self {
+        let length = copy.as_bytes().len();
+        Self::Remove { id, length }
+    }
 }
 
 pub(crate) struct Copy {
@@ -71,7 +84,7 @@ impl Pending {
             self.count += 1;
             self.bytes += Copy::weight(&packed);
             let id = self.added;
-            self.added += Copy::weight(&packed) as u64;
+            self.added += 1;
             if self.store.is_some() {
                 let due = today + delay.min(MAX_DELAY);
                 changes.push(Change::Add {
@@ -91,7 +104,7 @@ impl Pending {
         let changes = copies.into_iter().map(|copy| {
             self.count -= 1;
             self.bytes -= Copy::weight(&copy.packed);
-            Change::Remove(copy.id)
+            Change::removal(copy.id, &copy.packed)
         });
         let changes = changes.collect();
         self.record(changes);

@@ -1,6 +1,5 @@
 use std::{
-    cmp::Ordering,
-    collections::{BinaryHeap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
@@ -18,39 +17,32 @@ pub fn after(now: Instant, delay: Duration) -> Instant {
 #[derive(Debug)]
 pub struct TimerQueue<T> {
     /// Items that came in the order they fall due, as they do when all have one delay.
-    line: VecDeque<Entry<T>>,
-    heap: BinaryHeap<Entry<T>>,
+    line: VecDeque<(Place, T)>,
+    /// A heap would miss the cache at each level, for each item that it gives up.
+    others: BTreeMap<Place, T>,
     pushed: u64,
 }
 
-#[derive(Debug)]
-struct Entry<T> {
-    due: Instant,
-    order: u64,
-    item: T,
-}
+/// When an item falls due, and how many were pushed before it.
+type Place = (Instant, u64);
 
 impl<T> TimerQueue<T> {
     /// Adds an item.
     pub fn push(&mut self, due: Instant, item: T) {
+        let place = (due, self.pushed);
         self.pushed += 1;
-        let entry = Entry {
-            due,
-            order: self.pushed,
-            item,
-        };
-        match self.line.back().is_none_or(|last| last.due <= due) {
-            true => self.line.push_back(entry),
-            false => self.heap.push(entry),
+        match self.line.back().is_none_or(|(last, _)| *last < place) {
+            true => self.line.push_back((place, item)),
+            false => _ = self.others.insert(place, item),
         }
     }
 
     /// When the earliest item falls due.
     pub fn next_due(&self) -> Option<Instant> {
-        self.line
-            .front()
-            .max(self.heap.peek())
-            .map(|entry| entry.due)
+        // The line's last item falls due after all the others, so it is never empty before them.
+        let (first, _) = self.line.front()?;
+        let other = self.others.first_key_value();
+        Some(other.map_or(first, |(other, _)| other.min(first)).0)
     }
 
     /// Takes the earliest item if it is due.
@@ -63,21 +55,21 @@ impl<T> TimerQueue<T> {
 
     /// Takes the earliest item, due or not.
     pub fn pop(&mut self) -> Option<(Instant, T)> {
-        let entry = match self.line.front() > self.heap.peek() {
-            true => self.line.pop_front(),
-            false => self.heap.pop(),
-        }?;
+        let (first, _) = self.line.front()?;
+        let ((due, _), item) = match self.others.first_entry() {
+            Some(other) if other.key() < first => other.remove_entry(),
+            _ => self.line.pop_front()?,
+        };
         // A burst must not hold its memory for good.
-        if self.line.capacity() + self.heap.capacity() > 4096.max(self.len() * 16) {
+        if self.line.capacity() > 4096.max(self.line.len() * 16) {
             self.line.shrink_to_fit();
-            self.heap.shrink_to_fit();
         }
-        Some((entry.due, entry.item))
+        Some((due, item))
     }
 
     /// How many items wait.
     pub fn len(&self) -> usize {
-        self.line.len() + self.heap.len()
+        self.line.len() + self.others.len()
     }
 
     /// Whether none wait.
@@ -90,32 +82,11 @@ impl<T> Default for TimerQueue<T> {
     fn default() -> Self {
         Self {
             line: VecDeque::new(),
-            heap: BinaryHeap::new(),
+            others: BTreeMap::new(),
             pushed: 0,
         }
     }
 }
-
-impl<T> Ord for Entry<T> {
-    /// Reversed, since the heap gives its greatest first.
-    fn cmp(&self, other: &Self) -> Ordering {
-        (other.due, other.order).cmp(&(self.due, self.order))
-    }
-}
-
-impl<T> PartialOrd for Entry<T> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl<T> PartialEq for Entry<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.order == other.order
-    }
-}
-
-impl<T> Eq for Entry<T> {}
 
 #[cfg(test)]
 mod tests {

@@ -1,6 +1,7 @@
 //! The state folder: what Core cannot keep at the broker.
 
 mod file;
+mod log;
 #[cfg(feature = "nats")]
 mod shelf;
 mod writer;

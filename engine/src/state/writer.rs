@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 
 use super::{
     StateFolder,
-    file::{self, CopyFile, EXTENSION, Edits},
+    file::{self, CopyFile, EXTENSION},
 };
 use crate::broker::Identity;
 
@@ -96,7 +96,7 @@ impl CopyWriter {
             Some(Lane {
                 intake: control.intake(&name)?,
                 table,
-                edits: Edits::new(),
+                changes: Vec::new(),
             })
         });
         let lanes: Vec<_> = lanes.collect();
@@ -132,7 +132,7 @@ struct Lane {
     intake: Arc<dyn Intake>,
     table: String,
     /// What is not yet on disk.
-    edits: Edits,
+    changes: Vec<Change>,
 }
 
 struct Writer {
@@ -145,7 +145,7 @@ struct Writer {
     /// Files that hold nothing more for this instance.
     passed_over: HashSet<PathBuf>,
     /// Copies that this instance has taken and cannot save yet. Their file stays locked meanwhile.
-    half_adopted: Option<(CopyFile, usize, Edits)>,
+    half_adopted: Option<(CopyFile, usize, Vec<Change>)>,
     write_fault: Option<String>,
     read_fault: Option<(PathBuf, String)>,
 }
@@ -178,7 +178,8 @@ impl Writer {
         let unsaved = self
             .lanes
             .iter()
-            .flat_map(|lane| lane.edits.iter().filter_map(|(_, copy)| copy.as_ref()))
+            .flat_map(|lane| &lane.changes)
+            .filter(|change| matches!(change, Change::Add { .. }))
             .count();
         if let Some(Err(error)) = self.file.take().map(CopyFile::close) {
             tracing::warn!("{}", self.folder.explain(error));
@@ -199,37 +200,30 @@ impl Writer {
     }
 
     fn take(&mut self, request: Request) {
-        let (lane, changes) = match request {
-            Request::Record(lane, changes) => (&mut self.lanes[lane], changes),
-            Request::Close(answer) => return self.closing = Some(answer),
-        };
-        lane.edits
-            .extend(changes.into_iter().map(|change| match change {
-                Change::Add { id, due, copy } => (id, Some((due, copy))),
-                Change::Remove(id) => (id, None),
-            }));
+        match request {
+            Request::Record(lane, changes) => self.lanes[lane].changes.extend(changes),
+            Request::Close(answer) => self.closing = Some(answer),
+        }
     }
 
     fn save(&mut self) {
-        // A copy that came and went between two writes never touches the disk.
-        (self.lanes.iter_mut()).for_each(|lane| file::net(&mut lane.edits));
-        if self.lanes.iter().all(|lane| lane.edits.is_empty()) {
+        (self.lanes.iter_mut()).for_each(|lane| net(&mut lane.changes));
+        if self.lanes.iter().all(|lane| lane.changes.is_empty()) {
             if self.write_fault.take().is_some() {
                 self.report();
             }
             return;
         }
-        // After an error the database must be opened anew, so only success puts it back.
         let written = survive(|| {
             let file = self
                 .file
                 .take()
                 .map_or_else(|| CopyFile::own(&self.folder, &self.instance), Ok)?;
-            file.write(self.lanes.iter().map(|lane| (&*lane.table, &lane.edits)))?;
-            self.file = Some(file);
+            let lanes = self.lanes.iter().map(|lane| (&*lane.table, &*lane.changes));
+            self.file = Some(file.write(lanes)?);
             self.lanes
                 .iter_mut()
-                .for_each(|lane| lane.edits = Edits::new());
+                .for_each(|lane| lane.changes = Vec::new());
             Ok(())
         });
         let fault = written.err().map(|error| self.folder.explain(error));
@@ -292,11 +286,11 @@ impl Writer {
     }
 
     fn adopt(&mut self, path: &Path) -> file::Result<()> {
-        let Some(file) = CopyFile::open(path)? else {
+        let Some(mut file) = CopyFile::open(path)? else {
             return Ok(());
         };
         let mut strangers = Vec::new();
-        for (table, count) in file.lanes()? {
+        for (table, count) in file.lanes() {
             let Some(lane) = self.lanes.iter().position(|lane| lane.table == table) else {
                 strangers.push(format!("{count} of {}", describe(&table)));
                 continue;
@@ -311,7 +305,7 @@ impl Writer {
                     self.half_adopted = Some((file, lane, removals));
                     return Ok(());
                 }
-                file.write([(&*table, &removals)])?;
+                file = file.write([(&*table, &*removals)])?;
             }
             tracing::info!("adopted {count} pending retries of {}", describe(&table));
         }
@@ -328,9 +322,15 @@ impl Writer {
     }
 
     /// Schedules copies and tries to save them. Returns what then removes them from their old file.
-    fn take_over(&mut self, lane: usize, copies: Vec<(u64, SystemTime, Packed)>) -> Option<Edits> {
-        let mut removals: Edits = copies.iter().map(|(id, ..)| (*id, None)).collect();
-        removals.sort_by_key(|(id, _)| *id);
+    fn take_over(
+        &mut self,
+        lane: usize,
+        copies: Vec<(u64, SystemTime, Packed)>,
+    ) -> Option<Vec<Change>> {
+        let removals = copies
+            .iter()
+            .map(|(id, _, copy)| Change::removal(*id, copy))
+            .collect();
         let now = SystemTime::now();
         let copies = copies
             .into_iter()
@@ -345,7 +345,10 @@ impl Writer {
     fn finish_adopting(&mut self) {
         if let Some((file, lane, removals)) =
             self.half_adopted.take_if(|_| self.write_fault.is_none())
-            && let Err(error) = survive(|| file.write([(&*self.lanes[lane].table, &removals)]))
+            && let Err(error) = survive(|| {
+                file.write([(&*self.lanes[lane].table, &*removals)])
+                    .map(drop)
+            })
         {
             tracing::warn!(
                 "some adopted retries may run twice: {}",
@@ -353,6 +356,23 @@ impl Writer {
             );
         }
     }
+}
+
+/// Drops each copy that came and went between two writes, which so never touches the disk.
+fn net(changes: &mut Vec<Change>) {
+    // Numbers only rise, so a removal of the first that was added or a later one has its twin here.
+    let Some(first) = changes.iter().find_map(|change| match change {
+        Change::Add { id, .. } => Some(*id),
+        Change::Remove { .. } => None,
+    }) else {
+        return;
+    };
+    let gone = changes.iter().filter_map(|change| match change {
+        Change::Remove { id, .. } if *id >= first => Some(*id),
+        _ => None,
+    });
+    let gone: HashSet<_> = gone.collect();
+    changes.retain(|(Change::Add { id, .. } | Change::Remove { id, .. })| !gone.contains(id));
 }
 
 fn describe(table: &str) -> String {
@@ -367,4 +387,25 @@ fn describe(table: &str) -> String {
 /// A damaged file can make the database panic.
 fn survive(work: impl FnOnce() -> file::Result<()>) -> file::Result<()> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the file is damaged".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use callboard_core::Message;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_that_came_and_went_leaves_no_change() {
+        let (copy, due) = (Packed::new(&Message::new("a", "x"), 1), SystemTime::now());
+        let add = |id| Change::Add {
+            id,
+            due,
+            copy: copy.clone(),
+        };
+        let remove = |id| Change::removal(id, &copy);
+        let mut changes = vec![remove(1), add(7), add(8), remove(7), remove(2)];
+        net(&mut changes);
+        assert_eq!(changes, [remove(1), add(8), remove(2)]);
+    }
 }
