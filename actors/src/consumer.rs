@@ -27,7 +27,7 @@ use crate::{
     workers::{Signals, Workers},
 };
 
-/// From this much CPU a message, a second thread gains more than sharing the mailbox costs.
+/// From this much CPU for each visit to the mailbox, a second thread gains more than sharing it costs.
 const HEAVY: Duration = Duration::from_micros(1);
 
 static CORES: LazyLock<usize> =
@@ -212,7 +212,7 @@ impl Shift {
         let (subscription, seat) = (&self.crew.subscription, self.crew.seat);
         let is_heavy = self
             .busy
-            .map(|busy| busy >= HEAVY * self.crew.ended() as u32);
+            .map(|busy| busy >= HEAVY * self.crew.visits() as u32);
         let is_saturated = self.crew.turn_is_over()
             && self
                 .busy

@@ -22,6 +22,7 @@ pub struct Crew {
     turn_began: Cell<Instant>,
     /// Messages whose calls have ended in this turn.
     ended: Cell<usize>,
+    visits: Cell<usize>,
     look_at_clock_after: Cell<usize>,
     turn_is_over: Cell<bool>,
 }
@@ -34,6 +35,7 @@ impl Crew {
             pass: Pass::default(),
             turn_began: Cell::new(Instant::now()),
             ended: Cell::new(0),
+            visits: Cell::new(0),
             look_at_clock_after: Cell::new(0),
             turn_is_over: Cell::new(false),
         }
@@ -56,6 +58,7 @@ impl Crew {
     }
 
     fn visit(&self, call: &mut Call, ending: &mut Ending, goes_on: bool) -> bool {
+        self.visits.set(self.visits.get() + 1);
         let ticket = call.end();
         let mut mailbox = self.subscription.mailbox.lock();
         mailbox.finish(ticket, ending);
@@ -112,9 +115,21 @@ impl Crew {
         self.ended.get()
     }
 
+    /// How often this turn has needed the mailbox. A key is sorted and released there, too.
+    pub(crate) fn visits(&self) -> usize {
+        let keys = self
+            .subscription
+            .settings
+            .key
+            .as_ref()
+            .map(|_| self.ended());
+        self.visits.get() + keys.unwrap_or(0) * 2
+    }
+
     pub(crate) fn begin_turn(&self) {
         self.turn_began.set(Instant::now());
         self.ended.set(0);
+        self.visits.set(0);
         self.look_at_clock_after.set(0);
         self.turn_is_over.set(false);
     }

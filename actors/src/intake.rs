@@ -7,7 +7,7 @@ use std::{
 
 use callboard_core::{
     Packed,
-    transport::{Concern, Delivery, Demand, Intake},
+    transport::{Concern, Delivery, Demand, Intake, Lot},
 };
 
 use crate::{
@@ -27,12 +27,7 @@ impl Inlet {
     }
 
     /// Queues what fits, from a broker that cannot be told to slow down. Returns the rest.
-    fn admit(
-        &self,
-        mailbox: &mut Mailbox,
-        mut deliveries: Vec<Delivery>,
-        mut weight: usize,
-    ) -> Vec<Delivery> {
+    fn admit(&self, mailbox: &mut Mailbox, mut lot: Lot, mut weight: usize) -> Vec<Delivery> {
         let mut max_bytes = self
             .max_bytes()
             .saturating_sub(self.0.letter_bytes.load(Relaxed));
@@ -51,7 +46,7 @@ impl Inlet {
         // A mailbox that is full of messages which wait for a retry must let that retry in.
         let mut awaited = mailbox.awaited();
         let (mut bytes, mut refused) = (mailbox.queued_bytes(), Vec::new());
-        if deliveries.len() > room || bytes.saturating_add(weight) > max_bytes {
+        if lot.len() > room || bytes.saturating_add(weight) > max_bytes {
             let is_refused = |delivery: &mut Delivery| {
                 if room > 0 && bytes < max_bytes {
                     room -= 1;
@@ -64,39 +59,35 @@ impl Inlet {
                 bytes += delivery.weight;
                 false
             };
+            let mut deliveries = lot.open(usize::MAX);
             refused.extend(deliveries.extract_if(.., is_refused));
             deliveries.shrink_to_fit();
+            lot = deliveries.into();
         }
-        mailbox.push(deliveries, weight);
+        mailbox.push(lot, weight);
         refused
     }
 }
 
 impl Intake for Inlet {
-    fn deliver(&self, deliveries: &mut Vec<Delivery>) {
+    fn deliver(&self, mut lot: Lot) {
         let subscription = &self.0;
         subscription.free_spent();
-        subscription.counts.lock().received += deliveries.len() as u64;
-        subscription.unsettled.fetch_add(deliveries.len(), Relaxed);
-        if deliveries.iter().any(|it| it.defect.is_some()) {
+        subscription.counts.lock().received += lot.len() as u64;
+        subscription.unsettled.fetch_add(lot.len(), Relaxed);
+        if lot.whole().any(|it| it.defect.is_some()) {
+            let mut deliveries = lot.open(usize::MAX);
             let defective = deliveries.extract_if(.., |it| it.defect.is_some());
             let finished = defective
                 .filter_map(|mut it| it.defect.take().map(|defect| Finished::new(it, *defect)));
             subscription.settle(finished.collect::<Vec<_>>().into());
-        }
-        let mut deliveries = std::mem::replace(deliveries, Vec::with_capacity(deliveries.len()));
-        if deliveries.capacity() > deliveries.len() * 4 {
-            deliveries.shrink_to_fit();
+            lot = deliveries.into();
         }
         if subscription.abilities.keeps {
-            return subscription.with_mailbox(|mailbox| mailbox.push(deliveries, 0));
+            return subscription.with_mailbox(|mailbox| mailbox.push(lot, 0));
         }
-        let mut weight = 0;
-        for delivery in &mut deliveries {
-            delivery.weight = delivery.message.weight();
-            weight += delivery.weight;
-        }
-        let refused = subscription.with_mailbox(|mailbox| self.admit(mailbox, deliveries, weight));
+        let weight = lot.weigh();
+        let refused = subscription.with_mailbox(|mailbox| self.admit(mailbox, lot, weight));
         subscription.overflow(refused);
     }
 
@@ -112,6 +103,7 @@ impl Intake for Inlet {
             max_queued: max_queued - parked,
             max_bytes: self.max_bytes(),
             set_aside: parked + self.0.letters_waiting.load(Relaxed).min(MAX_PREFETCH),
+            finished: self.0.finished.load(Relaxed),
         }
     }
 

@@ -8,6 +8,7 @@ use std::{
 use callboard_core::{
     Cause, DeadLetter, Escalation, Outcome, Packer, after, one_line,
     settle::{Action, decide},
+    spares,
     transport::{Concern, Delivery, Order, Settlement, Verdict},
 };
 use tokio::time::Instant;
@@ -27,6 +28,8 @@ const PERSISTENT: u32 = 5;
 /// What one round of settling sends on.
 #[derive(Default)]
 struct Round {
+    /// Local deliveries that are done with, and so need no settlement.
+    finished: usize,
     settlements: Vec<Settlement>,
     copies: Packer,
     counts: Counts,
@@ -35,7 +38,12 @@ struct Round {
 impl Round {
     #[inline]
     fn settle(&mut self, delivery: Delivery, verdict: Verdict) {
-        self.settlements.push(Settlement { delivery, verdict });
+        if delivery.is_local && matches!(verdict, Verdict::Ack | Verdict::Terminate) {
+            spares::with_local(|spares| spares.keep(delivery.message));
+            self.finished += 1;
+        } else {
+            self.settlements.push(Settlement { delivery, verdict });
+        }
     }
 
     fn copy(&mut self, delivery: Delivery, retries: u32, delay: Duration) {
@@ -52,10 +60,15 @@ impl Round {
 }
 
 impl Subscription {
-    pub(crate) fn settle(self: &Arc<Self>, Outcomes { acked, others }: Outcomes) {
+    pub(crate) fn settle(self: &Arc<Self>, outcomes: Outcomes) {
+        let Outcomes {
+            finished,
+            acked,
+            others,
+        } = outcomes;
         let mut round = Round::default();
-        round.counts.acked = acked.len() as u64;
-        round.settlements = acked;
+        round.counts.acked = (finished + acked.len()) as u64;
+        (round.finished, round.settlements) = (finished, acked);
         round.settlements.reserve(others.len());
         let (mut inputs, mut replies) = (Vec::new(), Vec::new());
         for mut finished in others {
@@ -203,13 +216,13 @@ impl Subscription {
     fn send(
         &self,
         Round {
+            finished,
             settlements,
             copies,
             counts,
-            ..
         }: Round,
     ) {
-        let settled = settlements.len();
+        let settled = finished + settlements.len();
         // A failure that becomes a dead letter is counted here, and settled later.
         if settled == 0 && counts.failures == 0 {
             return;
@@ -217,9 +230,10 @@ impl Subscription {
         self.schedule(copies.finish());
         self.counts.lock().add(&counts);
         if self.abilities.keeps {
+            self.finished.fetch_add(finished, Relaxed);
             self.order(Order::Settle(settlements));
         } else if !settlements.is_empty() {
-            let mut messages = Vec::with_capacity(settled);
+            let mut messages = Vec::with_capacity(settlements.len());
             messages.extend(settlements.into_iter().map(|it| it.delivery.message));
             self.spent.lock().push(messages);
         }

@@ -87,6 +87,8 @@ pub(crate) struct Subscription {
     pub(crate) settling: Mutex<()>,
     /// Deliveries that have not gone back to the feed.
     pub(crate) unsettled: AtomicUsize,
+    /// See [`Demand::finished`](callboard_core::transport::Demand::finished).
+    pub(crate) finished: AtomicUsize,
     /// Messages of which a broker that forgets need not be told. The engine's thread, which made
     /// them, frees them when it is next awake.
     pub(crate) spent: Mutex<Vec<Vec<Arc<Message>>>>,
@@ -159,6 +161,7 @@ impl Subscription {
                 .map(|dedupe| Mutex::new(Handled::new(dedupe))),
             settling: Mutex::new(()),
             unsettled: AtomicUsize::new(0),
+            finished: AtomicUsize::new(0),
             spent: Mutex::default(),
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),

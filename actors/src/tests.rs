@@ -47,7 +47,7 @@ impl Feed for FiveMessages {
     fn run(self: Box<Self>, mut port: Port) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move {
             port.deliver(
-                &mut (0..5)
+                (0..5)
                     .map(|id| Delivery::new(Message::new("jobs", vec![id]), 0, 1))
                     .collect(),
             );

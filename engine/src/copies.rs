@@ -94,11 +94,18 @@ impl Route {
     }
 
     /// Reading it would turn the traffic of storing one dead letter into more dead letters.
-    fn is_protocol_traffic(&self, subject: &str) -> bool {
+    pub(crate) fn is_protocol_traffic(&self, subject: &str) -> bool {
         self.source.is_wildcard
             && self.source.subject.starts_with(['*', '>'])
             && subject.starts_with(['_', '$'])
     }
+}
+
+/// Whether these headers say whose a message is, or which attempt.
+#[cfg(feature = "nats")]
+pub(crate) fn is_marked<'a>(mut headers: impl Iterator<Item = (&'a str, &'a str)>) -> bool {
+    let marks = [OWNER, RETRY_COUNT_HEADER];
+    headers.any(|(name, _)| marks.iter().any(|mark| mark.eq_ignore_ascii_case(name)))
 }
 
 #[inline]

@@ -78,7 +78,9 @@ impl Mailbox {
     fn claim(&mut self, calls: usize) -> usize {
         let wanted = calls * self.gate.batch;
         if self.ready.len() < wanted && self.keys.is_none() {
-            (self.arrivals).unpack((wanted - self.ready.len()).max(32), &mut self.ready);
+            // What is left over may go to another seat, and is then in the wrong core's cache.
+            let least = if self.seats.active() == 1 { 32 } else { 1 };
+            (self.arrivals).unpack((wanted - self.ready.len()).max(least), &mut self.ready);
         }
         let (mut count, mut weight) = (0, 0);
         for delivery in self.ready.iter().take(wanted) {
@@ -212,7 +214,14 @@ impl Mailbox {
         self.timings.end_turn(self.started);
         let acked = Vec::with_capacity(self.outcomes.acked.len());
         let others = Vec::with_capacity(self.outcomes.others.len());
-        mem::replace(&mut self.outcomes, Outcomes { acked, others })
+        mem::replace(
+            &mut self.outcomes,
+            Outcomes {
+                finished: 0,
+                acked,
+                others,
+            },
+        )
     }
 
     /// Notes the age of each running call, and ends those older than `limit` plus `grace`.

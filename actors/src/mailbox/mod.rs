@@ -13,7 +13,10 @@ mod timings;
 
 use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker, time::Duration};
 
-use callboard_core::{Message, transport::Delivery};
+use callboard_core::{
+    Message,
+    transport::{Delivery, Lot},
+};
 use tokio::time::Instant;
 
 use self::{
@@ -88,9 +91,9 @@ impl Mailbox {
     }
 
     /// `weight` is the sum of the deliveries' weights.
-    pub(crate) fn push(&mut self, deliveries: Vec<Delivery>, weight: usize) {
+    pub(crate) fn push(&mut self, lot: Lot, weight: usize) {
         self.queued_bytes += weight;
-        self.arrivals.push(deliveries, self.timings.now());
+        self.arrivals.push(lot, self.timings.now());
     }
 
     pub(crate) fn next_step(&mut self, seat: usize, consumer: &Waker) -> Step {

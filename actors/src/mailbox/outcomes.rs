@@ -5,6 +5,7 @@ use std::{collections::VecDeque, vec};
 use callboard_core::{
     HandlerOutcome, Outcome,
     publish::Outgoing,
+    spares,
     transport::{Delivery, Settlement, Verdict},
 };
 use tokio::time::Instant;
@@ -53,6 +54,8 @@ pub(crate) fn reached<'a>(
 /// What is finished and not yet settled.
 #[derive(Default)]
 pub(crate) struct Outcomes {
+    /// How many local deliveries were acknowledged, of which no more need be known.
+    pub(crate) finished: usize,
     /// The usual case, already in the form that the feed takes.
     pub(crate) acked: Vec<Settlement>,
     pub(crate) others: Vec<Finished>,
@@ -96,16 +99,23 @@ impl Outcomes {
         keys: &mut Option<Box<Keys>>,
         ready: &mut VecDeque<Delivery>,
     ) {
-        let (first, verdict) = (self.acked.len(), Verdict::Ack);
-        (self.acked).extend(deliveries.map(|delivery| Settlement { delivery, verdict }));
-        if keys.is_some() {
-            let acked = self.acked[first..].iter_mut();
-            acked.for_each(|it| release(&mut it.delivery, keys, ready));
-        }
+        let verdict = Verdict::Ack;
+        spares::with_local(|spares| {
+            for mut delivery in deliveries {
+                release(&mut delivery, keys, ready);
+                if delivery.is_local {
+                    // At once, so that the next run finds it in the cache.
+                    spares.keep(delivery.message);
+                    self.finished += 1;
+                } else {
+                    self.acked.push(Settlement { delivery, verdict });
+                }
+            }
+        });
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.acked.is_empty() && self.others.is_empty()
+        self.finished == 0 && self.acked.is_empty() && self.others.is_empty()
     }
 }
 

@@ -25,6 +25,8 @@ use super::{Mailbox, calls::Ticket};
 /// A shorter run saves less than timing it costs.
 const SHORTEST: usize = 4;
 const LONGEST: usize = 128;
+/// Runs that take turns hold this many messages at most, so that all stay in the cache.
+const TOGETHER: usize = 2048;
 /// How long a run is meant to take.
 const DURATION: Duration = Duration::from_micros(500);
 /// A run's messages no longer count as queued, so they must not take much memory.
@@ -136,7 +138,8 @@ impl Runs {
         if self.length < SHORTEST || startable / SHORTEST < workers {
             return 1;
         }
-        self.length.min(startable / workers)
+        let most = (TOGETHER / workers).max(SHORTEST);
+        self.length.min(most).min(startable / workers)
     }
 
     /// Learns from a call that was timed.

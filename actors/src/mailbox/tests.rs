@@ -27,7 +27,7 @@ fn mailbox(workers: usize) -> Mailbox {
         delivery.weight = 10;
         delivery
     });
-    mailbox.push(deliveries.collect(), 10 * MESSAGES as usize);
+    mailbox.push(Vec::from_iter(deliveries).into(), 10 * MESSAGES as usize);
     mailbox
 }
 
@@ -79,7 +79,7 @@ async fn each_message_has_one_call_and_its_own_outcome_wherever_runs_are_cut() {
         assert!(workers > 1 || books.started.is_sorted(), "seed {seed}");
         assert_eq!(sorted(books.started), Vec::from_iter(0..MESSAGES));
 
-        let Outcomes { acked, others } = mailbox.take_outcomes();
+        let Outcomes { acked, others, .. } = mailbox.take_outcomes();
         let acked = sorted(acked.iter().map(|it| it.delivery.receipt));
         assert_eq!(acked, sorted(books.succeeded), "seed {seed}");
         assert!(others.iter().all(|it| it.outcome == Outcome::Retry));
@@ -113,7 +113,7 @@ async fn a_call_that_blocks_amid_a_run_is_the_only_one_to_time_out() {
         mailbox.age_calls(Instant::now(), Some(limit), Duration::ZERO);
         tokio::time::advance(limit * 2).await;
     }
-    let Outcomes { acked, others } = mailbox.take_outcomes();
+    let Outcomes { acked, others, .. } = mailbox.take_outcomes();
     assert_eq!(acked.len() as u64, before);
     assert_eq!(others.len(), 1);
     assert_eq!(others[0].delivery.receipt, before);

@@ -8,13 +8,17 @@ use std::time::Duration;
 /// A bit per message. Progress is counted in full words, so a call costs one atomic operation.
 pub(crate) struct Tally {
     messages: usize,
-    words: Vec<AtomicU64>,
+    words: Vec<Word>,
     full_words: AtomicUsize,
     repeats: AtomicUsize,
     awaited_words: AtomicUsize,
     waiter: Mutex<()>,
     arrived: Condvar,
 }
+
+/// On a cache line of its own, so that threads at neighbouring messages do not fight over one.
+#[repr(align(64))]
+struct Word(AtomicU64);
 
 impl Tally {
     pub(crate) fn new(messages: usize) -> Self {
@@ -25,7 +29,7 @@ impl Tally {
         };
         Self {
             messages,
-            words: (0..messages).step_by(64).map(word).collect(),
+            words: (0..messages).step_by(64).map(word).map(Word).collect(),
             full_words: AtomicUsize::new(0),
             repeats: AtomicUsize::new(0),
             awaited_words: AtomicUsize::new(0),
@@ -37,7 +41,7 @@ impl Tally {
     #[inline]
     pub(crate) fn mark(&self, number: usize) {
         let bit = 1 << (number % 64);
-        let before = self.words[number / 64].fetch_or(bit, Relaxed);
+        let before = self.words[number / 64].0.fetch_or(bit, Relaxed);
         if before & bit != 0 {
             self.repeats.fetch_add(1, Relaxed);
         } else if before | bit == u64::MAX
@@ -70,7 +74,7 @@ impl Tally {
 
     /// Says what is wrong, unless each message was handled exactly once.
     pub(crate) fn check(&self) -> Result<(), String> {
-        let unset = |word: &AtomicU64| word.load(Relaxed).count_zeros() as usize;
+        let unset = |word: &Word| word.0.load(Relaxed).count_zeros() as usize;
         match (
             self.words.iter().map(unset).sum(),
             self.repeats.load(Relaxed),

@@ -102,11 +102,16 @@ mod serde_types {
         let text = str::from_utf8(body)
             .map_err(|error| format!("the body is not UTF-8, so not JSON: {error}"))?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        serde_json::from_str(text).map_err(|error| {
-            let again =
-                located::<T, _>(&mut serde_json::Deserializer::from_str(text), &Codec::Json);
-            again.err().unwrap_or_else(|| invalid(&Codec::Json, error))
-        })
+        // What `from_str` does, less two moves that stall the processor.
+        let mut parser = serde_json::Deserializer::from_str(text);
+        let value = T::deserialize(&mut parser);
+        value
+            .and_then(|it| parser.end().map(|()| it))
+            .map_err(|error| {
+                let again =
+                    located::<T, _>(&mut serde_json::Deserializer::from_str(text), &Codec::Json);
+                again.err().unwrap_or_else(|| invalid(&Codec::Json, error))
+            })
     }
 
     /// Tracking the path costs time, so only a payload that has already failed pays for it.

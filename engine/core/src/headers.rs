@@ -74,6 +74,20 @@ impl Headers {
         self.0.iter_mut().for_each(|all| all.clear());
     }
 
+    /// Replaces them all, in the allocations of the old ones.
+    #[inline]
+    pub(crate) fn refill<'a>(&mut self, new: impl ExactSizeIterator<Item = (&'a str, &'a str)>) {
+        if new.len() == 0 && self.is_empty() {
+            return;
+        }
+        let all = self.0.get_or_insert_default();
+        all.resize_with(new.len(), Header::default);
+        for ((name, value), (new_name, new_value)) in all.iter_mut().zip(new) {
+            new_name.clone_into(name.to_mut());
+            new_value.clone_into(value);
+        }
+    }
+
     /// Gives a header the name that `rename` returns for it, if it returns one.
     pub fn rename(&mut self, rename: impl Fn(&str) -> Option<String>) {
         for (name, _) in self.0.iter_mut().flat_map(|all| all.iter_mut()) {
@@ -85,7 +99,7 @@ impl Headers {
 
     /// Every name and value.
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> + Clone {
         self.all().iter().map(|(name, value)| (&**name, &**value))
     }
 

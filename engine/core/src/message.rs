@@ -8,6 +8,10 @@ use bytes::Bytes;
 
 use crate::{Headers, MESSAGE_ID_HEADER, one_line};
 
+/// Roughly what allocations add to the bytes that they hold.
+const PER_MESSAGE: usize = 192;
+const PER_HEADER: usize = 96;
+
 /// A message as a broker carries it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
@@ -135,12 +139,18 @@ impl Message {
     /// Roughly the memory that it takes, in bytes.
     #[inline]
     pub fn weight(&self) -> usize {
-        const PER_MESSAGE: usize = 192;
-        const PER_HEADER: usize = 96;
-        let headers = self.headers.iter();
-        let headers = headers.map(|(name, value)| PER_HEADER + name.len() + value.len());
         let details = self.details.as_ref().map_or(0, |_| PER_MESSAGE);
-        PER_MESSAGE + self.subject.len() + self.payload.len() + headers.sum::<usize>() + details
+        Self::weight_of(&self.subject, self.headers.iter(), &self.payload) + details
+    }
+
+    #[inline]
+    pub(crate) fn weight_of<'a>(
+        subject: &str,
+        headers: impl Iterator<Item = (&'a str, &'a str)>,
+        payload: &[u8],
+    ) -> usize {
+        let headers = headers.map(|(name, value)| PER_HEADER + name.len() + value.len());
+        PER_MESSAGE + subject.len() + payload.len() + headers.sum::<usize>()
     }
 
     /// Names the message for a log line or for health, without its content.

@@ -1,10 +1,6 @@
 //! The memory broker's queues, and which of them a subject reaches.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, iter::repeat_n, sync::Arc, time::Duration};
 
 use callboard_core::{DeadLetter, Message, TimerQueue, after};
 use foldhash::HashMap;
@@ -13,6 +9,7 @@ use tokio::{
     time::Instant,
 };
 
+use super::backlog::Backlog;
 use crate::{source::Kind, subject};
 
 const MAX_BACKLOG: usize = 1 << 25;
@@ -36,8 +33,8 @@ struct Choice {
 pub(super) struct Queue {
     source: Kind,
     also_reads: Option<String>,
+    pub(super) ready: Backlog,
     /// Each message with the attempt that it is due for.
-    pub(super) ready: VecDeque<(Arc<Message>, u32)>,
     pub(super) delayed: TimerQueue<(Arc<Message>, u32)>,
     pub(super) changed: Arc<Notify>,
     /// Whether a reader has found it empty, and so needs to hear of the next message.
@@ -70,7 +67,7 @@ impl Bus {
         let queue = Queue {
             source: source.clone(),
             also_reads: also_reads.map(str::to_owned),
-            ready: VecDeque::new(),
+            ready: Backlog::default(),
             delayed: TimerQueue::default(),
             changed: Arc::default(),
             is_awaited: false,
@@ -138,16 +135,15 @@ impl Bus {
                 ));
             }
         }
-        let message = Arc::new(message);
-        for choice in choices.iter() {
+        for (choice, message) in choices.iter().zip(repeat_n(message, choices.len())) {
             let Some(queue) = self.queues.get_mut(&choice.queues[choice.turn]) else {
                 continue;
             };
             match delay {
                 Some(delay) => queue
                     .delayed
-                    .push(after(Instant::now(), delay), (message.clone(), 1)),
-                None => queue.ready.push_back((message.clone(), 1)),
+                    .push(after(Instant::now(), delay), (message.into(), 1)),
+                None => queue.ready.push(message),
             }
             if std::mem::take(&mut queue.is_awaited) {
                 queue.changed.notify_waiters();

@@ -5,7 +5,7 @@ use std::{future::pending, rc::Rc, sync::Arc};
 use callboard_core::{
     DeadLetter, Message, Packed, after,
     settle::Abilities,
-    transport::{Delivery, Feed, Order, Outlet, Port, Settlement, Verdict},
+    transport::{Delivery, Feed, Lot, Order, Outlet, Port, Settlement, Verdict},
 };
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
@@ -63,10 +63,9 @@ impl MemoryFeed {
             .queue(self.queue)
             .map(|queue| queue.changed.clone())
             .unwrap_or_default();
-        let mut batch = Vec::new();
         loop {
             let change = changed.notified();
-            let next_due = self.deliver(&mut port, &mut batch);
+            let next_due = self.deliver(&mut port);
             let due = async {
                 match next_due {
                     Some(due) => sleep_until(due).await,
@@ -81,10 +80,10 @@ impl MemoryFeed {
                     Order::StopIntake(_done) if self.abilities.keeps => {}
                     Order::StopIntake(_done) => {
                         let mut bus = self.outlet.bus.lock();
-                        self.take(&mut bus, usize::MAX, &mut batch);
+                        let (lots, _) = self.take(&mut bus, usize::MAX);
                         bus.leave(self.queue);
                         drop(bus);
-                        port.deliver(&mut batch);
+                        self.pass_on(lots, &mut port);
                     }
                     Order::Close => return,
                 },
@@ -95,7 +94,7 @@ impl MemoryFeed {
     }
 
     /// Delivers what there is room for, and says when a delayed message next falls due.
-    fn deliver(&self, port: &mut Port, batch: &mut Vec<Delivery>) -> Option<Instant> {
+    fn deliver(&self, port: &mut Port) -> Option<Instant> {
         let room = if self.abilities.keeps {
             port.room()
         } else {
@@ -104,33 +103,35 @@ impl MemoryFeed {
         if room == 0 {
             return None;
         }
-        let next_due = self.take(&mut self.outlet.bus.lock(), room, batch);
-        port.deliver(batch);
+        let (lots, next_due) = self.take(&mut self.outlet.bus.lock(), room);
+        self.pass_on(lots, port);
         next_due
     }
 
-    fn take(&self, bus: &mut Bus, room: usize, batch: &mut Vec<Delivery>) -> Option<Instant> {
-        let queue = bus.queue(self.queue)?;
+    fn take(&self, bus: &mut Bus, room: usize) -> (Vec<Lot>, Option<Instant>) {
+        let Some(queue) = bus.queue(self.queue) else {
+            return (Vec::new(), None);
+        };
         let now = Instant::now();
         let due = std::iter::from_fn(|| queue.delayed.pop_due(now)).take(room);
-        batch.extend(due.map(|(message, attempt)| Delivery::new(message, 0, attempt)));
-        let fresh = queue
-            .ready
-            .drain(..queue.ready.len().min(room - batch.len()));
-        match &self.outlet.route {
-            None => {
-                batch.extend(fresh.map(|(message, attempt)| Delivery::new(message, 0, attempt)))
+        let due = Vec::from_iter(due.map(|(message, attempt)| Delivery::new(message, 0, attempt)));
+        let (room, mut lots) = (room - due.len(), vec![due.into()]);
+        queue.ready.take(room, &mut lots);
+        queue.is_awaited |= queue.ready.len() == 0;
+        (lots, queue.delayed.next_due())
+    }
+
+    fn pass_on(&self, lots: Vec<Lot>, port: &mut Port) {
+        for mut lot in lots {
+            if let Some(route) = &self.outlet.route {
+                let accepted = lot.open(usize::MAX).into_iter().filter_map(|it| {
+                    let on_extra_subject = route.extra_subject() == Some(&it.message.subject);
+                    route.accept(it.message, on_extra_subject)
+                });
+                lot = Vec::from_iter(accepted).into();
             }
-            Some(route) => batch.extend(fresh.filter_map(|(message, _)| {
-                let on_extra_subject = route.extra_subject() == Some(&message.subject);
-                route.accept(message, on_extra_subject)
-            })),
+            port.deliver(lot);
         }
-        if queue.ready.is_empty() {
-            queue.is_awaited = true;
-            queue.ready.shrink_to(16 * 1024);
-        }
-        queue.delayed.next_due()
     }
 
     fn settle(&mut self, mut settlements: Vec<Settlement>) {
@@ -153,14 +154,13 @@ impl MemoryFeed {
                         .delayed
                         .push(after(now, delay), (delivery.message, next_attempt));
                 }
-                _ if self.counts_hand_backs => handed_back.push((delivery.message, next_attempt)),
-                _ => handed_back.push((delivery.message, delivery.attempt)),
+                _ if self.counts_hand_backs => {
+                    handed_back.push(Delivery::new(delivery.message, 0, next_attempt))
+                }
+                _ => handed_back.push(Delivery::new(delivery.message, 0, delivery.attempt)),
             }
         }
-        handed_back
-            .into_iter()
-            .rev()
-            .for_each(|it| queue.ready.push_front(it));
+        queue.ready.put_back(handed_back);
         queue.changed.notify_waiters();
     }
 }

@@ -1,5 +1,6 @@
 //! A broker inside the process.
 
+mod backlog;
 mod bus;
 mod feed;
 mod sender;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Packed, Position,
     settle::Abilities,
-    transport::{Delivery, Feed, Order, Outlet, Port},
+    transport::{Delivery, Feed, Lot, Order, Outlet, Port},
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
 use tokio::{sync::Notify, task::unconstrained};
@@ -113,7 +113,7 @@ impl CoreFeed {
         outlet
             .link
             .keep_informed(port.intake().clone(), subjects.collect());
-        let mut batch = Vec::new();
+        let mut batch = Lot::default();
         loop {
             tokio::select! {
                 biased;
@@ -122,7 +122,7 @@ impl CoreFeed {
                     Order::StopIntake(_done) => break self.stop(&mut port, &mut batch).await,
                     Order::Close => return,
                 },
-                () = outlet.has_shortcuts.notified() => port.deliver(&mut outlet.shortcuts.take()),
+                () = outlet.has_shortcuts.notified() => port.deliver(outlet.shortcuts.take()),
                 Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, &**port.intake()).await,
                 Some(first) = next(&mut self.copies) => self.receive(Some(first), true, &mut port, &mut batch),
                 Some(first) = self.messages.next() => self.receive(Some(first), false, &mut port, &mut batch),
@@ -138,7 +138,7 @@ impl CoreFeed {
         first: Option<async_nats::Message>,
         are_copies: bool,
         port: &mut Port,
-        batch: &mut Vec<Delivery>,
+        batch: &mut Lot,
     ) {
         let subscriber = self
             .copies
@@ -146,17 +146,20 @@ impl CoreFeed {
             .filter(|_| are_copies)
             .unwrap_or(&mut self.messages);
         wire::for_each_arrived(first, subscriber, |arrived| {
-            let message = self.reader.read(arrived, Position::Nowhere);
-            batch.extend(self.outlet.route.accept(message, are_copies));
+            let route = &self.outlet.route;
+            if are_copies || !push_small(arrived, route, batch) {
+                let message = self.reader.read(arrived, Position::Nowhere);
+                (route.accept(message, are_copies).into_iter()).for_each(|it| batch.push(it));
+            }
             if batch.len() == CHUNK {
-                port.deliver(batch);
+                port.deliver(batch.take());
             }
         });
-        port.deliver(batch);
+        port.deliver(batch.take());
         self.reader.end_burst(&self.outlet.link.client);
     }
 
-    async fn stop(&mut self, port: &mut Port, batch: &mut Vec<Delivery>) {
+    async fn stop(&mut self, port: &mut Port, batch: &mut Lot) {
         let subscribers = [
             Some(&mut self.messages),
             self.copies.as_mut(),
@@ -170,7 +173,20 @@ impl CoreFeed {
         if self.copies.is_some() {
             self.receive(None, true, port, batch);
         }
-        port.deliver(&mut self.outlet.shortcuts.take());
+        port.deliver(self.outlet.shortcuts.take());
+    }
+}
+
+/// Copies a small message into `lot` unless it is a request, a retry or not for this route.
+#[inline]
+fn push_small(message: &async_nats::Message, route: &Route, lot: &mut Lot) -> bool {
+    let (subject, payload) = (&message.subject, &message.payload);
+    if message.reply.is_some() || route.is_protocol_traffic(subject) {
+        return false;
+    }
+    match wire::headers(message) {
+        _ if message.headers.is_none() => lot.push_small(subject, std::iter::empty(), payload),
+        headers => !copies::is_marked(headers.clone()) && lot.push_small(subject, headers, payload),
     }
 }
 

@@ -183,7 +183,7 @@ impl StreamFeed {
                     Errand::Inquired(answer) => self.inquired(answer, &port).await,
                     Errand::ReadyForTrial(delivery) if !self.is_stopping => {
                         self.trials.is_delivered = true;
-                        port.deliver(&mut vec![delivery]);
+                        port.deliver(vec![delivery]);
                     }
                     Errand::ReadyForTrial(_) | Errand::Done => {}
                 },

@@ -61,15 +61,18 @@ impl Reader {
             if let Some(reply) = message.reply.take() {
                 read.details_mut().reply = Some(reply.into_string());
             }
-            for (name, values) in message.headers.iter().flat_map(HeaderMap::iter) {
-                for value in values {
-                    let name: &str = name.as_ref();
-                    let name = own(name).map_or_else(|| name.to_owned().into(), Cow::Borrowed);
-                    read.headers.append(name, value.as_str());
-                }
+            for (name, value) in headers(message) {
+                let name = own(name).map_or_else(|| name.to_owned().into(), Cow::Borrowed);
+                read.headers.append(name, value);
             }
         })
     }
+}
+
+#[inline]
+pub(super) fn headers(message: &async_nats::Message) -> impl Iterator<Item = (&str, &str)> + Clone {
+    let names = message.headers.iter().flat_map(HeaderMap::iter);
+    names.flat_map(|(name, values)| values.iter().map(|value| (name.as_ref(), value.as_str())))
 }
 
 /// Passes on `first`, and then all that `subscriber` holds already. They go by reference, since

@@ -6,7 +6,7 @@ use callboard_core::{
     Packed, after,
     settle::Abilities,
     transport::{
-        Concern, Delivery, Demand, Feed, Intake, Order, Outlet, Port, Settlement, Verdict,
+        Concern, Delivery, Demand, Feed, Intake, Lot, Order, Outlet, Port, Settlement, Verdict,
     },
 };
 use futures_util::future::{LocalBoxFuture, join};
@@ -185,7 +185,8 @@ impl Tap {
         let lapsed = |(due, ..): &mut (Instant, _, _)| *due <= Instant::now();
         let lapsed: Vec<_> = self.held.lock().lapsing.extract_if(.., lapsed).collect();
         for (_, message, attempt) in lapsed {
-            self.intake.deliver(&mut vec![self.twin(&message, attempt)]);
+            self.intake
+                .deliver(vec![self.twin(&message, attempt)].into());
         }
         self.held.lock().lapsing.first().map(|(due, ..)| *due)
     }
@@ -200,9 +201,10 @@ impl Tap {
 }
 
 impl Intake for Tap {
-    fn deliver(&self, deliveries: &mut Vec<Delivery>) {
+    fn deliver(&self, mut lot: Lot) {
         let Rig { faults, record, .. } = &self.rig;
-        for mut delivery in std::mem::take(deliveries) {
+        let mut deliveries = Vec::new();
+        for mut delivery in lot.open(usize::MAX) {
             if let Some(stand_in) = &self.rig.stand_in {
                 stand_in.place(&self.source, &mut delivery.message);
             }
@@ -227,7 +229,7 @@ impl Intake for Tap {
             deliveries.push(delivery);
             deliveries.extend(twin);
         }
-        self.intake.deliver(deliveries);
+        self.intake.deliver(deliveries.into());
     }
 
     fn demand(&self) -> Demand {

@@ -3,6 +3,7 @@
 //! A transport opens one [`Feed`] per subscription. The feed runs on the engine's own thread, where
 //! no handler can block it, and talks to the actors through a [`Port`].
 
+mod lot;
 mod port;
 
 use std::{num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
@@ -10,7 +11,10 @@ use std::{num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
-pub use self::port::{Demand, Intake, Port};
+pub use self::{
+    lot::Lot,
+    port::{Demand, Intake, Port},
+};
 use crate::{DeadLetter, Message, Outcome, Packed, settle::Abilities};
 
 /// One subscription, open at its broker.
@@ -54,7 +58,8 @@ pub trait Outlet {
 }
 
 /// One delivery of a message to a subscription.
-// A feed that keeps messages gets each back in exactly one `Settlement`.
+// A feed that keeps messages gets each back in exactly one `Settlement`, or, if it is local and
+// done with, in `Demand::finished`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Delivery {
@@ -83,6 +88,9 @@ pub struct Delivery {
     /// It was in a batch that crashed, and now runs by itself to find the culprit.
     #[doc(hidden)]
     pub is_alone: bool,
+    /// Its message was made on this side of the mailbox, from a [`Lot`]'s bytes.
+    #[doc(hidden)]
+    pub is_local: bool,
 }
 
 impl Delivery {
@@ -99,6 +107,7 @@ impl Delivery {
             arrived: 0,
             weight: 0,
             is_alone: false,
+            is_local: false,
         }
     }
 }

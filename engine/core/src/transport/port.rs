@@ -2,13 +2,13 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{Concern, Delivery, Order};
+use super::{Concern, Lot, Order};
 use crate::{Packed, prefetch::Prefetch};
 
 /// The receiving side of a subscription.
 pub trait Intake: Send + Sync {
-    /// Puts deliveries into the mailbox, leaving `deliveries` empty.
-    fn deliver(&self, deliveries: &mut Vec<Delivery>);
+    /// Puts deliveries into the mailbox.
+    fn deliver(&self, lot: Lot);
 
     /// What the subscription can take at present.
     fn demand(&self) -> Demand;
@@ -43,6 +43,8 @@ pub struct Demand {
     pub max_bytes: usize,
     /// Unsettled messages that need no worker, and so must not hold up others.
     pub set_aside: usize,
+    /// How many [small](Lot::push_small) messages have ever been done with. It wraps.
+    pub finished: usize,
 }
 
 /// A feed's end of its subscription. It keeps the count of what is out, and so knows how much more
@@ -52,6 +54,7 @@ pub struct Port {
     orders: mpsc::UnboundedReceiver<Order>,
     prefetch: Prefetch,
     unsettled: usize,
+    finished: usize,
     typical_weight: usize,
     overdue: usize,
     stopped: bool,
@@ -66,6 +69,7 @@ impl Port {
             orders,
             prefetch,
             unsettled: 0,
+            finished: 0,
             typical_weight: 1,
             overdue: 0,
             stopped: false,
@@ -77,18 +81,17 @@ impl Port {
         &self.intake
     }
 
-    /// Puts deliveries into the mailbox, leaving `deliveries` empty.
-    pub fn deliver(&mut self, deliveries: &mut Vec<Delivery>) {
-        // A sample is enough, and leaves most messages untouched until their handler reads them.
-        let sample = deliveries.iter().step_by(16);
-        let Some(heaviest) = sample.map(|delivery| delivery.message.weight()).max() else {
+    /// Puts deliveries into the mailbox.
+    pub fn deliver(&mut self, lot: impl Into<Lot>) {
+        let lot = lot.into();
+        let Some(heaviest) = lot.typical_weight() else {
             return;
         };
         // It rises at once and falls slowly, since guessing low is what costs memory.
         self.typical_weight = heaviest.max(self.typical_weight - self.typical_weight / 4);
-        self.unsettled += deliveries.len();
-        self.overdue = self.overdue.saturating_sub(deliveries.len());
-        self.intake.deliver(deliveries);
+        self.unsettled += lot.len();
+        self.overdue = self.overdue.saturating_sub(lot.len());
+        self.intake.deliver(lot);
     }
 
     /// The next order. Safe to cancel.
@@ -112,11 +115,15 @@ impl Port {
     /// for. It stays at zero until there is room for a worthwhile batch, and rises only after an
     /// order.
     pub fn room(&mut self) -> usize {
-        let demand = self.intake.demand();
+        let (demand, now) = (self.intake.demand(), Instant::now());
+        let finished = demand.finished.wrapping_sub(self.finished);
+        (self.finished, self.unsettled) =
+            (demand.finished, self.unsettled.saturating_sub(finished));
+        self.prefetch.settled(finished, now);
         if demand.paused || self.stopped {
             return 0;
         }
-        let ahead = self.prefetch.ahead(Instant::now()).min(demand.max_queued);
+        let ahead = self.prefetch.ahead(now).min(demand.max_queued);
         let wanted = demand
             .workers
             .saturating_add(ahead)
