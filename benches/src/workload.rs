@@ -170,7 +170,7 @@ fn all() -> Vec<Workload> {
         on_topic("pulsar-cbor", Consume, Cbor),
         on_topic("pulsar-protobuf", Consume, Protobuf),
         simple("pulsar-reply", batched, Reply, Text(128), 50_000)
-            .peer_divisor(50)
+            .peer_divisor(500)
             .tuned(&[unordered(64, ONE_THREAD)]),
         simple("pulsar-publish-w1", single, Publish, Small, 1_000),
         // RustStream fails with 256 in flight.

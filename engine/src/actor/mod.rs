@@ -1,19 +1,21 @@
 //! Users' own actix actors as handlers.
 
+mod running;
+
 use std::{
-    panic::{AssertUnwindSafe, resume_unwind},
+    panic::resume_unwind,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use actix::{Actor, Addr, Handler, Recipient};
+use actix::{Actor, Handler, Recipient};
 use callboard_actors::Instance;
-use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::{sync, task::JoinHandle};
+use tokio::sync;
 
+use self::running::Running;
 use crate::{Codec, Context, Handle, HandlerOutcome, Message, Payload, Source, SubscriberBuilder};
 
 /// A decoded message, as an actix message. The actor's answer is its outcome: `Ok` acknowledges.
@@ -134,29 +136,6 @@ pub struct Actors<A: Actor, S> {
     turn: AtomicUsize,
 }
 
-/// An actor that ends when this is dropped.
-struct Running<A: Actor> {
-    address: Addr<A>,
-    task: JoinHandle<std::thread::Result<()>>,
-}
-
-impl<A: Actor<Context = actix::Context<A>>> Running<A> {
-    /// On the consumer's thread. The actor's future is ours, so that its panic can be seen.
-    fn start(actor: A) -> Self {
-        let life = actix::Context::new().into_future(actor);
-        Self {
-            address: life.address(),
-            task: tokio::task::spawn_local(AssertUnwindSafe(life).catch_unwind()),
-        }
-    }
-}
-
-impl<A: Actor> Drop for Running<A> {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
 impl<A, T, S> Handle<Moved<T>, (), (), (), S> for Actors<A, S>
 where
     A: Actor<Context = actix::Context<A>> + Handler<Incoming<T>>,
@@ -169,30 +148,31 @@ where
         _: &(),
         ctx: &mut Context<'_, (), S>,
     ) -> Result<(), HandlerOutcome> {
-        let key = ctx.batch()[0].key;
-        let first = key.map_or_else(|| self.turn.fetch_add(1, Relaxed), |key| key.get() as usize)
-            % self.seats.len();
-        let mut choices = self
-            .seats
-            .iter()
-            .cycle()
-            .skip(first)
-            .take(if key.is_some() { 1 } else { self.seats.len() });
+        let (key, seats) = (ctx.batch()[0].key, self.seats.len());
+        let first = match key {
+            _ if seats == 1 => 0,
+            Some(key) => key.get() as usize % seats,
+            None => self.turn.fetch_add(1, Relaxed) % seats,
+        };
+        let (before, after) = self.seats.split_at(first);
+        let mut choices = (after.iter().chain(before)).take(if key.is_some() { 1 } else { seats });
         let mut seat = match choices.find_map(|seat| seat.try_lock().ok()) {
             Some(seat) => seat,
             None => self.seats[first].lock().await,
         };
         // Out of its seat during the call, so that a call which is cancelled takes it along.
         let alive = seat.take().filter(|running| running.address.connected());
-        let mut running = alive.unwrap_or_else(|| Running::start((self.factory)(ctx.state())));
-        if let Ok(outcome) = running.address.send(input.incoming(ctx)).await {
+        let running = alive.unwrap_or_else(|| Running::start((self.factory)(ctx.state())));
+        let answer = running.address.send(input.incoming(ctx));
+        running.hurry().unwrap_or_else(|panic| resume_unwind(panic));
+        if let Ok(outcome) = answer.await {
             *seat = Some(running);
             return outcome;
         }
-        running.task.abort();
-        match (&mut running.task).await {
-            Ok(Err(panic)) => resume_unwind(panic),
-            _ => Err(HandlerOutcome::fail("the actor stopped without answering")),
-        }
+        running
+            .end()
+            .await
+            .unwrap_or_else(|panic| resume_unwind(panic));
+        Err(HandlerOutcome::fail("the actor stopped without answering"))
     }
 }

@@ -1,0 +1,91 @@
+//! One life of a user's actor.
+//!
+//! A task of its own drives it. A caller on its thread also polls it in place, so that a message
+//! which is answered at once costs no trip through the runtime.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    panic::AssertUnwindSafe,
+    rc::{Rc, Weak},
+    task::{Context, Poll, Waker},
+    thread,
+};
+
+use actix::{Actor, Addr};
+use foldhash::HashMap;
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use tokio::task::{self, JoinHandle};
+
+thread_local! {
+    /// This thread's actors that have started, by their tasks.
+    static LIVES: RefCell<HashMap<task::Id, Weak<RefCell<Life>>>> = RefCell::default();
+}
+
+struct Life {
+    actor: Option<LocalBoxFuture<'static, thread::Result<()>>>,
+    id: task::Id,
+    task: Waker,
+}
+
+impl Life {
+    /// How the actor ended, if it has just now.
+    fn poll(&mut self) -> Option<thread::Result<()>> {
+        let cx = &mut Context::from_waker(&self.task);
+        let Poll::Ready(end) = self.actor.as_mut()?.poll_unpin(cx) else {
+            return None;
+        };
+        self.actor = None;
+        Some(end)
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id));
+    }
+}
+
+/// An actor that ends when this is dropped.
+pub(super) struct Running<A: Actor> {
+    pub(super) address: Addr<A>,
+    task: JoinHandle<thread::Result<()>>,
+}
+
+impl<A: Actor<Context = actix::Context<A>>> Running<A> {
+    /// On the consumer's thread. The actor's future is ours, so that its panic can be seen.
+    pub(super) fn start(actor: A) -> Self {
+        let actor = actix::Context::new().into_future(actor);
+        let address = actor.address();
+        let task = task::spawn_local(async {
+            let life = Rc::new(RefCell::new(Life {
+                actor: Some(AssertUnwindSafe(actor).catch_unwind().boxed_local()),
+                id: task::id(),
+                task: poll_fn(|cx| cx.waker().clone().into()).await,
+            }));
+            LIVES.with_borrow_mut(|lives| lives.insert(task::id(), Rc::downgrade(&life)));
+            poll_fn(|_| life.borrow_mut().poll().map_or(Poll::Pending, Poll::Ready)).await
+        });
+        Self { address, task }
+    }
+
+    /// Lets the actor handle what it has been sent, if it is on this thread. Fails if that panics.
+    #[inline]
+    pub(super) fn hurry(&self) -> thread::Result<()> {
+        let life = LIVES.with_borrow(|lives| lives.get(&self.task.id())?.upgrade());
+        life.and_then(|life| life.borrow_mut().poll())
+            .unwrap_or(Ok(()))
+    }
+
+    /// Ends it, and returns what it panicked with, if it did.
+    pub(super) async fn end(mut self) -> thread::Result<()> {
+        self.task.abort();
+        (&mut self.task).await.unwrap_or(Ok(()))
+    }
+}
+
+impl<A: Actor> Drop for Running<A> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
