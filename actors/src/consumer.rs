@@ -295,7 +295,12 @@ impl Handler<Settled> for Consumer {
     type Result = ();
 
     fn handle(&mut self, Settled(outcomes): Settled, _: &mut Context<Self>) {
-        self.crew.subscription.settle(outcomes);
+        let subscription = &self.crew.subscription;
+        let has_outcomes = !outcomes.is_empty();
+        subscription.settle(outcomes);
+        if let Some(vigil) = subscription.vigil.as_ref().filter(|_| has_outcomes) {
+            vigil.end();
+        }
     }
 }
 

@@ -26,6 +26,13 @@ impl Inlet {
         self.0.settings.mailbox_bytes.unwrap_or(MAX_BYTES)
     }
 
+    fn is_lone_request(&self, lot: &Lot) -> bool {
+        lot.len() == 1 && lot.whole().any(|it| it.message.reply().is_some()) && {
+            let mailbox = self.0.mailbox.lock();
+            mailbox.queued() + mailbox.running() == 0
+        }
+    }
+
     /// Queues what fits, from a broker that cannot be told to slow down. Returns the rest.
     fn admit(&self, mailbox: &mut Mailbox, mut lot: Lot, mut weight: usize) -> Vec<Delivery> {
         let mut max_bytes = self
@@ -75,6 +82,13 @@ impl Intake for Inlet {
         subscription.free_spent();
         subscription.counts.lock().received += lot.len() as u64;
         subscription.unsettled.fetch_add(lot.len(), Relaxed);
+        if let Some(vigil) = subscription
+            .vigil
+            .as_ref()
+            .filter(|_| self.is_lone_request(&lot))
+        {
+            vigil.begin();
+        }
         if lot.whole().any(|it| it.defect.is_some()) {
             let mut deliveries = lot.open(usize::MAX);
             let defective = deliveries.extract_if(.., |it| it.defect.is_some());

@@ -32,6 +32,7 @@ mod tests;
 mod threads;
 mod timer;
 mod tuner;
+mod vigil;
 mod watch;
 mod workers;
 

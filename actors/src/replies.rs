@@ -62,6 +62,7 @@ impl Subscription {
                 .headers
                 .append(MESSAGE_ID_HEADER, [&*route.id_prefix, &position].concat());
         }
+        reply.is_awaited = self.abilities.keeps;
         publisher.inspect(&mut reply.message, Some(input))?;
         Ok(Some(Box::new(reply)))
     }

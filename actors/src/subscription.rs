@@ -31,6 +31,7 @@ use crate::{
     summary::Failures,
     supervisor::{Config, Shutdown},
     timer::{Schedule, Timer},
+    vigil::Vigil,
 };
 
 /// How long a key waits for a retry that is overdue, on top of the broker's own lease.
@@ -60,7 +61,7 @@ pub struct Spec {
 }
 
 /// Told of each attempt: the subscription's name, the delivery, its outcome and what follows.
-pub type Observer = Arc<dyn Fn(&str, &Delivery, &Outcome, Action) + Send + Sync>;
+pub type Observer = Arc<dyn Fn(&Arc<str>, &Delivery, &Outcome, Action) + Send + Sync>;
 
 pub(crate) struct Subscription {
     pub(crate) app: Arc<str>,
@@ -97,6 +98,8 @@ pub(crate) struct Subscription {
     pub(crate) letter_bytes: AtomicUsize,
     /// Notified when a delivery or a batch of copies has left, for shutdown to wait on.
     pub(crate) progress: Notify,
+    /// `None` where the consumer has no thread of its own.
+    pub(crate) vigil: Option<Arc<Vigil>>,
 
     pub(crate) counts: Mutex<Counts>,
     pub(crate) letter_causes: Mutex<BTreeMap<Cause, u64>>,
@@ -166,6 +169,7 @@ impl Subscription {
             letters_waiting: AtomicUsize::new(0),
             letter_bytes: AtomicUsize::new(0),
             progress: Notify::new(),
+            vigil: has_threads.then(Arc::default),
             counts: Mutex::default(),
             letter_causes: Mutex::default(),
             backlog: Mutex::default(),

@@ -37,5 +37,9 @@ impl Arrivals {
                 self.lots.pop_front();
             }
         }
+        // A trickle that piled up must not hold its memory for good.
+        if self.lots.capacity() > 256.max(self.lots.len() * 16) {
+            self.lots.shrink_to_fit();
+        }
     }
 }

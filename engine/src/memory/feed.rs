@@ -117,7 +117,11 @@ impl MemoryFeed {
         let due = Vec::from_iter(due.map(|(message, attempt)| Delivery::new(message, 0, attempt)));
         let (room, mut lots) = (room - due.len(), vec![due.into()]);
         queue.ready.take(room, &mut lots);
-        queue.is_awaited |= queue.ready.len() == 0;
+        match queue.ready.len() {
+            0 => queue.is_awaited = true,
+            // There may be room left, so it looks again.
+            _ => queue.changed.notify_waiters(),
+        }
         (lots, queue.delayed.next_due())
     }
 

@@ -22,8 +22,8 @@ use super::{
 };
 use crate::subject;
 
-/// A round trip right behind each reply would compete with the requester's next request.
-const GATHER: Duration = Duration::from_millis(2);
+/// A round trip behind a reply holds up the requester's next request, so few replies get one.
+const GATHER: Duration = Duration::from_millis(25);
 
 pub(super) struct NatsSender {
     link: Rc<Link>,

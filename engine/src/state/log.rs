@@ -87,6 +87,8 @@ pub(super) struct Log {
     waiting_bytes: usize,
     bytes: usize,
     next_row: u64,
+    /// Zero in the first write, which may follow one that found no room on the disk.
+    effort: usize,
 }
 
 impl Log {
@@ -126,6 +128,7 @@ impl Log {
                 break;
             }
         }
+        copies.sort_by_key(|(id, due, _)| (*due, *id));
         Ok(copies)
     }
 
@@ -135,11 +138,12 @@ impl Log {
         for record in changes.iter().map(Record::of) {
             // A write that reported an error may have reached the disk all the same.
             if self.apply(&record) {
-                allowance += EFFORT * (HEAD_BYTES + record.length);
+                allowance += self.effort * (HEAD_BYTES + record.length);
                 self.append(table, &mut row, &record)?;
             }
         }
         self.end_row(table, &mut row)?;
+        self.effort = EFFORT;
         self.trim(table, allowance)
     }
 
@@ -273,8 +277,7 @@ mod tests {
                     }
 
                     let loaded = Log::load(table).unwrap();
-                    let mut copies = loaded.read(table).unwrap();
-                    copies.sort_by_key(|(id, ..)| *id);
+                    let copies = loaded.read(table).unwrap();
                     assert!(copies.iter().map(|(id, _, it)| (id, it)).eq(&model));
                     assert_eq!((log.count(), log.bytes), (model.len(), loaded.bytes));
                     assert!(

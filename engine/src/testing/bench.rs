@@ -133,10 +133,14 @@ impl Bench {
         output
     }
 
+    pub(super) fn is_live(&self) -> bool {
+        self.stage.is_none()
+    }
+
     /// In a live test, gives a real broker time to deliver.
     pub(super) async fn await_delivery(&self, has_come: impl Fn() -> bool) {
         let start = Instant::now();
-        while self.stage.is_none() && !has_come() && start.elapsed() < PATIENCE {
+        while !has_come() && start.elapsed() < PATIENCE {
             if self.faults.outage().is_some() {
                 return;
             }

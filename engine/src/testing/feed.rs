@@ -205,6 +205,8 @@ impl Intake for Tap {
         let Rig { faults, record, .. } = &self.rig;
         let mut deliveries = Vec::new();
         for mut delivery in lot.open(usize::MAX) {
+            // Every settlement must pass here, and the message may get a position.
+            delivery.is_local = false;
             if let Some(stand_in) = &self.rig.stand_in {
                 stand_in.place(&self.source, &mut delivery.message);
             }

@@ -162,13 +162,13 @@ impl TestApp {
                 let readers = self.health().subscriptions.into_iter().filter(is_reader);
                 readers.map(|it| it.counts.received).reduce(|a, b| a + b)
             };
-            let before = received();
+            let before = self.bench.is_live().then(received).flatten();
             if !door.send(message(door)?).await?.is_duplicate && before.is_some() {
                 self.bench.await_delivery(|| received() != before).await;
             }
             Ok::<_, String>(())
         };
-        let line = format!("the test published a message on `{subject}`");
+        let line = ["the test published a message on `", subject, "`"].concat();
         self.bench.record.note(line);
         for door in layout.doors(subject) {
             if let Err(error) = self.run(send(door)).await {

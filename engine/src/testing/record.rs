@@ -1,6 +1,11 @@
 //! What has happened in a test, across restarts.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt::{self, Display},
+    sync::Arc,
+    time::Duration,
+};
 
 use callboard_actors::Observer;
 use tokio::{sync::watch, time::Instant};
@@ -19,11 +24,13 @@ pub(super) struct Record {
 
 #[derive(Default)]
 pub(super) struct Facts {
-    pub(super) calls: HashMap<String, Vec<Call>>,
+    pub(super) calls: HashMap<Arc<str>, Vec<Call>>,
     /// Each with its broker's place in the app.
     pub(super) published: Vec<(usize, Arc<Message>)>,
     pub(super) letters: Vec<DeadLetter>,
-    history: Vec<String>,
+    /// The last lines, which are put into words only if someone asks.
+    history: VecDeque<(Duration, Box<dyn Display + Send + Sync>)>,
+    lines: usize,
 }
 
 impl Record {
@@ -44,9 +51,13 @@ impl Record {
                 refusal: action.refusal(),
                 at: record.start.elapsed(),
             };
-            record.add(format!("`{name}` finished {call}"), |facts| {
-                facts.calls.entry(name.to_owned()).or_default().push(call);
-            });
+            let (named, told) = (name.clone(), call.clone());
+            record.add(
+                fmt::from_fn(move |f| write!(f, "`{named}` finished {told}")),
+                |facts| {
+                    facts.calls.entry(name.clone()).or_default().push(call);
+                },
+            );
         })
     }
 
@@ -66,17 +77,24 @@ impl Record {
     }
 
     pub(super) fn history(&self) -> String {
-        let history = &self.facts.borrow().history;
-        match history.len().saturating_sub(SHOWN) {
-            0 => history.join("\n"),
-            cut => format!("({cut} earlier lines)\n{}", history[cut..].join("\n")),
-        }
+        let facts = self.facts.borrow();
+        let cut = facts.lines - facts.history.len();
+        let cut = (cut > 0).then(|| format!("({cut} earlier lines)"));
+        let lines = facts
+            .history
+            .iter()
+            .map(|(at, line)| format!("at {at:?}: {line}"));
+        Vec::from_iter(cut.into_iter().chain(lines)).join("\n")
     }
 
-    fn add(&self, line: String, change: impl FnOnce(&mut Facts)) {
+    fn add(&self, line: impl Display + Send + Sync + 'static, change: impl FnOnce(&mut Facts)) {
         let at = self.start.elapsed();
         self.facts.send_modify(|facts| {
-            facts.history.push(format!("at {at:?}: {line}"));
+            if facts.history.len() == SHOWN {
+                facts.history.pop_front();
+            }
+            facts.history.push_back((at, Box::new(line)));
+            facts.lines += 1;
             change(facts);
         });
     }

@@ -70,6 +70,21 @@ async fn a_durable_keeps_unsettled_delayed_and_new_messages_between_runs() {
 }
 
 #[tokio::test]
+async fn a_backlog_fills_every_worker_before_any_call_ends() {
+    let (broker, handler) = (MemoryBroker::new(), Scripted::default());
+    let first = run(&broker, &handler, Server::jobs()).await;
+    first.shutdown().await.unwrap();
+    (0..1500).for_each(|id| broker.publish("jobs", Job::bytes(id, &[Gate])).unwrap());
+    let app = engine().with_broker(broker.clone(), |b| {
+        b.include(handler.on(Server::jobs())).workers(1000);
+    });
+    let app = app.start().await.unwrap();
+    assert_eq!(handler.wait_for(1000).await.len(), 1000);
+    handler.open_gate();
+    health(&app, |it| it.counts.acked == 1500 && it.unsettled == 0).await;
+}
+
+#[tokio::test]
 async fn sixteen_subscriptions_each_have_a_thread_and_more_share() {
     let (broker, handler) = (MemoryBroker::new(), Scripted::default());
     let app = engine().with_broker(broker.clone(), |b| {

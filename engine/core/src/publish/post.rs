@@ -37,7 +37,7 @@ pub struct Outgoing {
     pub message: Message,
     /// On NATS, whether a stream must confirm that it has stored it.
     pub needs_stream: bool,
-    /// Whether a caller waits for its receipt. Confirmations that nobody waits for may gather.
+    /// Whether a caller or a broker waits for its receipt. Confirmations that nobody waits for may gather.
     pub is_awaited: bool,
     /// How long the broker holds it back.
     pub delay: Option<Duration>,

@@ -159,11 +159,10 @@ impl Lot {
         sample.max().max(self.small_weight.checked_div(self.small))
     }
 
-    /// Takes the first `count` on the feed's side, which then gets each of them back.
+    /// Takes the first `count`.
     pub fn open(&mut self, count: usize) -> Vec<Delivery> {
         let mut deliveries = VecDeque::new();
         self.unpack(count, &mut deliveries);
-        deliveries.iter_mut().for_each(|it| it.is_local = false);
         deliveries.into()
     }
 

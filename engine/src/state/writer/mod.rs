@@ -1,7 +1,7 @@
 //! The thread that writes pending copies behind, and adopts those of instances that have ended.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
@@ -104,18 +104,7 @@ impl CopyWriter {
         if lanes.is_empty() {
             return;
         }
-        let writer = Writer {
-            folder: self.folder,
-            instance: self.instance,
-            lanes,
-            inbox: self.inbox,
-            file: None,
-            closing: None,
-            passed_over: HashSet::new(),
-            half_adopted: None,
-            write_fault: None,
-            read_fault: None,
-        };
+        let writer = Writer::new(self.folder, self.instance, lanes, self.inbox);
         if let Err(error) = thread::Builder::new()
             .name("callboard-state".into())
             .spawn(|| writer.run())
@@ -142,8 +131,8 @@ struct Writer {
     inbox: mpsc::Receiver<Request>,
     file: Option<CopyFile>,
     closing: Option<oneshot::Sender<Result<(), String>>>,
-    /// Files that hold nothing more for this instance.
-    passed_over: HashSet<PathBuf>,
+    /// Files that hold nothing more for this instance, or nothing until that lane has room.
+    passed_over: HashMap<PathBuf, Option<usize>>,
     /// Copies that this instance has taken and cannot save yet. Their file stays locked meanwhile.
     half_adopted: Option<(CopyFile, usize, Vec<Change>)>,
     write_fault: Option<String>,
@@ -151,6 +140,26 @@ struct Writer {
 }
 
 impl Writer {
+    fn new(
+        folder: StateFolder,
+        instance: String,
+        lanes: Vec<Lane>,
+        inbox: mpsc::Receiver<Request>,
+    ) -> Self {
+        Self {
+            folder,
+            instance,
+            lanes,
+            inbox,
+            file: None,
+            closing: None,
+            passed_over: HashMap::new(),
+            half_adopted: None,
+            write_fault: None,
+            read_fault: None,
+        }
+    }
+
     fn run(mut self) {
         let mut next_search = Instant::now();
         while self.closing.is_none() {
@@ -226,6 +235,13 @@ impl Writer {
                 .for_each(|lane| lane.changes = Vec::new());
             Ok(())
         });
+        if written.is_err() {
+            // While it is closed, another instance would take it for an orphan.
+            let _ = survive(|| {
+                self.file = Some(CopyFile::own(&self.folder, &self.instance)?);
+                Ok(())
+            });
+        }
         let fault = written.err().map(|error| self.folder.explain(error));
         if std::mem::replace(&mut self.write_fault, fault) != self.write_fault {
             self.report();
@@ -261,6 +277,8 @@ impl Writer {
             return;
         }
         self.finish_adopting();
+        let has_room = |lane: usize| self.lanes[lane].intake.adopt(Vec::new());
+        (self.passed_over).retain(|_, lane| !lane.is_some_and(has_room));
         let entries = self
             .folder
             .path()
@@ -273,12 +291,12 @@ impl Writer {
             if is_own
                 || self.write_fault.is_some()
                 || path.extension().is_none_or(|it| it != EXTENSION)
-                || self.passed_over.contains(&path)
+                || self.passed_over.contains_key(&path)
             {
                 continue;
             }
             if let Err(fault) = survive(|| self.adopt(&path)) {
-                self.passed_over.insert(path.clone());
+                self.passed_over.insert(path.clone(), None);
                 self.read_fault = Some((path, fault.to_string()));
                 self.report();
             }
@@ -297,7 +315,8 @@ impl Writer {
             };
             while let Some(copies) = Some(file.read(&table)?).filter(|it| !it.is_empty()) {
                 let Some(removals) = self.take_over(lane, copies) else {
-                    // It is full or stopping. The next search, or the next instance, goes on.
+                    // It is full or stopping. A later search, or the next instance, goes on.
+                    self.passed_over.insert(path.to_owned(), Some(lane));
                     return Ok(());
                 };
                 // Each copy is in this instance's file before it leaves the other.
@@ -310,7 +329,7 @@ impl Writer {
             tracing::info!("adopted {count} pending retries of {}", describe(&table));
         }
         if !strangers.is_empty() {
-            self.passed_over.insert(path.to_owned());
+            self.passed_over.insert(path.to_owned(), None);
             tracing::warn!(
                 "{} holds pending retries for a subscription or broker address that this app does \
                  not have, and they are left there: {}",
@@ -390,22 +409,4 @@ fn survive(work: impl FnOnce() -> file::Result<()>) -> file::Result<()> {
 }
 
 #[cfg(test)]
-mod tests {
-    use callboard_core::Message;
-
-    use super::*;
-
-    #[test]
-    fn a_copy_that_came_and_went_leaves_no_change() {
-        let (copy, due) = (Packed::new(&Message::new("a", "x"), 1), SystemTime::now());
-        let add = |id| Change::Add {
-            id,
-            due,
-            copy: copy.clone(),
-        };
-        let remove = |id| Change::removal(id, &copy);
-        let mut changes = vec![remove(1), add(7), add(8), remove(7), remove(2)];
-        net(&mut changes);
-        assert_eq!(changes, [remove(1), add(8), remove(2)]);
-    }
-}
+mod tests;

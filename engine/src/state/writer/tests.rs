@@ -1,0 +1,90 @@
+use callboard_core::{
+    Message,
+    transport::{Demand, Lot},
+};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::*;
+
+/// A subscription that adopts copies unless it is full, and counts those that it is offered.
+#[derive(Default)]
+struct Adopter {
+    is_full: Mutex<bool>,
+    offered: Mutex<usize>,
+}
+
+impl Intake for Adopter {
+    fn deliver(&self, _: Lot) {}
+
+    fn demand(&self) -> Demand {
+        unreachable!("the writer fetches nothing")
+    }
+
+    fn report(&self, _: Concern, _: Option<String>) {}
+
+    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
+        *self.offered.lock() += copies.len();
+        !*self.is_full.lock()
+    }
+}
+
+fn writer(root: &TempDir, instance: &str, intake: Arc<Adopter>, changes: Vec<Change>) -> Writer {
+    let (folder, table) = (StateFolder(Some(root.path().to_owned())), "jobs".to_owned());
+    let lanes = vec![Lane {
+        intake,
+        table,
+        changes,
+    }];
+    Writer::new(folder, instance.to_owned(), lanes, mpsc::channel().1)
+}
+
+fn copy() -> Packed {
+    Packed::new(&Message::new("a", "x"), 1)
+}
+
+fn add(id: u64) -> Change {
+    let (due, copy) = (SystemTime::UNIX_EPOCH, copy());
+    Change::Add { id, due, copy }
+}
+
+#[test]
+fn a_copy_that_came_and_went_leaves_no_change() {
+    let remove = |id| Change::removal(id, &copy());
+    let mut changes = vec![remove(1), add(7), add(8), remove(7), remove(2)];
+    net(&mut changes);
+    assert_eq!(changes, [remove(1), add(8), remove(2)]);
+}
+
+#[test]
+fn a_failed_write_does_not_leave_the_file_to_a_replica() {
+    let (root, replica) = (TempDir::new().unwrap(), Arc::<Adopter>::default());
+    let mut owner = writer(&root, "owner", Arc::default(), vec![add(0)]);
+    owner.save();
+    // The database refuses a table with no name.
+    (owner.lanes[0].table, owner.lanes[0].changes) = (String::new(), vec![add(1)]);
+    owner.save();
+    assert!(owner.write_fault.is_some());
+
+    let mut other = writer(&root, "replica", replica.clone(), Vec::new());
+    other.search();
+    assert_eq!(*replica.offered.lock(), 0);
+    drop(owner);
+    other.search();
+    assert_eq!(*replica.offered.lock(), 1);
+}
+
+#[test]
+fn an_orphan_is_not_read_again_until_there_is_room_for_it() {
+    let (root, replica) = (TempDir::new().unwrap(), Arc::<Adopter>::default());
+    writer(&root, "dead", Arc::default(), vec![add(0)]).save();
+    let mut other = writer(&root, "replica", replica.clone(), Vec::new());
+    *replica.is_full.lock() = true;
+    (0..3).for_each(|_| other.search());
+    assert_eq!(*replica.offered.lock(), 1);
+
+    *replica.is_full.lock() = false;
+    other.search();
+    assert_eq!(*replica.offered.lock(), 2);
+    assert!(!root.path().join("dead.copies").exists());
+}
