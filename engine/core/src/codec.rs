@@ -99,7 +99,7 @@ mod serde_types {
     #[inline(always)]
     fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
         // Checking UTF-8 once is faster than letting the parser check each string.
-        let text = str::from_utf8(body)
+        let text = simdutf8::compat::from_utf8(body)
             .map_err(|error| format!("the body is not UTF-8, so not JSON: {error}"))?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         // What `from_str` does, less two moves that stall the processor.
