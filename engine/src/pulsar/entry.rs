@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use callboard_core::{Details, Headers, Message, Position};
+use callboard_core::{Details, Message, Position, spares};
 use prost::Message as _;
 use pulsar::proto::{KeyValue, MessageIdData, MessageMetadata, SingleMessageMetadata};
 
@@ -109,7 +109,7 @@ impl Entry {
         &self,
         origin: &Origin,
         max_bytes: usize,
-        mut each: impl FnMut(usize, Message),
+        mut each: impl FnMut(usize, Arc<Message>),
     ) -> Result<(), String> {
         if let Some(defect) = &self.defect {
             return Err(defect.clone());
@@ -119,7 +119,10 @@ impl Entry {
         }
         let payload = expand(&self.metadata, &self.payload, max_bytes)?;
         let Some(count) = self.metadata.num_messages_in_batch else {
-            each(0, self.message(origin, -1, self.own_metadata(), payload));
+            each(
+                0,
+                self.message(origin, -1, &mut self.own_metadata(), payload),
+            );
             return Ok(());
         };
         if !(1..=1 << MEMBER_BITS).contains(&count) {
@@ -139,7 +142,7 @@ impl Entry {
             let (body, after) = after.split_at_checked(size).ok_or_else(malformed)?;
             rest = after;
             if !member.compacted_out() {
-                let message = self.message(origin, index, member, payload.slice_ref(body));
+                let message = self.message(origin, index, &mut member, payload.slice_ref(body));
                 each(index as usize, message);
             }
         }
@@ -151,7 +154,8 @@ impl Entry {
 
     /// The entry as it came, for a dead letter.
     pub(super) fn raw(&self, origin: &Origin) -> Message {
-        let mut message = self.message(origin, -1, self.own_metadata(), self.payload.clone());
+        let message = self.message(origin, -1, &mut self.own_metadata(), self.payload.clone());
+        let mut message = Arc::unwrap_or_clone(message);
         let mut metadata = self.metadata.clone();
         metadata.properties.clear();
         let metadata = BASE64_STANDARD.encode(metadata.encode_to_vec());
@@ -178,9 +182,9 @@ impl Entry {
         &self,
         origin: &Origin,
         index: i32,
-        metadata: SingleMessageMetadata,
+        metadata: &mut SingleMessageMetadata,
         payload: Bytes,
-    ) -> Message {
+    ) -> Arc<Message> {
         let has_key = metadata.partition_key.is_some() && !metadata.null_partition_key();
         let event_time = metadata.event_time.filter(|time| *time != 0);
         let null_value = metadata.null_value();
@@ -189,29 +193,28 @@ impl Entry {
         let key_is_base64 = has_key && metadata.partition_key_b64_encoded();
         let details = has_details.then(|| {
             let mut details = Box::<Details>::default();
-            details.key = metadata.partition_key.filter(|_| has_key);
+            details.key = metadata.partition_key.take().filter(|_| has_key);
             details.key_is_base64 = key_is_base64;
-            details.ordering_key = metadata.ordering_key.map(Bytes::from);
+            details.ordering_key = metadata.ordering_key.take().map(Bytes::from);
             details.event_time = event_time;
             details.null_value = null_value;
             details
         });
-        let mut headers = Headers::new();
-        for KeyValue { key, value } in metadata.properties {
-            headers.append(key, value);
-        }
-        Message {
-            subject: origin.subject.clone(),
-            payload,
-            headers,
-            position: Position::Entry {
+        spares::make(|message| {
+            if !Arc::ptr_eq(&message.subject, &origin.subject) {
+                message.subject = origin.subject.clone();
+            }
+            for KeyValue { key, value } in metadata.properties.drain(..) {
+                message.headers.append(key, value);
+            }
+            (message.payload, message.details) = (payload, details);
+            message.position = Position::Entry {
                 ledger: self.id.ledger,
                 entry: self.id.entry,
                 partition: origin.partition,
                 index,
                 published_at: self.metadata.publish_time,
-            },
-            details,
-        }
+            };
+        })
     }
 }

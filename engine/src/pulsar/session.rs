@@ -180,7 +180,6 @@ impl Session {
                 unfinished_bits[word] |= bit;
             }
             let attempt = attempt.saturating_add(*reruns);
-            let message = spares::make(|place| *place = message);
             out.push(Delivery::new(message, receipt | index as u64, attempt));
         });
         if let Err(reason) = unpacked {

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
@@ -262,7 +263,9 @@ impl TopicShelf {
         }
         let origin = Origin::new(&self.topic, self.name());
         let (mut message, max_bytes) = (None, self.subscriber.source.max_message_bytes);
-        if let Err(cause) = entry.unpack(&origin, max_bytes, |_, it| message = Some(it)) {
+        if let Err(cause) = entry.unpack(&origin, max_bytes, |_, it| {
+            message = Some(Arc::unwrap_or_clone(it))
+        }) {
             tracing::warn!("an entry of {:?} is skipped: {cause}", self.name());
         }
         let mut message = message?;

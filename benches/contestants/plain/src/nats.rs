@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Error, Result};
 use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::{self, Context, Message};
+use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
 use common::{Orders, REPLIES, Source, Usage, job};
 use futures_util::{StreamExt, TryStreamExt};
@@ -41,18 +42,23 @@ pub async fn requests() -> Result<Usage> {
     .await
 }
 
-/// Every delay is the same, so a queue in order of arrival is all the timer that this needs.
+/// Every delay is the same, so a queue in order of arrival is all the timer that this needs. A copy
+/// has Callboard's two headers, for its attempt and its owner.
 pub async fn retries() -> Result<Usage> {
     let client = async_nats::connect(&job().url).await?;
     let mut messages = client.subscribe(job().subject.clone()).await?;
     let (park, mut parked) = mpsc::unbounded_channel();
     tokio::spawn(async move {
+        let mut headers = HeaderMap::new();
+        headers.insert("x-callboard-retry-count", "1");
+        headers.insert("x-callboard-owner", client.new_inbox());
+        let subject = Subject::from(job().subject.as_str());
         while let Some((due, payload)) = parked.recv().await {
             if due > Instant::now() {
                 sleep_until(due).await;
             }
-            let sent = client.publish(job().subject.as_str(), payload).await;
-            sent.expect("the connection is open");
+            let sent = client.publish_with_headers(subject.clone(), headers.clone(), payload);
+            sent.await.expect("the connection is open");
         }
     });
     during(common::measure(), async move {
