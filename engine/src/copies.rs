@@ -84,41 +84,84 @@ impl Route {
     /// The delivery that an arriving message makes, unless it is not for this subscription.
     #[inline]
     pub(crate) fn accept(&self, message: Arc<Message>, on_extra_subject: bool) -> Option<Delivery> {
-        match message.headers.get_str(OWNER) {
-            Some(owner) if owner == self.name => return Some(arrived(message)),
-            Some(_) => return None,
-            None if on_extra_subject || self.is_protocol_traffic(&message.subject) => return None,
-            None => {}
+        let marks = Marks::of(message.headers.iter());
+        self.takes(&message.subject, &marks, on_extra_subject)
+            .then(|| delivery(message))
+    }
+
+    /// Does as [`accept`](Self::accept) into `lot`, and says so, if the message is small and has
+    /// nothing to restore.
+    #[cfg(feature = "nats")]
+    #[inline]
+    pub(crate) fn accept_small<'a>(
+        &self,
+        (subject, payload): (&str, &[u8]),
+        headers: impl Iterator<Item = (&'a str, &'a str)> + Clone,
+        on_extra_subject: bool,
+        lot: &mut callboard_core::transport::Lot,
+    ) -> bool {
+        let marks = Marks::of(headers.clone());
+        if !self.takes(subject, &marks, on_extra_subject) {
+            return true;
         }
-        Some(delivery(message))
+        let headers = headers.filter(|(name, _)| !name.eq_ignore_ascii_case(OWNER));
+        !marks.is_altered
+            && lot.push_small(
+                subject,
+                headers,
+                payload,
+                marks.attempt,
+                marks.owner.is_some(),
+            )
+    }
+
+    #[inline]
+    fn takes(&self, subject: &str, marks: &Marks, on_extra_subject: bool) -> bool {
+        match marks.owner {
+            Some(owner) => owner == self.name,
+            None => !on_extra_subject && !self.is_protocol_traffic(subject),
+        }
     }
 
     /// Reading it would turn the traffic of storing one dead letter into more dead letters.
-    pub(crate) fn is_protocol_traffic(&self, subject: &str) -> bool {
+    fn is_protocol_traffic(&self, subject: &str) -> bool {
         self.source.is_wildcard
             && self.source.subject.starts_with(['*', '>'])
             && subject.starts_with(['_', '$'])
     }
 }
 
-/// Whether these headers say whose a message is, or which attempt.
-#[cfg(feature = "nats")]
-pub(crate) fn is_marked<'a>(mut headers: impl Iterator<Item = (&'a str, &'a str)>) -> bool {
-    let marks = [OWNER, RETRY_COUNT_HEADER];
-    headers.any(|(name, _)| marks.iter().any(|mark| mark.eq_ignore_ascii_case(name)))
+/// What the engine's own headers say of a message.
+struct Marks<'a> {
+    owner: Option<&'a str>,
+    attempt: u32,
+    /// Whether [`unstamp`] may have more to do than to remove the owner.
+    #[cfg_attr(not(feature = "nats"), allow(dead_code))]
+    is_altered: bool,
 }
 
-#[inline]
-fn delivery(message: Arc<Message>) -> Delivery {
-    // Anyone can write the header, so what is no count is taken as none.
-    let retries = message
-        .headers
-        .get_str(RETRY_COUNT_HEADER)
-        .and_then(|count| count.parse::<u128>().ok());
-    let attempt = u32::try_from(retries.unwrap_or(0))
-        .unwrap_or(u32::MAX)
-        .saturating_add(1);
-    Delivery::new(message, 0, attempt)
+impl<'a> Marks<'a> {
+    #[inline]
+    fn of(headers: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
+        let (mut owner, mut retries, mut is_altered) = (None, None, false);
+        for (name, value) in headers {
+            if name.eq_ignore_ascii_case(OWNER) {
+                owner.get_or_insert(value);
+            } else if name.eq_ignore_ascii_case(RETRY_COUNT_HEADER) {
+                retries.get_or_insert(value);
+            } else {
+                is_altered |= name.starts_with(ESCAPED) || name.eq_ignore_ascii_case(SUBJECT);
+            }
+        }
+        // Anyone can write the header, so what is no count is taken as none.
+        let retries = retries.and_then(|count| count.parse::<u128>().ok());
+        let retries = u32::try_from(retries.unwrap_or(0)).unwrap_or(u32::MAX);
+        Self {
+            owner,
+            attempt: retries.saturating_add(1),
+            is_altered,
+        }
+    }
 }
 
 /// Renames the server's control headers, which would act again on a copy or a dead letter.
@@ -131,11 +174,16 @@ fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
     });
 }
 
-/// The delivery of a copy that [`Route::stamp`] made.
-pub(crate) fn arrived(mut copy: Arc<Message>) -> Delivery {
-    unstamp(Arc::make_mut(&mut copy));
-    let mut delivery = delivery(copy);
-    delivery.is_copy = true;
+/// The delivery of a message that a subscription takes.
+#[inline]
+pub(crate) fn delivery(mut message: Arc<Message>) -> Delivery {
+    let Marks { owner, attempt, .. } = Marks::of(message.headers.iter());
+    let is_copy = owner.is_some();
+    if is_copy {
+        unstamp(Arc::make_mut(&mut message));
+    }
+    let mut delivery = Delivery::new(message, 0, attempt);
+    delivery.is_copy = is_copy;
     delivery
 }
 

@@ -1,6 +1,12 @@
 //! One Core subscription, and the publishing of its retry copies.
 
-use std::{cell::RefCell, future::pending, iter::repeat_n, rc::Rc, time::Duration};
+use std::{
+    cell::RefCell,
+    future::pending,
+    iter::{empty, repeat_n},
+    rc::Rc,
+    time::Duration,
+};
 
 use async_nats::{Subscriber, client::traits::Publisher};
 use bytes::Bytes;
@@ -147,7 +153,15 @@ impl CoreFeed {
             .unwrap_or(&mut self.messages);
         wire::for_each_arrived(first, subscriber, |arrived| {
             let route = &self.outlet.route;
-            if are_copies || !push_small(arrived, route, batch) {
+            let parts = (&*arrived.subject, &*arrived.payload);
+            let is_done = match (&arrived.reply, &arrived.headers) {
+                (Some(_), _) => false,
+                (None, None) => route.accept_small(parts, empty(), are_copies, batch),
+                (None, Some(_)) => {
+                    route.accept_small(parts, wire::headers(arrived), are_copies, batch)
+                }
+            };
+            if !is_done {
                 let message = self.reader.read(arrived, Position::Nowhere);
                 (route.accept(message, are_copies).into_iter()).for_each(|it| batch.push(it));
             }
@@ -174,19 +188,6 @@ impl CoreFeed {
             self.receive(None, true, port, batch);
         }
         port.deliver(self.outlet.shortcuts.take());
-    }
-}
-
-/// Copies a small message into `lot` unless it is a request, a retry or not for this route.
-#[inline]
-fn push_small(message: &async_nats::Message, route: &Route, lot: &mut Lot) -> bool {
-    let (subject, payload) = (&message.subject, &message.payload);
-    if message.reply.is_some() || route.is_protocol_traffic(subject) {
-        return false;
-    }
-    match wire::headers(message) {
-        _ if message.headers.is_none() => lot.push_small(subject, std::iter::empty(), payload),
-        headers => !copies::is_marked(headers.clone()) && lot.push_small(subject, headers, payload),
     }
 }
 
@@ -232,7 +233,7 @@ impl CoreOutlet {
             let messages = repeat_n(writer.write(model)?, alike.len());
             for ((copy, (_, payload)), mut message) in alike.iter_mut().zip(messages) {
                 if room.is_none_or(|room| payload.len() > room) {
-                    shortcuts.push(copies::arrived(route.stamp(copy).into()));
+                    shortcuts.push(copies::delivery(route.stamp(copy).into()));
                     continue;
                 }
                 message.payload = std::mem::take(payload);

@@ -4,7 +4,7 @@
 //! small one with nothing to remember travels as bytes beside its neighbours'. The thread that
 //! runs it makes it anew, in the allocations of one that it has finished.
 
-use std::{collections::VecDeque, hint::black_box, sync::Arc};
+use std::{array::from_fn, collections::VecDeque, hint::black_box, sync::Arc};
 
 use bytes::BytesMut;
 
@@ -22,8 +22,9 @@ const CACHE_LINE: usize = 64;
 /// Deliveries in order.
 #[derive(Debug, Default)]
 pub struct Lot {
-    /// For each small message, the lengths of its payload and subject, its number of headers, and
-    /// the lengths of their names and values. Whole deliveries after the last have no entry.
+    /// For each small message, the lengths of its payload and subject, its number of headers, its
+    /// attempt, whether it is a copy, and the lengths of the headers' names and values. Whole
+    /// deliveries after the last have no entry.
     lengths: Vec<u16>,
     text: String,
     payloads: Vec<u8>,
@@ -101,13 +102,19 @@ impl Lot {
     pub fn push_new(&mut self, message: Message) {
         let is_plain = message.details.is_none() && message.position == Position::Nowhere;
         if !(is_plain
-            && self.push_small(&message.subject, message.headers.iter(), &message.payload))
+            && self.push_small(
+                &message.subject,
+                message.headers.iter(),
+                &message.payload,
+                1,
+                false,
+            ))
         {
             self.push(Delivery::new(message, 0, 1));
         }
     }
 
-    /// Adds the first delivery of a message that has only these parts, and says so, if it is small.
+    /// Adds a delivery of a message that has only these parts, and says so, if it is small.
     /// Its feed gets it back only if it is to come again.
     #[inline]
     pub fn push_small<'a>(
@@ -115,16 +122,24 @@ impl Lot {
         subject: &str,
         headers: impl Iterator<Item = (&'a str, &'a str)> + Clone,
         payload: &[u8],
+        attempt: u32,
+        is_copy: bool,
     ) -> bool {
         let weight = Message::weight_of(subject, headers.clone(), payload);
-        if weight > SMALL {
+        if weight > SMALL || attempt > u16::MAX.into() {
             return false;
         }
         while self.marked < self.whole.len() {
             self.lengths.push(WHOLE);
             self.marked += 1;
         }
-        let lengths = [payload.len(), subject.len(), headers.clone().count()];
+        let lengths = [
+            payload.len(),
+            subject.len(),
+            headers.clone().count(),
+            attempt as usize,
+            is_copy.into(),
+        ];
         self.lengths.extend(lengths.map(|it| it as u16));
         self.payloads.extend_from_slice(payload);
         self.text.push_str(subject);
@@ -180,25 +195,22 @@ impl Lot {
                     (self.read[0], self.marked) = (self.read[0] + 1, self.marked - 1);
                     queue.extend(self.whole.pop_front());
                 } else {
-                    let (message, weight) = self.next_small(spares.take());
-                    // Set in place, since the move would wait for these writes.
-                    let delivery = queue.push_back_mut(Delivery::new(message, 0, 1));
-                    delivery.is_local = true;
-                    delivery.weight = if self.is_weighed { weight } else { 0 };
+                    self.next_small(spares.take(), queue);
                 }
             }
         });
         queue.extend(self.whole.drain(..left));
     }
 
-    /// Makes it in `spare`, and returns its weight too.
+    /// Makes it in `spare`, and adds it to `queue`.
     #[inline]
-    fn next_small(&mut self, mut spare: Arc<Message>) -> (Arc<Message>, usize) {
+    fn next_small(&mut self, mut spare: Arc<Message>, queue: &mut VecDeque<Delivery>) {
         let [at, text_at, payload_at] = &mut self.read;
-        let [payload, subject, headers] = [0, 1, 2].map(|it| usize::from(self.lengths[*at + it]));
-        let headers = &self.lengths[*at + 3..][..headers * 2];
+        let [payload, subject, headers, attempt, is_copy] =
+            from_fn(|it| usize::from(self.lengths[*at + it]));
+        let headers = &self.lengths[*at + 5..][..headers * 2];
         let payload = &self.payloads[*payload_at..][..payload];
-        *at += 3 + headers.len();
+        *at += 5 + headers.len();
         *payload_at += payload.len();
         let mut text = |length: usize| {
             *text_at += length;
@@ -222,7 +234,10 @@ impl Lot {
 
         let weight = message.weight();
         (self.small, self.small_weight) = (self.small - 1, self.small_weight - weight);
-        (spare, weight)
+        // Set in place, since the move would wait for these writes.
+        let delivery = queue.push_back_mut(Delivery::new(spare, 0, attempt as u32));
+        (delivery.is_local, delivery.is_copy) = (true, is_copy == 1);
+        delivery.weight = if self.is_weighed { weight } else { 0 };
     }
 }
 
