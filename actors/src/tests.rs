@@ -49,7 +49,7 @@ impl Feed for FiveMessages {
             port.deliver(
                 (0..5)
                     .map(|id| Delivery::new(Message::new("jobs", vec![id]), 0, 1))
-                    .collect(),
+                    .collect::<Vec<_>>(),
             );
             while !matches!(port.next_order().await, Order::Close) {}
         })

@@ -40,7 +40,7 @@
 //!
 //! | In the name | The handler |
 //! |---|---|
-//! | `w64`, `w256` | Has that many workers |
+//! | `w8`, `w64`, `w256` | Has that many workers, or actors |
 //! | `yield` | Calls `tokio::task::yield_now` once |
 //! | `spawn` | Awaits an empty task that it spawns |
 //! | `1ms` | Sleeps for 1 ms, which tokio's timer rounds up to about 2 |

@@ -88,6 +88,7 @@ fn all() -> Vec<Workload> {
         simple("memory-batch", Memory, Batch, Small, 2_000_000),
         simple("memory-manual", Memory, Manual, Small, 1_500_000),
         simple("memory-actor", Memory, Actor, Small, 300_000),
+        simple("memory-actor-w8", Memory, Actor, Small, 300_000).workers(8),
         simple("memory-layer", Memory, Layer, Small, 1_500_000),
         simple("memory-msgpack", Memory, Consume, MessagePack, 1_500_000),
         simple("memory-cbor", Memory, Consume, Cbor, 1_000_000),

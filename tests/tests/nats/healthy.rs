@@ -1,7 +1,9 @@
 //! A healthy service handles nothing twice, however slow it is.
 
 use callboard::Status;
-use callboard_tests::{Scripted, Server, Step::*, assert_mentions, cause, eventually, health, ms};
+use callboard_tests::{
+    Job, Scripted, Server, Step::*, assert_mentions, cause, eventually, health, ms,
+};
 
 #[tokio::test]
 async fn a_backlog_that_outlasts_ack_wait_is_handled_once() {
@@ -147,4 +149,36 @@ async fn large_messages_do_not_flood_the_connection() {
     })
     .await;
     assert_eq!(server.settled(3100).await.delivered.consumer_sequence, 3100);
+}
+
+/// Small messages reach the handler's thread in another way than large ones do.
+#[tokio::test]
+async fn core_messages_of_mixed_sizes_and_their_copies_come_whole_in_order_and_once() {
+    let (server, handler) = (Server::start().await, Scripted::default());
+    let app = server.run(|b| _ = b.include(handler.on("jobs"))).await;
+    let payload = |id: u64| {
+        let padding = vec![b' '; id as usize * 37 % 900];
+        [&Job::bytes(id, &[RetryAfter(50), Ack])[..], &padding].concat()
+    };
+    let tags = |id: u64| Vec::from_iter((0..id % 3).map(|it| format!("é{id}-{it}")));
+    for id in 0..600 {
+        let mut headers = async_nats::HeaderMap::new();
+        (tags(id).into_iter()).for_each(|tag| headers.append("Tag", tag));
+        let sent = (server.client).publish_with_headers("jobs", headers, payload(id).into());
+        sent.await.unwrap();
+    }
+    let seen = handler.wait_for(1200).await;
+    app.shutdown().await.unwrap();
+
+    assert_eq!(handler.count(), 1200);
+    for attempt in [1, 2] {
+        for (call, id) in seen.iter().filter(|it| it.attempt == attempt).zip(0..) {
+            let headers = &call.message.headers;
+            assert_eq!(call.message.payload, payload(id));
+            assert_eq!(Vec::from_iter(headers.get_all("tag")), tags(id));
+            let count = (attempt == 2).then_some("1");
+            assert_eq!(headers.get_str(callboard::RETRY_COUNT_HEADER), count);
+            assert_eq!(headers.iter().count(), tags(id).len() + count.iter().len());
+        }
+    }
 }

@@ -99,6 +99,53 @@ async fn a_pool_works_side_by_side_and_keeps_each_key_on_one_actor() {
     assert!(homes.iter().any(|(_, home)| *home != homes[0].1));
 }
 
+/// Answers at once with how many messages it has had.
+#[derive(Default)]
+struct Counter(u32);
+
+impl Actor for Counter {
+    type Context = actix::Context<Self>;
+}
+
+impl Handler<Incoming<Job>> for Counter {
+    type Result = Result<(), HandlerOutcome>;
+
+    fn handle(&mut self, job: Incoming<Job>, ctx: &mut Self::Context) -> Self::Result {
+        self.0 += 1;
+        match job.payload.steps[0] {
+            Panic => panic!("scripted panic"),
+            Drop => ctx.stop(),
+            _ => {}
+        }
+        Err(HandlerOutcome::reject(self.0))
+    }
+}
+
+#[tokio::test]
+async fn an_actor_that_answers_at_once_is_replaced_too_whichever_thread_calls_it() {
+    for threads in [1, 3] {
+        let broker = MemoryBroker::new();
+        let app = engine().with_broker(broker.clone(), |b| {
+            let counter = b.include(actor("jobs", |()| Counter::default()).build());
+            counter.threads(threads).max_attempts(1);
+        });
+        let app = app.start().await.unwrap();
+        let steps = [Ack, Ack, Drop, Ack, Panic, Ack, Ack].repeat(3);
+        for (step, count) in steps.into_iter().zip(1..) {
+            broker.publish("jobs", Job::bytes(0, &[step])).unwrap();
+            health(&app, |it| it.counts.dead_lettered == count).await;
+        }
+        let letters = broker.dead_letters().into_iter();
+        let said = letters.map(|it| it.error.parse().unwrap_or(0));
+        let expected = [
+            [1, 2, 3, 1, 0, 1, 2],
+            [3, 4, 5, 1, 0, 1, 2],
+            [3, 4, 5, 1, 0, 1, 2],
+        ];
+        assert_eq!(Vec::from_iter(said), expected.concat(), "{threads} threads");
+    }
+}
+
 #[test]
 fn the_host_s_actor_is_a_target_and_health_names_its_death() {
     actix::System::new().block_on(async {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use callboard::prelude::*;
-use callboard::{Broker, actor};
+use callboard::{Broker, actor_pool};
 use common::{BATCH, Body, REPLIES, Source, Task, Usage, job};
 
 use crate::handlers::{
@@ -80,7 +80,7 @@ fn mount(b: &mut Mounts) {
             .include(alone::reject_until_mended)
             .name(&job.subscription),
         Task::Manual => b.include(subscriber(source(), Manual).build()),
-        Task::Actor => b.include(actor(source(), |()| Clerk).build()),
+        Task::Actor => b.include(actor_pool(source(), job.workers, |()| Clerk).build()),
         Task::Layer => b.include(each).layer(Counting),
         Task::Keyed if matches!(job.source, Source::Pulsar { .. }) => b.include(each).by_key(),
         Task::Keyed => b.include(each).by_header(job.key_header()),
