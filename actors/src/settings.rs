@@ -29,6 +29,8 @@ pub struct Settings {
     pub workers: Option<Workers>,
     /// Threads of its own, for calls that block.
     pub threads: Option<usize>,
+    /// Whether, without `threads`, a backlog may bring in more threads.
+    pub spreads: bool,
     /// How many messages may wait for a worker.
     pub mailbox: Option<usize>,
     /// How much memory they may take.
@@ -121,6 +123,7 @@ impl Default for Settings {
         Self {
             workers: None,
             threads: None,
+            spreads: true,
             mailbox: None,
             mailbox_bytes: None,
             batch: None,

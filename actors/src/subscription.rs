@@ -154,7 +154,7 @@ impl Subscription {
             time_limit: abilities.time_limit(settings.timeout),
             linger: Duration::from_millis(has_threads.into()),
             first_seats,
-            spreads: has_threads && settings.threads.is_none(),
+            spreads: has_threads && settings.spreads && settings.threads.is_none(),
             mailbox: Mutex::new(mailbox),
             pending: Mutex::new(Pending::new(spec.store)),
             unconfirmed: Mutex::default(),

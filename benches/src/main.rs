@@ -99,7 +99,7 @@ use crate::workload::Workload;
 struct Options {
     /// Workloads to run, by name or part of one [default: all]
     filters: Vec<String>,
-    /// Runs per contestant [default: 3, and 1 for subscriptions and replicas]
+    /// Runs per contestant [default: 3; 9 for the noisiest on NATS, 1 for subscriptions and replicas]
     #[arg(long)]
     runs: Option<NonZeroUsize>,
     /// Multiplies the number of messages

@@ -96,7 +96,9 @@ fn all() -> Vec<Workload> {
         row("core-32", Core, Text(32), 500_000).tuned(&[ONE_THREAD]),
         row("core-128", Core, Text(128), 1_500_000).tuned(&[ONE_THREAD]),
         row("core-1k", Core, Text(1024), 700_000).tuned(&[ONE_THREAD]),
-        row("core-256k", Core, large, 1_500).tuned(&[ONE_THREAD]),
+        row("core-256k", Core, large, 1_500)
+            .runs(9)
+            .tuned(&[ONE_THREAD]),
         simple("core-batch", Core, Batch, Text(128), 500_000),
         simple("core-keyed", Core, Keyed, Text(128), 300_000).workers(64),
         simple("core-actor", Core, Actor, Text(128), 500_000),
@@ -110,7 +112,9 @@ fn all() -> Vec<Workload> {
         row("jetstream-128", JetStream, Text(128), 250_000).tuned(&[ONE_THREAD, wide(many)]),
         row("jetstream-1k", JetStream, Text(1024), 180_000)
             .tuned(&[ONE_THREAD, wide(slices(4096))]),
-        row("jetstream-256k", JetStream, large, 1_000).tuned(&[ONE_THREAD]),
+        row("jetstream-256k", JetStream, large, 1_000)
+            .runs(9)
+            .tuned(&[ONE_THREAD]),
         row("jetstream-1ms-w256", JetStream, Text(128), 50_000)
             .workers(256)
             .work(sleep)
@@ -134,7 +138,7 @@ fn all() -> Vec<Workload> {
         row("jetstream-reject", JetStream, Text(128), 30_000).task(Reject),
         row("jetstream-replay", JetStream, Text(128), 20_000).task(Replay),
         shared("jetstream-replicas", JetStream),
-        simple("core-request", Core, Reply, Text(128), 4_000),
+        simple("core-request", Core, Reply, Text(128), 4_000).runs(9),
         simple("core-subscriptions-1000", Core, Idle, Text(128), 1_000).runs(1),
         simple(
             "jetstream-subscriptions-1000",

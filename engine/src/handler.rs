@@ -34,7 +34,8 @@ pub struct Subscriber<H, In: ?Sized> {
     pub(crate) name: String,
     pub(crate) source: Source,
     pub(crate) handler: Instance<H>,
-    pub(crate) workers: Option<usize>,
+    /// The size of its pool, if it is one.
+    pub(crate) actors: Option<usize>,
     pub(crate) schemas: (Schema, Schema),
     payload: PhantomData<fn(&In)>,
 }
@@ -51,14 +52,14 @@ impl<H, In: ?Sized> SubscriberBuilder<H, In> {
             name,
             source,
             handler,
-            workers: None,
+            actors: None,
             schemas: Default::default(),
             payload: PhantomData,
         })
     }
 
-    pub(crate) fn with_workers(mut self, workers: usize) -> Self {
-        self.0.workers = Some(workers);
+    pub(crate) fn with_actors(mut self, actors: usize) -> Self {
+        self.0.actors = Some(actors);
         self
     }
 

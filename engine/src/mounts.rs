@@ -79,10 +79,10 @@ impl<S: Send + Sync + 'static> Mounts<S> {
         if let Kind::JetStream(_) | Kind::Pulsar(_) = plan.source {
             plan.out_retry = None;
         }
-        plan.settings.workers = subscriber
-            .workers
-            .map(Workers::Fixed)
-            .or(plan.settings.workers);
+        if let Some(actors) = subscriber.actors {
+            // Actors stay on their thread, so calls from another would only queue for it.
+            (plan.settings.workers, plan.settings.spreads) = (Some(Workers::Fixed(actors)), false);
+        }
 
         let handler = subscriber.handler;
         self.roster.binds.push(Box::new(move |state| {

@@ -12,8 +12,9 @@ use std::{
 
 use actix::{Actor, Handler, Recipient};
 use callboard_actors::Instance;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync;
+use tokio::{sync, task::unconstrained};
 
 use self::running::Running;
 use crate::{Codec, Context, Handle, HandlerOutcome, Message, Payload, Source, SubscriberBuilder};
@@ -66,7 +67,7 @@ where
         seats,
         turn: AtomicUsize::new(0),
     };
-    SubscriberBuilder::new::<A>(source.into(), Instance::kept(actors)).with_workers(size)
+    SubscriberBuilder::new::<A>(source.into(), Instance::kept(actors)).with_actors(size)
 }
 
 /// Mounts an actor that runs elsewhere, as in the host's own `System`.
@@ -164,7 +165,11 @@ where
         let alive = seat.take().filter(|running| running.address.connected());
         let running = alive.unwrap_or_else(|| Running::start((self.factory)(ctx.state())));
         let answer = running.address.send(input.incoming(ctx));
-        running.hurry().unwrap_or_else(|panic| resume_unwind(panic));
+        if let Err(panic) = running.hurry() {
+            // It may have answered first, and then the message is not to blame.
+            let answer = unconstrained(answer).now_or_never().and_then(Result::ok);
+            return answer.unwrap_or_else(|| resume_unwind(panic));
+        }
         if let Ok(outcome) = answer.await {
             *seat = Some(running);
             return outcome;

@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    convert::Infallible,
     rc::{Rc, Weak},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -324,6 +325,13 @@ impl Refusals {
             Ok(denial) => self.hear(denial),
             Err(RecvError::Lagged(_)) => self.has_missed = true,
             Err(RecvError::Closed) => std::future::pending().await,
+        }
+    }
+
+    /// Hears each as it comes, so that none is missed during a long wait.
+    pub(super) async fn keep_up(&mut self) -> Infallible {
+        loop {
+            self.next().await;
         }
     }
 

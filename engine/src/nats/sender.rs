@@ -147,7 +147,12 @@ impl Sender for NatsSender {
                 }
                 let mut received = Ok(Receipt::default());
                 if let Some(trip) = trip {
-                    let is_answered = trip.await.is_ok() && link.connection() == connection;
+                    let answer = tokio::select! {
+                        biased;
+                        answer = trip => answer,
+                        never = refusals.keep_up() => match never {},
+                    };
+                    let is_answered = answer.is_ok() && link.connection() == connection;
                     // A refusal travels through a task of the client's, which must get its turn.
                     yield_now().await;
                     received = if is_answered {

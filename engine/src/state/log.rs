@@ -128,7 +128,7 @@ impl Log {
                 break;
             }
         }
-        copies.sort_by_key(|(id, due, _)| (*due, *id));
+        copies.sort_by_key(|(id, ..)| *id);
         Ok(copies)
     }
 

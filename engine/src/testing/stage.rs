@@ -20,8 +20,8 @@ use tokio::{
 
 use crate::Problem;
 
-/// Rounds with nothing to do before the app counts as at rest, while there are tasks outside the
-/// `LocalSet`. A handler may wait on a chain of them.
+/// Rounds with nothing to do before the app counts as at rest. More than one, since a handler may
+/// wait on a chain of tasks that it spawned outside the `LocalSet`.
 const QUIET_ROUNDS: u32 = 8;
 const MAX_ROUNDS: u32 = 1_000_000;
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -57,10 +57,8 @@ impl Stage {
         let stirred = Arc::new(Stirred::default());
         let waker = Waker::from(stirred.clone());
         let mut actors = pin!(self.0.run_until(poll_fn(|_| Poll::<()>::Pending)));
-        let (mut quiet, runtime) = (0, Handle::current().metrics());
-        let is_alone = || runtime.num_alive_tasks() == 0;
+        let mut quiet = 0;
         for _ in 0..MAX_ROUNDS {
-            let was_alone = is_alone();
             let _ = actors.as_mut().poll(&mut Context::from_waker(&waker));
             // Yielding never lets the runtime go idle, which is when a paused clock would jump.
             yield_now().await;
@@ -69,7 +67,7 @@ impl Stage {
             } else {
                 quiet + 1
             };
-            if quiet == QUIET_ROUNDS || (quiet > 0 && was_alone && is_alone()) {
+            if quiet == QUIET_ROUNDS {
                 return output;
             }
         }

@@ -5,7 +5,10 @@ use std::sync::{
     atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use actix::prelude::{Actor, ActorContext, Handler, ResponseFuture};
+use actix::{
+    fut::ready,
+    prelude::{Actor, ActorContext, ActorFutureExt, AsyncContext, Handler, ResponseFuture},
+};
 use callboard::{Outcome, actor, actor_pool, prelude::*, recipient};
 use callboard_tests::{Job, Step, Step::*, cause, health, ms};
 
@@ -114,6 +117,7 @@ impl Handler<Incoming<Job>> for Counter {
         self.0 += 1;
         match job.payload.steps[0] {
             Panic => panic!("scripted panic"),
+            PanicLater => _ = ctx.spawn(ready(()).map(|(), _, _| panic!("after the answer"))),
             Drop => ctx.stop(),
             _ => {}
         }
@@ -130,19 +134,15 @@ async fn an_actor_that_answers_at_once_is_replaced_too_whichever_thread_calls_it
             counter.threads(threads).max_attempts(1);
         });
         let app = app.start().await.unwrap();
-        let steps = [Ack, Ack, Drop, Ack, Panic, Ack, Ack].repeat(3);
+        let steps = [Ack, Ack, Drop, Ack, Panic, Ack, PanicLater].repeat(3);
         for (step, count) in steps.into_iter().zip(1..) {
             broker.publish("jobs", Job::bytes(0, &[step])).unwrap();
             health(&app, |it| it.counts.dead_lettered == count).await;
         }
         let letters = broker.dead_letters().into_iter();
         let said = letters.map(|it| it.error.parse().unwrap_or(0));
-        let expected = [
-            [1, 2, 3, 1, 0, 1, 2],
-            [3, 4, 5, 1, 0, 1, 2],
-            [3, 4, 5, 1, 0, 1, 2],
-        ];
-        assert_eq!(Vec::from_iter(said), expected.concat(), "{threads} threads");
+        let expected = [1, 2, 3, 1, 0, 1, 2].repeat(3);
+        assert_eq!(Vec::from_iter(said), expected, "{threads} threads");
     }
 }
 
