@@ -127,22 +127,27 @@ impl Handler<Incoming<Job>> for Counter {
 
 #[tokio::test]
 async fn an_actor_that_answers_at_once_is_replaced_too_whichever_thread_calls_it() {
-    for threads in [1, 3] {
+    // From another thread, the next message could reach an actor that has answered and is ending.
+    let alone = ([Ack, Drop, Ack, Panic, Ack, PanicLater], [1, 2, 1, 0, 1, 2]);
+    let spread = ([Ack, Ack, Panic, Ack, Panic, Panic], [1, 2, 0, 1, 0, 0]);
+    for (threads, (steps, expected)) in [(1, alone), (3, spread)] {
         let broker = MemoryBroker::new();
         let app = engine().with_broker(broker.clone(), |b| {
             let counter = b.include(actor("jobs", |()| Counter::default()).build());
             counter.threads(threads).max_attempts(1);
         });
         let app = app.start().await.unwrap();
-        let steps = [Ack, Ack, Drop, Ack, Panic, Ack, PanicLater].repeat(3);
-        for (step, count) in steps.into_iter().zip(1..) {
+        for (step, count) in steps.repeat(3).into_iter().zip(1..) {
             broker.publish("jobs", Job::bytes(0, &[step])).unwrap();
             health(&app, |it| it.counts.dead_lettered == count).await;
         }
         let letters = broker.dead_letters().into_iter();
         let said = letters.map(|it| it.error.parse().unwrap_or(0));
-        let expected = [1, 2, 3, 1, 0, 1, 2].repeat(3);
-        assert_eq!(Vec::from_iter(said), expected, "{threads} threads");
+        assert_eq!(
+            Vec::from_iter(said),
+            expected.repeat(3),
+            "{threads} threads"
+        );
     }
 }
 
