@@ -117,13 +117,8 @@ impl Crew {
 
     /// How often this turn has needed the mailbox. A key is sorted and released there, too.
     pub(crate) fn visits(&self) -> usize {
-        let keys = self
-            .subscription
-            .settings
-            .key
-            .as_ref()
-            .map(|_| self.ended());
-        self.visits.get() + keys.unwrap_or(0) * 2
+        let is_keyed = self.subscription.settings.key.is_some();
+        self.visits.get() + if is_keyed { self.ended() * 2 } else { 0 }
     }
 
     pub(crate) fn begin_turn(&self) {

@@ -85,8 +85,9 @@ impl Route {
     #[inline]
     pub(crate) fn accept(&self, message: Arc<Message>, on_extra_subject: bool) -> Option<Delivery> {
         let marks = Marks::of(message.headers.iter());
+        let (attempt, is_copy) = (marks.attempt, marks.owner.is_some());
         self.takes(&message.subject, &marks, on_extra_subject)
-            .then(|| delivery(message))
+            .then(|| delivery(message, attempt, is_copy))
     }
 
     /// Does as [`accept`](Self::accept) into `lot`, and says so, if the message is small and has
@@ -174,11 +175,15 @@ fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
     });
 }
 
-/// The delivery of a message that a subscription takes.
+/// The delivery of a copy that [`Route::stamp`] made.
+#[cfg(feature = "nats")]
+pub(crate) fn arrived(copy: Message) -> Delivery {
+    let attempt = Marks::of(copy.headers.iter()).attempt;
+    delivery(copy.into(), attempt, true)
+}
+
 #[inline]
-pub(crate) fn delivery(mut message: Arc<Message>) -> Delivery {
-    let Marks { owner, attempt, .. } = Marks::of(message.headers.iter());
-    let is_copy = owner.is_some();
+fn delivery(mut message: Arc<Message>, attempt: u32, is_copy: bool) -> Delivery {
     if is_copy {
         unstamp(Arc::make_mut(&mut message));
     }

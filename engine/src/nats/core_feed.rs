@@ -156,6 +156,7 @@ impl CoreFeed {
             let parts = (&*arrived.subject, &*arrived.payload);
             let is_done = match (&arrived.reply, &arrived.headers) {
                 (Some(_), _) => false,
+                // Apart, since even a walk over no headers adds a few percent to a small message.
                 (None, None) => route.accept_small(parts, empty(), are_copies, batch),
                 (None, Some(_)) => {
                     route.accept_small(parts, wire::headers(arrived), are_copies, batch)
@@ -233,7 +234,7 @@ impl CoreOutlet {
             let messages = repeat_n(writer.write(model)?, alike.len());
             for ((copy, (_, payload)), mut message) in alike.iter_mut().zip(messages) {
                 if room.is_none_or(|room| payload.len() > room) {
-                    shortcuts.push(copies::delivery(route.stamp(copy).into()));
+                    shortcuts.push(copies::arrived(route.stamp(copy)));
                     continue;
                 }
                 message.payload = std::mem::take(payload);

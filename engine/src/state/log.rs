@@ -4,10 +4,7 @@
 //! for each. A removal is appended instead. Rows go from the front of the log, and what still
 //! waits in them moves to its end.
 
-use std::{
-    collections::hash_map::Entry,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut};
 use callboard_actors::Change;
@@ -207,22 +204,20 @@ impl Log {
 
     /// Says whether the record changes anything.
     fn apply(&mut self, record: &Record) -> bool {
-        let (bit, size) = (1 << (record.id % 64), HEAD_BYTES + record.length);
-        match (self.waiting.entry(record.id / 64), record.due) {
-            (Entry::Occupied(mut word), REMOVED) if word.get() & bit != 0 => {
-                *word.get_mut() ^= bit;
-                if *word.get() == 0 {
-                    word.remove();
-                }
-                self.waiting_bytes = self.waiting_bytes.saturating_sub(size);
-            }
-            (_, REMOVED) => return false,
-            (Entry::Occupied(word), _) if word.get() & bit != 0 => return false,
-            (word, _) => {
-                *word.or_default() |= bit;
-                self.waiting_bytes += size;
-            }
+        let is_removal = record.due == REMOVED;
+        if self.waits(record.id) != is_removal {
+            return false;
         }
+        let word = self.waiting.entry(record.id / 64).or_default();
+        *word ^= 1 << (record.id % 64);
+        if *word == 0 {
+            self.waiting.remove(&(record.id / 64));
+        }
+        let size = HEAD_BYTES + record.length;
+        self.waiting_bytes = match is_removal {
+            true => self.waiting_bytes.saturating_sub(size),
+            false => self.waiting_bytes + size,
+        };
         true
     }
 }

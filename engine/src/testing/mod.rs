@@ -168,7 +168,7 @@ impl TestApp {
             }
             Ok::<_, String>(())
         };
-        let line = ["the test published a message on `", subject, "`"].concat();
+        let line = format!("the test published a message on `{subject}`");
         self.bench.record.note(line);
         for door in layout.doors(subject) {
             if let Err(error) = self.run(send(door)).await {
