@@ -1,19 +1,21 @@
 use std::ops::Deref;
 
 use async_nats::{
-    Client, HeaderMap,
+    Client, ConnectOptions, HeaderMap, Request,
     jetstream::{self, consumer, stream},
 };
 use bytes::Bytes;
 use callboard::{Mounts, prelude::*};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use test_brokers::Nats;
 
-use crate::{Job, Step, eventually};
+use crate::{Job, Step, eventually, ms};
 
-/// A real NATS server, a client of the test's own, and a state folder for the app named `test`.
+/// A real NATS server or cluster, a client of the test's own, and a state folder for the app named `test`.
 pub struct Server {
-    nats: Nats,
+    pub nodes: Vec<Nats>,
     pub client: Client,
     pub jetstream: jetstream::Context,
     pub state: TempDir,
@@ -43,20 +45,77 @@ impl Server {
     }
 
     pub async fn on(nats: Nats) -> Self {
-        let client = async_nats::connect(nats.url()).await.unwrap();
+        Self::on_all(vec![nats]).await
+    }
+
+    pub async fn on_all(nodes: Vec<Nats>) -> Self {
+        Self::with_options(nodes, ConnectOptions::new()).await
+    }
+
+    /// The test's own client signs in with `options`.
+    pub async fn with_options(nodes: Vec<Nats>, options: ConnectOptions) -> Self {
+        let urls: Vec<_> = nodes.iter().map(Nats::url).collect();
+        let client = options.connect(urls).await.unwrap();
         Self {
             jetstream: jetstream::new(client.clone()),
             client,
-            nats,
+            nodes,
             state: TempDir::new().unwrap(),
         }
     }
 
+    /// Three nodes, with a replicated stream for [`jobs`](Self::jobs).
+    pub async fn cluster() -> Self {
+        Self::on_all(Nats::cluster(3)).await.and_jobs().await
+    }
+
+    /// The address of every node.
+    pub fn url(&self) -> String {
+        let urls: Vec<_> = self.nodes.iter().map(Nats::url).collect();
+        urls.join(",")
+    }
+
+    /// The node that leads the consumer of [`jobs`](Self::jobs).
+    pub async fn leader(&self) -> &Nats {
+        let leader = |info: &consumer::Info| info.cluster.clone()?.leader;
+        let name = leader(&self.workers(|info| leader(info).is_some()).await);
+        let mut nodes = self.nodes.iter();
+        nodes.find(|it| Some(it.name()) == name.as_deref()).unwrap()
+    }
+
+    /// Calls an operation of JetStream's API, such as `STREAM.INFO.JOBS`, until it succeeds.
+    pub async fn api(&self, operation: &str, body: Value) -> Value {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        eventually(async || {
+            let request = Request::new().payload(body.clone().into()).timeout(Some(ms(2000)));
+            let answer = self.client.send_request(format!("$JS.API.{operation}"), request);
+            let answer = answer.await.map_err(|error| error.to_string())?;
+            let answer: Value = serde_json::from_slice(&answer.payload).unwrap();
+            match answer.get("error") {
+                Some(error) => Err(format!("{operation}: {error}")),
+                None => Ok(answer),
+            }
+        })
+        .await
+    }
+
+    /// Makes a stream from its JSON configuration, with a replica on each node unless that says otherwise.
+    pub async fn create_stream(&self, name: &str, mut config: Value) {
+        config["name"] = name.into();
+        if config["num_replicas"].is_null() {
+            config["num_replicas"] = self.nodes.len().into();
+        }
+        self.api(&format!("STREAM.CREATE.{name}"), config).await;
+    }
+
     /// A server with the stream that [`jobs`](Self::jobs) reads.
     pub async fn with_jobs() -> Self {
-        let server = Self::start().await;
-        server.add_stream("JOBS", "jobs").await;
-        server
+        Self::start().await.and_jobs().await
+    }
+
+    pub async fn and_jobs(self) -> Self {
+        self.add_stream("JOBS", "jobs").await;
+        self
     }
 
     pub fn jobs() -> JetStreamSubject {
@@ -77,17 +136,14 @@ impl Server {
     }
 
     pub async fn add_stream(&self, name: &str, subject: &str) -> stream::Stream {
-        let config = stream::Config {
-            name: name.into(),
-            subjects: vec![subject.into()],
-            ..Default::default()
-        };
-        self.jetstream.create_stream(config).await.unwrap()
+        self.create_stream(name, json!({ "subjects": [subject] })).await;
+        self.stream(name).await
     }
 
     /// A stream that exists, with its settings and state as they are now in `cached_info`.
     pub async fn stream(&self, name: &str) -> stream::Stream {
-        self.jetstream.get_stream(name).await.unwrap()
+        let stream = async || self.jetstream.get_stream(name).await;
+        eventually(async || stream().await.map_err(|error| error.to_string())).await
     }
 
     /// Returns once the server has the message.
@@ -137,6 +193,22 @@ impl Server {
             }
         })
         .await;
+    }
+
+    /// Returns once this client's node knows of all that was subscribed to on the others. A route
+    /// keeps its order, so it is enough to see a later subscription from each.
+    pub async fn await_interest(&self) {
+        for node in self.nodes.iter().filter(|_| self.nodes.len() > 1) {
+            let other = async_nats::connect(node.url()).await.unwrap();
+            let inbox = other.new_inbox();
+            let mut marks = other.subscribe(inbox.clone()).await.unwrap();
+            eventually(async || {
+                self.client.publish(inbox.clone(), "".into()).await.unwrap();
+                let mark = tokio::time::timeout(ms(20), marks.next()).await;
+                mark.map_err(|_| format!("nothing reaches {}", node.name()))
+            })
+            .await;
+        }
     }
 
     /// The consumer that [`jobs`](Self::jobs) names, once it satisfies `is_met`.
@@ -206,6 +278,6 @@ impl Deref for Server {
     type Target = Nats;
 
     fn deref(&self) -> &Nats {
-        &self.nats
+        &self.nodes[0]
     }
 }

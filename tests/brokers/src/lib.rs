@@ -6,7 +6,7 @@
 //!
 //! | Broker | Fetched on first use with | To use your own |
 //! |---|---|---|
-//! | [`Nats`] | Go | `NATS_SERVER_BIN`: a `nats-server` executable |
+//! | [`Nats`] | Go | `NATS_SERVER_BIN`, `NATS_OLDEST_SERVER_BIN`: `nats-server` executables |
 //! | [`Pulsar`] | Maven; it runs on Java 17 or later | `PULSAR_JARS`: a folder of the broker's jars |
 //!
 //! Downloads are kept in `${XDG_CACHE_HOME:-~/.cache}/callboard`.

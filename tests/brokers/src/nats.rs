@@ -9,6 +9,8 @@ use crate::server::Server;
 use crate::{cache, free_port, http};
 
 const VERSION: &str = "2.15.3";
+/// The last release of the oldest line that Callboard supports.
+const OLDEST: &str = "2.10.29";
 const JETSTREAM: &str = "jetstream { store_dir: \"data\" }";
 
 /// A running `nats-server`. It starts in milliseconds, so each test can have its own.
@@ -29,16 +31,37 @@ impl Nats {
     ///
     /// Files that the configuration names need absolute paths.
     pub fn with_config(config: &str) -> Self {
-        Self::launch("n0", &format!("{JETSTREAM}\n{config}"))
+        Self::custom(&format!("{JETSTREAM}\n{config}"))
     }
 
     /// Starts a server that offers Core only.
     pub fn without_jetstream() -> Self {
-        Self::launch("n0", "")
+        Self::custom("")
+    }
+
+    /// Starts a server that has nothing but a port and `config`.
+    pub fn custom(config: &str) -> Self {
+        Self::launch(usual(), None, config)
+    }
+
+    /// Starts the oldest supported release, with JetStream.
+    pub fn oldest() -> Self {
+        Self::launch(oldest(), None, JETSTREAM)
     }
 
     /// Starts a JetStream cluster of servers named `n0`, `n1` and so on, and waits for its leader.
+    ///
+    /// They do not advertise each other, so a client behind a [`Proxy`](crate::Proxy) stays there.
     pub fn cluster(size: usize) -> Vec<Self> {
+        Self::cluster_of(size, usual)
+    }
+
+    /// The same of the oldest supported release.
+    pub fn oldest_cluster(size: usize) -> Vec<Self> {
+        Self::cluster_of(size, oldest)
+    }
+
+    fn cluster_of(size: usize, executable: fn() -> PathBuf) -> Vec<Self> {
         assert!(size > 1, "a cluster needs at least two servers");
         let ports: Vec<(u16, u16)> = (0..size).map(|_| (free_port(), free_port())).collect();
         let routes: Vec<String> = ports
@@ -50,9 +73,11 @@ impl Nats {
         for (index, (route, monitor)) in ports.iter().enumerate() {
             let config = format!(
                 "{JETSTREAM}\nhttp: \"127.0.0.1:{monitor}\"\n\
-                 cluster {{ name: test, listen: \"127.0.0.1:{route}\", routes: {routes:?} }}"
+                 lame_duck_grace_period: \"1s\"\nlame_duck_duration: \"30s\"\n\
+                 cluster {{ name: test, no_advertise: true, listen: \"127.0.0.1:{route}\", routes: {routes:?} }}"
             );
-            nodes.push(Self::launch(&format!("n{index}"), &config));
+            let name = format!("n{index}");
+            nodes.push(Self::launch(executable(), Some(name), &config));
         }
         for (node, &(_, monitor)) in nodes.iter().zip(&ports) {
             let healthy = || get(monitor, "/healthz").is_some();
@@ -66,12 +91,13 @@ impl Nats {
         nodes
     }
 
-    fn launch(name: &str, config: &str) -> Self {
+    fn launch(executable: PathBuf, name: Option<String>, config: &str) -> Self {
         let port = free_port();
+        let name = name.unwrap_or_else(|| format!("s{port}"));
         let config = format!("server_name: {name}\nlisten: \"127.0.0.1:{port}\"\n{config}\n");
         let nats = Self {
-            server: Server::new(executable(), vec!["-c".into(), "config".into()], &config),
-            name: name.to_owned(),
+            server: Server::new(executable, vec!["-c".into(), "config".into()], &config),
+            name,
             port,
         };
         nats.restart();
@@ -108,6 +134,36 @@ impl Nats {
         self.server.terminate();
     }
 
+    /// Stops the process where it is, with its connections open, until [`thaw`](Self::thaw).
+    pub fn freeze(&self) {
+        self.server.signal("STOP");
+    }
+
+    /// Lets a frozen server go on.
+    pub fn thaw(&self) {
+        self.server.signal("CONT");
+    }
+
+    /// Has the server give up its leaderships, close its clients one by one, and exit, as in a
+    /// rolling upgrade. It returns at once.
+    pub fn lame_duck(&self) {
+        self.server.signal("USR2");
+    }
+
+    /// Replaces `old` with `new` in the configuration, and returns once the server has reloaded it.
+    pub fn reload(&self, old: &str, new: &str) {
+        let reloads = || self.server.log().matches("Reloaded server").count();
+        let before = reloads();
+        self.server.edit_config(old, new);
+        self.server.signal("HUP");
+        self.server.wait_until("reload", || reloads() > before);
+    }
+
+    /// What the server has logged since it last started.
+    pub fn log(&self) -> String {
+        self.server.log()
+    }
+
     /// Starts the server again with the same port and data, killing it first if it is running.
     ///
     /// Returns once it accepts clients. A member of a cluster may still be catching up then.
@@ -119,13 +175,21 @@ impl Nats {
     }
 }
 
-fn executable() -> PathBuf {
-    cache::path_from_env("NATS_SERVER_BIN").unwrap_or_else(|| {
-        let advice = "Install Go, or set NATS_SERVER_BIN to a nats-server executable.";
-        let folder = cache::folder(&format!("nats-{VERSION}"), advice, |folder| {
+fn usual() -> PathBuf {
+    executable("NATS_SERVER_BIN", VERSION)
+}
+
+fn oldest() -> PathBuf {
+    executable("NATS_OLDEST_SERVER_BIN", OLDEST)
+}
+
+fn executable(variable: &str, version: &str) -> PathBuf {
+    cache::path_from_env(variable).unwrap_or_else(|| {
+        let advice = format!("Install Go, or set {variable} to a nats-server executable.");
+        let folder = cache::folder(&format!("nats-{version}"), &advice, |folder| {
             let mut go = Command::new("go");
             go.arg("install")
-                .arg(format!("github.com/nats-io/nats-server/v2@v{VERSION}"))
+                .arg(format!("github.com/nats-io/nats-server/v2@v{version}"))
                 .env("GOBIN", folder);
             go
         });

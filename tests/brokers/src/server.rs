@@ -113,12 +113,23 @@ impl Server {
         let _ = running.broker.wait();
     }
 
+    pub(crate) fn signal(&self, signal: &str) {
+        Command::new("sh")
+            .args(["-c", &format!("kill -{signal} {}", self.pid())])
+            .status()
+            .expect("sh can be run");
+    }
+
+    pub(crate) fn edit_config(&self, old: &str, new: &str) {
+        let path = self.folder.path().join("config");
+        let config = fs::read_to_string(&path).expect("the configuration is readable");
+        assert!(config.contains(old), "{old:?} is not in: {config}");
+        fs::write(path, config.replace(old, new)).expect("the folder is writable");
+    }
+
     pub(crate) fn terminate(&self) {
         if !self.has_exited() {
-            Command::new("sh")
-                .args(["-c", &format!("kill -TERM {}", self.pid())])
-                .status()
-                .expect("sh can be run");
+            self.signal("TERM");
             let started = Instant::now();
             while !self.has_exited() {
                 if started.elapsed() > PATIENCE {

@@ -7,6 +7,7 @@ use callboard::{
     Broker, DeadLetter, Message, Mount, Source, SubscriptionHealth, prelude::*, testing::TestApp,
 };
 use callboard_tests::{Job, Letter, Scripted, Server, Step, Topic, eventually, ms};
+use test_brokers::Nats;
 
 pub trait World: Sized {
     async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self;
@@ -162,12 +163,47 @@ impl<S: Kind> World for Simulated<S> {
     }
 }
 
-pub struct Real<S>(Server, RunningApp, PhantomData<S>);
+/// The NATS servers of a world.
+pub trait Servers {
+    fn start() -> Vec<Nats>;
+}
 
-impl<S: Kind> World for Real<S> {
+pub struct OneNode;
+pub struct Cluster;
+pub struct OldestNode;
+pub struct OldestCluster;
+
+impl Servers for OneNode {
+    fn start() -> Vec<Nats> {
+        vec![Nats::start()]
+    }
+}
+
+impl Servers for Cluster {
+    fn start() -> Vec<Nats> {
+        Nats::cluster(3)
+    }
+}
+
+impl Servers for OldestNode {
+    fn start() -> Vec<Nats> {
+        vec![Nats::oldest()]
+    }
+}
+
+impl Servers for OldestCluster {
+    fn start() -> Vec<Nats> {
+        Nats::oldest_cluster(3)
+    }
+}
+
+pub struct Real<S, N>(Server, RunningApp, PhantomData<(S, N)>);
+
+impl<S: Kind, N: Servers> World for Real<S, N> {
     async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
-        let server = Server::start().await;
+        let server = Server::on_all(N::start()).await;
         let app = server.run(|b| mount(b, S::source())).await;
+        server.await_interest().await;
         Self(server, app, PhantomData)
     }
 
