@@ -62,6 +62,8 @@ pub struct SubscriptionHealth {
     pub counts: Counts,
     /// Its dead letters since then, by cause.
     pub dead_letters: BTreeMap<Cause, u64>,
+    /// The NATS connections that it has lost since then, by cause.
+    pub disconnects: BTreeMap<&'static str, u64>,
     /// How long each call's first message had waited in the mailbox.
     pub queue_time: Histogram,
     /// How long calls took, decoding included.
@@ -216,6 +218,7 @@ impl Subscription {
         let pending_retries = self.pending.lock().count();
         let backlog = *self.backlog.lock();
         let dead_letters = self.letter_causes.lock().clone();
+        let disconnects = self.disconnects.lock().clone();
         SubscriptionHealth {
             name: self.name.to_string(),
             source: self.source.to_string(),
@@ -232,6 +235,7 @@ impl Subscription {
             is_live: !self.is_wedged.load(Relaxed),
             backlog,
             dead_letters,
+            disconnects,
             queue_time,
             handler_time,
             parked,
@@ -259,7 +263,11 @@ fn advice(concern: Concern) -> &'static str {
             "check the stream, consumer or topic at the broker; it keeps trying"
         }
         Concern::Permission => "give the app's user that permission at the broker",
-        Concern::Flow => "mend what makes the retries pile up, or raise the limit that they fill",
+        Concern::Flow => "mend at the broker what the cause names; messages then flow again",
+        Concern::Retention => "raise the stream's limits, or add workers or replicas",
+        Concern::Interruption => {
+            "check the network and the producers' headers, or move to JetStream, which keeps messages"
+        }
         Concern::Stall => {
             "find what the call waits for; give a handler that blocks `threads(n)`, and a slow one a `timeout`"
         }

@@ -7,7 +7,7 @@ use std::{
 
 use callboard_core::{
     Packed,
-    transport::{Concern, Delivery, Demand, Intake, Lot},
+    transport::{Concern, Delivery, Demand, Intake, Lot, TimeLeft},
 };
 
 use crate::{
@@ -127,6 +127,14 @@ impl Intake for Inlet {
 
     fn set_backlog(&self, messages: u64) {
         *self.0.backlog.lock() = Some(messages);
+    }
+
+    fn set_time_left(&self, time_left: TimeLeft) {
+        *self.0.time_left.lock() = Some(time_left);
+    }
+
+    fn count_disconnect(&self, cause: &'static str) {
+        *self.0.disconnects.lock().entry(cause).or_default() += 1;
     }
 
     fn report(&self, concern: Concern, cause: Option<String>) {

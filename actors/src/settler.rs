@@ -102,6 +102,7 @@ impl Subscription {
             delivery.attempt,
             &self.settings.policy,
             &self.abilities,
+            || self.time_left(delivery),
             fastrand::f64,
         );
         if matches!(action, Action::Copy(_)) && !self.has_room_for_copies(round) {
@@ -166,7 +167,9 @@ impl Subscription {
     pub(crate) fn give_back(&self, deliveries: Vec<Delivery>) {
         let mut round = Round::default();
         for delivery in deliveries {
-            if self.abilities.can_hand_back(delivery.attempt) {
+            if self.time_left(&delivery) == Some(Duration::ZERO) {
+                self.give_up(delivery, Cause::Expired, None);
+            } else if self.abilities.can_hand_back(delivery.attempt) {
                 round.counts.handed_back += 1;
                 round.settle(delivery, Verdict::HandBack);
             } else if self.abilities.keeps {
@@ -207,6 +210,16 @@ impl Subscription {
         round.settle(delivery, Verdict::Terminate);
         self.send(round);
         self.announce(EventKind::DeadLettered { cause, message });
+    }
+
+    pub(crate) fn time_left(&self, delivery: &Delivery) -> Option<Duration> {
+        self.time_left.lock().as_ref()?(&delivery.message)
+    }
+
+    /// Whether the broker would deliver it again if it were handed back.
+    pub(crate) fn can_hand_back(&self, delivery: &Delivery) -> bool {
+        self.abilities.can_hand_back(delivery.attempt)
+            && self.time_left(delivery) != Some(Duration::ZERO)
     }
 
     fn has_room_for_copies(&self, round: &Round) -> bool {

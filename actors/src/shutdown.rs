@@ -95,10 +95,7 @@ async fn stop(
     subscription.give_back(subscription.with_mailbox(|mailbox| {
         mailbox.gate.is_paused = was_paused;
         let mut left = mailbox.take_behind_retries();
-        left.extend(
-            mailbox
-                .take_queued(|it| was_paused || subscription.abilities.can_hand_back(it.attempt)),
-        );
+        left.extend(mailbox.take_queued(|it| was_paused || subscription.can_hand_back(it)));
         left
     }));
 
@@ -138,10 +135,8 @@ async fn stop(
         .await
         .map(|letters| letters.into_unstored())
         .unwrap_or_default();
-    let abilities = &subscription.abilities;
-    let is_stranded = |attempt| abilities.keeps && !abilities.can_hand_back(attempt);
-    let (stranded, unstored): (Vec<_>, _) =
-        unstored.into_iter().partition(|it| is_stranded(it.attempt));
+    let is_stranded = |it: &_| subscription.abilities.keeps && !subscription.can_hand_back(it);
+    let (stranded, unstored): (Vec<_>, _) = unstored.into_iter().partition(is_stranded);
     subscription.give_back(unstored);
 
     offer_copies(&subscription, &*outlet).await;

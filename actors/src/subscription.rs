@@ -14,7 +14,7 @@ use callboard_core::{
     Cause, Codec, CrashBudget, Handled, Message, Outcome, Packed, Publisher, Site,
     settle::{Abilities, Action},
     spares,
-    transport::{Concern, Delivery, Order},
+    transport::{Concern, Delivery, Order, TimeLeft},
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
@@ -103,7 +103,9 @@ pub(crate) struct Subscription {
 
     pub(crate) counts: Mutex<Counts>,
     pub(crate) letter_causes: Mutex<BTreeMap<Cause, u64>>,
+    pub(crate) disconnects: Mutex<BTreeMap<&'static str, u64>>,
     pub(crate) backlog: Mutex<Option<u64>>,
+    pub(crate) time_left: Mutex<Option<TimeLeft>>,
     /// Its thread is still blocked after the call's time limit, which only a restart can mend.
     pub(crate) is_wedged: AtomicBool,
     pub(crate) troubles: Mutex<BTreeMap<Concern, String>>,
@@ -172,7 +174,9 @@ impl Subscription {
             vigil: has_threads.then(Arc::default),
             counts: Mutex::default(),
             letter_causes: Mutex::default(),
+            disconnects: Mutex::default(),
             backlog: Mutex::default(),
+            time_left: Mutex::default(),
             is_wedged: AtomicBool::new(false),
             troubles: Mutex::default(),
             failures: Mutex::default(),

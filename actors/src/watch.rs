@@ -148,11 +148,8 @@ impl Watch {
 
     /// After a whole lease with no worker free, other replicas are a better place for the queue.
     fn hand_back(&mut self, subscription: &Subscription, now: Instant) {
-        let abilities = &subscription.abilities;
-        if abilities
-            .lease
-            .is_some_and(|lease| now - self.moved_at >= lease)
-        {
+        let lease = subscription.abilities.lease;
+        if lease.is_some_and(|lease| now - self.moved_at >= lease) {
             self.moved_at = now;
             subscription.mailbox.lock().gate.is_stalled = true;
             if subscription.settings.key.is_some() {
@@ -162,7 +159,7 @@ impl Watch {
             let queued = subscription
                 .mailbox
                 .lock()
-                .take_queued(|it| abilities.can_hand_back(it.attempt));
+                .take_queued(|it| subscription.can_hand_back(it));
             subscription.give_back(queued);
         }
     }

@@ -85,6 +85,11 @@ pub(crate) fn render(health: &Health) -> String {
         },
     );
     page.family(
+        "disconnects_total",
+        "NATS connections that were lost.",
+        |it, samples| samples.by("cause", it.disconnects.clone()),
+    );
+    page.family(
         "status",
         "1 for the status that the subscription has.",
         |it, samples| {

@@ -85,10 +85,18 @@ impl Server {
 
     /// Calls an operation of JetStream's API, such as `STREAM.INFO.JOBS`, until it succeeds.
     pub async fn api(&self, operation: &str, body: Value) -> Value {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         eventually(async || {
-            let request = Request::new().payload(body.clone().into()).timeout(Some(ms(2000)));
-            let answer = self.client.send_request(format!("$JS.API.{operation}"), request);
+            let request = Request::new()
+                .payload(body.clone().into())
+                .timeout(Some(ms(2000)));
+            let answer = self
+                .client
+                .send_request(format!("$JS.API.{operation}"), request);
             let answer = answer.await.map_err(|error| error.to_string())?;
             let answer: Value = serde_json::from_slice(&answer.payload).unwrap();
             match answer.get("error") {
@@ -136,7 +144,8 @@ impl Server {
     }
 
     pub async fn add_stream(&self, name: &str, subject: &str) -> stream::Stream {
-        self.create_stream(name, json!({ "subjects": [subject] })).await;
+        self.create_stream(name, json!({ "subjects": [subject] }))
+            .await;
         self.stream(name).await
     }
 

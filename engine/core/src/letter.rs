@@ -18,6 +18,8 @@ pub enum Cause {
     RetriesFull,
     /// The broker will never deliver it again, and it could not be handled here.
     LastDelivery,
+    /// Its stream drops it, or has dropped it, before it could be delivered again.
+    Expired,
 }
 
 impl Cause {
@@ -29,6 +31,7 @@ impl Cause {
         Self::KilledProcess,
         Self::RetriesFull,
         Self::LastDelivery,
+        Self::Expired,
     ];
 }
 
@@ -41,6 +44,7 @@ impl fmt::Display for Cause {
             Self::KilledProcess => "killed-process",
             Self::RetriesFull => "retries-full",
             Self::LastDelivery => "last-delivery",
+            Self::Expired => "expired",
         })
     }
 }

@@ -129,6 +129,8 @@ pub enum Outcome {
     /// The process died during each of this many runs of the message alone. The handler was not
     /// called again.
     KilledProcess(u32),
+    /// Its stream dropped it while it waited for a retry. The handler was not called again.
+    Expired,
 }
 
 impl Outcome {
@@ -144,6 +146,7 @@ impl Outcome {
             Self::KilledProcess(runs) => Some(format!(
                 "the process died during each of {runs} runs of this message alone"
             )),
+            Self::Expired => Some("the stream dropped it while it waited for a retry".to_owned()),
         }
     }
 

@@ -112,14 +112,15 @@ impl Action {
     }
 }
 
-/// Decides what follows `outcome` on delivery number `attempt`. `chance` gives a random number in
-/// `0.0..1.0`.
+/// Decides what follows `outcome` on delivery number `attempt`. `time_left` says how much longer
+/// the broker keeps the message, and `chance` gives a random number in `0.0..1.0`.
 #[inline]
 pub fn decide(
     outcome: &Outcome,
     attempt: u32,
     policy: &Policy,
     abilities: &Abilities,
+    time_left: impl FnOnce() -> Option<Duration>,
     chance: impl FnOnce() -> f64,
 ) -> Action {
     let asked = match outcome {
@@ -128,6 +129,7 @@ pub fn decide(
         Outcome::Rejected(_) => return Action::DeadLetter(Cause::Rejected),
         Outcome::Undecodable(_) => return Action::DeadLetter(Cause::Undecodable),
         Outcome::KilledProcess(_) => return Action::DeadLetter(Cause::KilledProcess),
+        Outcome::Expired => return Action::DeadLetter(Cause::Expired),
         Outcome::RetryAfter(delay) => Some(*delay),
         Outcome::Retry | Outcome::Failed(_) | Outcome::Panicked(_) | Outcome::TimedOut(_) => None,
     };
@@ -145,7 +147,9 @@ pub fn decide(
         }
     }
     let delay = delay.min(MAX_DELAY);
-    if abilities.keeps {
+    if time_left().is_some_and(|left| delay >= left) {
+        Action::DeadLetter(Cause::Expired)
+    } else if abilities.keeps {
         Action::Delay(delay)
     } else {
         Action::Copy(delay)
@@ -205,7 +209,7 @@ mod tests {
         ) {
             let policy = Policy { max_attempts, ..Policy::default() };
             let cap = max_attempts.into_iter().chain(abilities.max_deliveries).min();
-            let action = decide(&outcome, attempt, &policy, &abilities, || chance);
+            let action = decide(&outcome, attempt, &policy, &abilities, || None, || chance);
             let is_capped = cap.is_some_and(|cap| attempt >= cap);
             prop_assert_eq!(action == Action::DeadLetter(Cause::MaxAttempts), is_capped);
             match action {
@@ -230,11 +234,28 @@ mod tests {
         #[test]
         fn a_final_outcome_ignores_the_attempt(attempt in 1..12_u32, abilities in abilities()) {
             let policy = Policy { max_attempts: Some(3), ..Policy::default() };
-            let action = |outcome| decide(&outcome, attempt, &policy, &abilities, || 0.0);
+            let action = |outcome| decide(&outcome, attempt, &policy, &abilities, || Some(Duration::ZERO), || 0.0);
             prop_assert_eq!(action(Outcome::Ack), Action::Ack);
             prop_assert_eq!(action(Outcome::Dropped), Action::Discard);
             prop_assert_eq!(action(Outcome::Rejected("no".into())), Action::DeadLetter(Cause::Rejected));
         }
+    }
+
+    #[test]
+    fn a_retry_that_the_broker_would_not_keep_is_a_dead_letter() {
+        let (policy, outcome) = (Policy::default(), Outcome::RetryAfter(MINUTE));
+        let action = |left| {
+            decide(
+                &outcome,
+                1,
+                &policy,
+                &Abilities::KEEPS,
+                || Some(left),
+                || 0.0,
+            )
+        };
+        assert_eq!(action(MINUTE), Action::DeadLetter(Cause::Expired));
+        assert_eq!(action(MINUTE * 2), Action::Delay(MINUTE));
     }
 
     #[test]

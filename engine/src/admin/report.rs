@@ -72,6 +72,7 @@ pub(super) fn subscription(it: &SubscriptionHealth) -> Value {
         "oldest_call_seconds": it.oldest_running.map(|time| time.as_secs_f64()),
         "oldest_call_message": it.oldest_message,
         "counts": counts.map(|(name, count)| (name.into(), count.into())).collect::<Map<_, _>>(),
+        "disconnects": it.disconnects,
         "handler_time": time(&it.handler_time),
         "queue_time": time(&it.queue_time),
     })

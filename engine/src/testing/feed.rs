@@ -6,7 +6,8 @@ use callboard_core::{
     Packed, after,
     settle::Abilities,
     transport::{
-        Concern, Delivery, Demand, Feed, Intake, Lot, Order, Outlet, Port, Settlement, Verdict,
+        Concern, Delivery, Demand, Feed, Intake, Lot, Order, Outlet, Port, Settlement, TimeLeft,
+        Verdict,
     },
 };
 use futures_util::future::{LocalBoxFuture, join};
@@ -246,6 +247,14 @@ impl Intake for Tap {
 
     fn set_backlog(&self, messages: u64) {
         self.intake.set_backlog(messages);
+    }
+
+    fn set_time_left(&self, time_left: TimeLeft) {
+        self.intake.set_time_left(time_left);
+    }
+
+    fn count_disconnect(&self, cause: &'static str) {
+        self.intake.count_disconnect(cause);
     }
 
     fn report(&self, concern: Concern, cause: Option<String>) {

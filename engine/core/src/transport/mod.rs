@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 pub use self::{
     lot::Lot,
-    port::{Demand, Intake, Port},
+    port::{Demand, Intake, Port, TimeLeft},
 };
 use crate::{DeadLetter, Message, Outcome, Packed, settle::Abilities};
 
@@ -167,6 +167,10 @@ pub enum Concern {
     Failures,
     /// The mailbox is full and drops messages.
     Overflow,
+    /// The broker has dropped messages that were not handled.
+    Retention,
+    /// A connection ended lately, and took messages with it that the broker does not keep.
+    Interruption,
     /// Dead letters cannot be stored.
     DeadLetters,
     /// Retry copies cannot be published.

@@ -3,7 +3,10 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{Concern, Lot, Order};
-use crate::{Packed, prefetch::Prefetch};
+use crate::{Message, Packed, prefetch::Prefetch};
+
+/// How much longer the broker can deliver a message, if its age is limited.
+pub type TimeLeft = Arc<dyn Fn(&Message) -> Option<Duration> + Send + Sync>;
 
 /// The receiving side of a subscription.
 pub trait Intake: Send + Sync {
@@ -21,6 +24,12 @@ pub trait Intake: Send + Sync {
 
     /// Tells health how many messages wait at the broker.
     fn set_backlog(&self, _messages: u64) {}
+
+    /// Says how long the broker keeps messages, so that none is left to it for longer.
+    fn set_time_left(&self, _time_left: TimeLeft) {}
+
+    /// Counts a lost connection under a word for its cause.
+    fn count_disconnect(&self, _cause: &'static str) {}
 
     /// Tells health what is wrong, or with `None` that it no longer is. Only the start and the
     /// end of a trouble are logged.
