@@ -1,6 +1,6 @@
 //! Building an app.
 
-use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{path::PathBuf, pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{Layers, publish::Directory};
 use futures_util::future::BoxFuture;
@@ -8,9 +8,12 @@ use futures_util::future::BoxFuture;
 use crate::{
     Broker, Error, Middleware, Mounts, Problem, Publisher, RunningApp,
     boot::{self, Purpose},
+    broker::Identity,
+    broker_wait::BrokerWait,
     hooks::{BoxError, Hooks},
     mounts::{AnyState, Roster},
     signals::Signals,
+    state::StateFolder,
 };
 
 /// Which app this is. Its name also names its state folder and its dead-letter stream.
@@ -45,6 +48,7 @@ pub(crate) struct Blueprint {
     pub(crate) info: AppInfo,
     pub(crate) brokers: Vec<(Broker, Roster)>,
     pub(crate) shutdown_timeout: Duration,
+    pub(crate) broker_wait: Duration,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) keeps_copies: bool,
     pub(crate) layers: Layers,
@@ -56,6 +60,23 @@ pub(crate) struct Blueprint {
     pub(crate) admin: crate::admin::Wanted,
 }
 
+impl Blueprint {
+    pub(crate) fn identity(&self) -> Rc<Identity> {
+        let serves = self.purpose == Purpose::Serve;
+        Rc::new(Identity {
+            state: StateFolder::locate(self.state_dir.clone(), &self.info.name),
+            app: self.info.name.clone(),
+            instance: format!("{:016x}", fastrand::u64(..)),
+            keeps_copies: self.keeps_copies && serves,
+            wait: BrokerWait::new(if serves {
+                self.broker_wait
+            } else {
+                Duration::ZERO
+            }),
+        })
+    }
+}
+
 impl Engine {
     /// An app with no state and no brokers.
     pub fn new(info: AppInfo) -> Self {
@@ -63,6 +84,7 @@ impl Engine {
             info,
             brokers: Vec::new(),
             shutdown_timeout: Duration::from_secs(25),
+            broker_wait: Duration::from_secs(60),
             state_dir: None,
             keeps_copies: true,
             layers: Layers::default(),
@@ -158,6 +180,14 @@ impl<S: Send + Sync + 'static> Engine<S> {
     /// The default is 25 s.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
         self.blueprint.shutdown_timeout = timeout;
+        self
+    }
+
+    /// How long start-up waits for a broker that cannot be reached, or whose JetStream has no
+    /// leader. The default is a minute. Meanwhile the admin endpoint is live and not ready. Wrong
+    /// credentials and mistakes in the configuration fail at once.
+    pub fn broker_wait(mut self, limit: Duration) -> Self {
+        self.blueprint.broker_wait = limit;
         self
     }
 

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use crate::{
     Codec, Engine, Mount,
     broker::Family,
-    checks,
+    mistakes,
     mount::Plan,
     schema::Schema,
     source::{Kind, Topics},
@@ -58,7 +58,7 @@ impl<S> Engine<S> {
         }
         for (home, (_, roster)) in brokers.iter().enumerate() {
             let mut plans: Vec<_> = roster.mounts.iter().map(|it| it.plan.clone()).collect();
-            checks::resolve(&mut plans, posts[home].family, &info.name, "");
+            mistakes::resolve(&mut plans, posts[home].family, &info.name, "");
             for plan in &plans {
                 document.mount(plan, home, &posts, &servers);
             }
@@ -180,7 +180,7 @@ fn addresses(source: &Kind) -> Vec<&str> {
     match source {
         Kind::Bare(subject) => vec![subject],
         Kind::Core(core) => vec![&core.subject],
-        Kind::JetStream(source) => vec![&source.subject],
+        Kind::JetStream(source) => source.subjects.iter().map(|it| &**it).collect(),
         Kind::Pulsar(source) => match &source.topics {
             Topics::Named(topics) => topics.iter().map(String::as_str).collect(),
             #[cfg(feature = "pulsar")]

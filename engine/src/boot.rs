@@ -14,12 +14,13 @@ use crate::{
     DeadLetters, Engine, Error, Problem, RunningApp,
     app::Blueprint,
     broker::Identity,
+    check::{Depth, review},
     dead::Office,
     hooks::Hooks,
     mounts::AnyState,
     running::View,
     source::Kind,
-    state::{CopyWriter, StateFolder},
+    state::CopyWriter,
     survey::{AT_ONCE, Side, survey},
     trace,
 };
@@ -87,12 +88,11 @@ pub(crate) async fn boot(
     observer: Option<Observer>,
     started: &mut Option<Control>,
 ) -> Result<RunningApp, Error> {
+    let identity = blueprint.identity();
     let Blueprint {
         info,
         brokers,
         shutdown_timeout,
-        state_dir,
-        keeps_copies,
         layers,
         directory,
         after_start,
@@ -100,6 +100,7 @@ pub(crate) async fn boot(
         purpose,
         #[cfg(feature = "admin")]
         admin,
+        ..
     } = blueprint;
     let serves = purpose == Purpose::Serve;
     let after_start = if serves {
@@ -114,17 +115,13 @@ pub(crate) async fn boot(
     };
     #[cfg(feature = "admin")]
     let admin = if serves && observer.is_none() {
-        admin.bind()?
+        admin.open(identity.wait.cause())?
     } else {
         None
     };
-    let identity = Rc::new(Identity {
-        state: StateFolder::locate(state_dir, &info.name),
-        app: info.name.clone(),
-        instance: format!("{:016x}", fastrand::u64(..)),
-        keeps_copies: keeps_copies && serves,
-    });
-    let (mut sides, posts) = survey(brokers, &layers, &identity).await?;
+    let (mut sides, posts) = survey(brokers, &layers, &identity)
+        .await
+        .map_err(Error::Startup)?;
     let _ = directory.set((posts, trace::publishing(&layers)));
     let post_tasks = sides.iter_mut().filter_map(|side| {
         Some(spawn_local(serve_post(
@@ -149,8 +146,18 @@ pub(crate) async fn boot(
     };
     let threads =
         threads.map_err(|error| Problem::general(format!("cannot start a thread: {error}")))?;
+    identity.wait.renew();
     let mounts = open(&sides, &specs[..count]).await?;
+    identity.wait.end();
     let sides = Rc::new(sides);
+    let reviewed = sides.clone();
+    // Beside the app, which need not wait for warnings.
+    let review = spawn_local(async move {
+        if serves {
+            let report = review(&reviewed, Depth::Start).await;
+            (report.problems.iter()).for_each(|problem| tracing::warn!("{problem}"));
+        }
+    });
     let specs = specs.into_iter().map(|(.., spec)| Spec {
         store: None,
         ..spec
@@ -166,6 +173,7 @@ pub(crate) async fn boot(
         shutdown_timeout.max(Duration::from_secs(1)),
     );
     let cleanup = Box::pin(async move {
+        review.abort();
         let saved = writer_closed.await;
         office_closed.await;
         let farewell = farewell

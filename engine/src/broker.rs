@@ -4,10 +4,15 @@ use std::{rc::Rc, sync::Arc};
 
 use callboard_actors::CopyStore;
 pub(crate) use callboard_core::publish::Family;
-use callboard_core::{publish::Sender, transport::Feed};
+use callboard_core::{
+    publish::{Address, Sender},
+    transport::Feed,
+};
 use futures_util::future::LocalBoxFuture;
 
 use crate::{
+    broker_wait::BrokerWait,
+    check::{CheckReport, Depth},
     dead::{Lock, Shelf},
     mount::Plan,
     state::StateFolder,
@@ -25,6 +30,7 @@ pub(crate) struct Identity {
     pub(crate) state: StateFolder,
     /// Whether pending Core retries outlive the process.
     pub(crate) keeps_copies: bool,
+    pub(crate) wait: BrokerWait,
 }
 
 /// A broker that is not yet connected. Errors here are sentences for the start-up report.
@@ -40,7 +46,8 @@ pub(crate) trait Transport: Send {
         None
     }
 
-    /// Runs on the engine's thread, as everything after it does. It must not hang.
+    /// Runs on the engine's thread, as everything after it does. It waits for a broker that is away
+    /// as long as [`Identity::wait`] allows.
     fn connect(
         self: Box<Self>,
         identity: Rc<Identity>,
@@ -67,6 +74,17 @@ pub(crate) trait Connection {
     /// What would keep `plan` from opening. It changes nothing at the broker.
     fn check<'a>(&'a self, _plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {
         Box::pin(async { Vec::new() })
+    }
+
+    /// What could go wrong with `plans`, and with the subscriptions' `replies` that come to this
+    /// broker, beyond what [`check`](Self::check) finds. It changes nothing either.
+    fn review<'a>(
+        &'a self,
+        _plans: &'a [Plan],
+        _replies: &'a [(&str, &Address)],
+        _depth: Depth,
+    ) -> LocalBoxFuture<'a, CheckReport> {
+        Box::pin(async { CheckReport::default() })
     }
 
     /// Subscribes. Whatever is published after this returns reaches the feed. `siblings` are all
@@ -104,6 +122,9 @@ pub(crate) trait Connection {
         &'a self,
         destination: &'a str,
     ) -> LocalBoxFuture<'a, Result<Option<bool>, String>>;
+
+    /// Has a stream confirm what is sent to `destination`, should there be one after all.
+    fn listen_for_stream(&self, _destination: &str, _is_likely: bool) {}
 
     /// Called last, once every feed has closed.
     fn close(&self) -> LocalBoxFuture<'_, ()> {

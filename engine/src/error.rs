@@ -25,7 +25,7 @@ impl fmt::Debug for Error {
     }
 }
 
-/// One thing that keeps an app from starting.
+/// One thing that keeps an app from starting, or that a check has found.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Problem {
@@ -66,7 +66,7 @@ impl fmt::Display for Problem {
     }
 }
 
-fn list(problems: &[Problem]) -> String {
+pub(crate) fn list(problems: &[Problem]) -> String {
     problems.iter().fold(String::new(), |mut list, problem| {
         let _ = write!(list, "\n  - {problem}");
         list

@@ -49,7 +49,8 @@ mod app;
 mod asyncapi;
 mod boot;
 mod broker;
-mod checks;
+mod broker_wait;
+mod check;
 #[cfg(feature = "macros")]
 mod cli;
 mod copies;
@@ -65,6 +66,7 @@ mod hooks;
 mod human;
 mod memory;
 mod metrics;
+mod mistakes;
 mod mount;
 mod mounts;
 #[cfg(feature = "nats")]
@@ -129,6 +131,7 @@ pub use self::{
     actor::{Incoming, actor, actor_pool, recipient},
     app::{App, AppInfo, Engine},
     broker::Broker,
+    check::CheckReport,
     dead::{
         DeadLetters, LetterCount, LetterError, Letters, Replay, ReplayOptions, ReplayReport,
         Selection, StoredLetter,
@@ -140,7 +143,8 @@ pub use self::{
     mounts::Mounts,
     running::RunningApp,
     source::{
-        CoreSubject, CoreWildcard, JetStreamSubject, PulsarSubscription, Source, SubscriptionType,
+        CoreSubject, CoreWildcard, JetStreamSubject, PulsarSubscription, Retention, Source,
+        Storage, StreamSettings, SubscriptionType,
     },
 };
 
@@ -156,7 +160,7 @@ pub mod prelude {
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
         MemoryBroker, Middleware, Mounts, Next, Publisher, PulsarSubscription, RETRY_COUNT_HEADER,
-        Raw, Reply, RunningApp, State, SubscriptionType, Supervision, TypedHeaders, subscriber,
-        subscriber_from,
+        Raw, Reply, RunningApp, State, StreamSettings, SubscriptionType, Supervision, TypedHeaders,
+        subscriber, subscriber_from,
     };
 }

@@ -46,28 +46,44 @@ pub(crate) fn has_wildcard(pattern: &str) -> bool {
 
 /// Whether every subject that `inner` matches, `outer` matches too.
 pub(crate) fn covers(outer: &str, inner: &str) -> bool {
-    compare(outer, inner, |outer, inner| {
-        inner != ">" && (outer == "*" || outer == inner)
-    })
-}
-
-/// Whether some subject matches both patterns.
-#[cfg(feature = "nats")]
-pub(crate) fn overlap(a: &str, b: &str) -> bool {
-    let agree = |a: &str, b: &str| a == "*" || b == "*" || a == b;
-    compare(a, b, agree) || compare(b, a, agree)
-}
-
-fn compare(outer: &str, inner: &str, agree: impl Fn(&str, &str) -> bool) -> bool {
     let mut inner = inner.split('.');
     for outer in outer.split('.') {
         match inner.next() {
             Some(_) if outer == ">" => return true,
-            Some(inner) if agree(outer, inner) => {}
+            Some(inner) if inner != ">" && (outer == "*" || outer == inner) => {}
             _ => return false,
         }
     }
     inner.next().is_none()
+}
+
+/// Adds a pattern to a list in which none covers another.
+pub(crate) fn include<T: AsRef<str>>(patterns: &mut Vec<T>, new: T) {
+    if !patterns.iter().any(|it| covers(it.as_ref(), new.as_ref())) {
+        patterns.retain(|it| !covers(new.as_ref(), it.as_ref()));
+        patterns.push(new);
+    }
+}
+
+/// Whether some subject matches both patterns.
+pub(crate) fn overlap(a: &str, b: &str) -> bool {
+    intersection(a, b).is_some()
+}
+
+/// The pattern of the subjects that match both, if any do.
+pub(crate) fn intersection(a: &str, b: &str) -> Option<String> {
+    let (mut a, mut b, mut both) = (a.split('.'), b.split('.'), Vec::new());
+    loop {
+        match (a.next(), b.next()) {
+            (None, None) => break,
+            (Some(">"), Some(token)) => break both.extend([token].into_iter().chain(b)),
+            (Some(token), Some(">")) => break both.extend([token].into_iter().chain(a)),
+            (Some("*"), Some(token)) | (Some(token), Some("*")) => both.push(token),
+            (Some(one), Some(other)) if one == other => both.push(one),
+            _ => return None,
+        }
+    }
+    Some(both.join("."))
 }
 
 /// Any text as one token, fit for a subject, a stream's name or a file's.
@@ -90,11 +106,12 @@ mod tests {
         assert!(!covers("a.b*", "a.bc"));
     }
 
-    #[cfg(feature = "nats")]
     #[test]
     fn patterns_overlap_when_a_subject_fits_both() {
         assert!(overlap("a.*", "*.b") && overlap("a.b.c", "*.>") && overlap("a.>", "*.*.c"));
         assert!(!overlap("a.*", "b.*") && !overlap("a.*", "a.b.>"));
+        assert_eq!(intersection("a.>", "*.*.c").as_deref(), Some("a.*.c"));
+        assert_eq!(intersection("*.b.>", "a.>").as_deref(), Some("a.b.>"));
     }
 
     #[test]

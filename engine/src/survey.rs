@@ -10,9 +10,9 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use crate::{
-    Broker, Error, Problem,
+    Broker, Problem,
     broker::{Connection, Identity},
-    checks,
+    mistakes,
     mount::Plan,
     mounts::{Bind, Roster},
     source::Kind,
@@ -34,7 +34,7 @@ pub(crate) async fn survey(
     brokers: Vec<(Broker, Roster)>,
     layers: &Layers,
     identity: &Rc<Identity>,
-) -> Result<(Vec<Side>, Vec<Post>), Error> {
+) -> Result<(Vec<Side>, Vec<Post>), Vec<Problem>> {
     let mut problems = Vec::new();
     if identity.app.trim().is_empty() {
         problems.push(Problem::general(
@@ -46,10 +46,10 @@ pub(crate) async fn survey(
             "the app has no broker; add one with `with_broker`",
         ));
     }
-    let (mut posts, mut connections, mut all_plans, mut rest) =
+    let (mut posts, mut transports, mut all_plans, mut rest) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (Broker(transport), roster) in brokers {
-        let (family, address) = (transport.family(), transport.address());
+        let family = transport.family();
         let (parcels, inbox) = mpsc::unbounded_channel();
         let codec = roster.defaults.plan.settings.codec.unwrap_or_default();
         let mut plans: Vec<_> = roster.mounts.into_iter().map(|mount| mount.plan).collect();
@@ -60,14 +60,12 @@ pub(crate) async fn survey(
             // What was included before the defaults were set keeps the format that it had.
             settings.codec.get_or_insert_default();
         }
-        checks::resolve(&mut plans, family, &identity.app, &identity.instance);
-        let connection = transport.connect(identity.clone()).await;
-        let failure = |cause| {
-            problems.push(Problem::general(format!(
-                "cannot connect to {address}: {cause}"
-            )))
-        };
-        connections.push(connection.map_err(failure).ok());
+        mistakes::resolve(&mut plans, family, &identity.app, &identity.instance);
+        for plan in &plans {
+            let mistakes = mistakes::of(plan, family).into_iter();
+            problems.extend(mistakes.map(|text| Problem::of(&plan.name, text)));
+        }
+        transports.push(transport);
         posts.push(Post {
             name: roster.broker_name,
             family,
@@ -77,12 +75,28 @@ pub(crate) async fn survey(
         all_plans.push(plans);
         rest.push((roster.binds, inbox));
     }
-    problems.extend(checks::clashes(all_plans.iter().map(|plans| &plans[..])));
+    problems.extend(mistakes::clashes(all_plans.iter().map(|plans| &plans[..])));
+
+    let mut connections = Vec::new();
+    for transport in transports {
+        // No broker's coming would let the app start.
+        if !problems.is_empty() {
+            identity.wait.end();
+        }
+        let address = transport.address();
+        let connection = transport.connect(identity.clone()).await;
+        let failure = |cause| {
+            problems.push(Problem::general(format!(
+                "cannot connect to {address}: {cause}"
+            )))
+        };
+        connections.push(connection.map_err(failure).ok());
+    }
 
     let to_be_streamed: Vec<_> = all_plans.iter().map(|it| streamed_by(it)).collect();
     for (broker, plans) in all_plans.iter_mut().enumerate() {
         let mistakes = stream::iter(plans).map(async |plan| {
-            let mut mistakes = checks::mistakes(plan, posts[broker].family);
+            let mut mistakes = Vec::new();
             // Only names that have passed the checks are ever sent to a broker.
             if let Some(connection) = &connections[broker]
                 && plan.source.mistakes().is_empty()
@@ -106,8 +120,9 @@ pub(crate) async fn survey(
         );
     }
     if !problems.is_empty() {
-        return Err(Error::Startup(problems));
+        return Err(problems);
     }
+    identity.wait.renew();
     let sides = connections.into_iter().flatten().zip(all_plans).zip(rest);
     let sides = sides.map(|((connection, plans), (binds, inbox))| Side {
         connection,
@@ -124,7 +139,7 @@ fn streamed_by(plans: &[Plan]) -> Vec<Kind> {
         Kind::JetStream(source) => Some(source),
         _ => None,
     });
-    let makers = sources.clone().filter(|source| source.creates_stream);
+    let makers = sources.clone().filter(|source| source.creates.is_some());
     let made: HashSet<_> = makers.map(|source| &source.stream).collect();
     let sources = sources.filter(|source| made.contains(&source.stream));
     sources.cloned().map(Kind::JetStream).collect()
@@ -155,12 +170,15 @@ async fn route_replies(
             .map_err(explain)?;
         let mut sources = to_be_streamed[address.broker].iter();
         let will_be = sources.any(|source| source.reads(&address.name));
-        match is_streamed.map(|is| is || will_be) {
+        match if will_be { Some(true) } else { is_streamed } {
             Some(false) if address.needs_stream => {
                 return Err(explain("no stream stores that subject; create one".into()));
             }
             // The safer kind of confirmation is used wherever it can be had.
             Some(true) if destination.is_bare() => address.needs_stream = true,
+            _ if destination.is_bare() => {
+                connection.listen_for_stream(&address.name, is_streamed.is_none());
+            }
             _ => {}
         }
     }

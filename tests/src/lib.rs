@@ -68,6 +68,12 @@ pub async fn cause(app: &RunningApp, text: &str) -> String {
     .await
 }
 
+/// Waits until nothing at all is wrong.
+pub async fn healthy(app: &RunningApp) {
+    let is_healthy = async || app.health().is_healthy().then_some(());
+    eventually(async || is_healthy().await.ok_or(app.health().to_string())).await;
+}
+
 /// Asserts that `text` contains each of `parts`.
 #[track_caller]
 pub fn assert_mentions(text: impl ToString, parts: &[&str]) {

@@ -69,6 +69,53 @@ impl Server {
         Self::on_all(Nats::cluster(3)).await.and_jobs().await
     }
 
+    /// A server with [`jobs`](Self::jobs) where the test's own client may do anything, and a broker
+    /// for a user who has `permissions`.
+    pub async fn restricted(permissions: &str) -> (Self, NatsBroker) {
+        let users = format!(
+            "[{{ user: admin, password: x }}, {{ user: app, password: x, permissions: {permissions} }}]"
+        );
+        let config = format!("authorization {{ users: {users} }}\nno_auth_user: admin");
+        let server = Self::on(Nats::with_config(&config)).await.and_jobs().await;
+        let broker = server.broker_as("app");
+        (server, broker)
+    }
+
+    /// For a user whose password is `x`.
+    pub fn broker_as(&self, user: &str) -> NatsBroker {
+        NatsBroker::new(format!("nats://{user}:x@127.0.0.1:{}", self.port()))
+    }
+
+    /// Makes the durable that [`jobs`](Self::jobs) names, as an operator would.
+    pub async fn add_workers(&self, mut config: Value) {
+        (config["durable_name"], config["ack_policy"]) = ("workers".into(), "explicit".into());
+        let request = json!({ "stream_name": "JOBS", "config": config });
+        self.api("CONSUMER.CREATE.JOBS.workers", request).await;
+    }
+
+    /// Returns once a stream has the job.
+    pub async fn store(&self, subject: &str, id: u64, steps: &[Step]) {
+        eventually(async || {
+            let sent = self
+                .jetstream
+                .publish(subject.to_owned(), Job::bytes(id, steps));
+            let receipt = sent.await.map_err(|error| error.to_string())?;
+            receipt.await.map_err(|error| error.to_string())
+        })
+        .await;
+    }
+
+    /// Waits until a stream has had this many messages.
+    pub async fn filled(&self, stream: &str, count: u64) {
+        eventually(async || {
+            let state = self.stream(stream).await.cached_info().state.clone();
+            (state.last_sequence >= count)
+                .then_some(())
+                .ok_or(format!("{state:?}"))
+        })
+        .await;
+    }
+
     /// The address of every node.
     pub fn url(&self) -> String {
         let urls: Vec<_> = self.nodes.iter().map(Nats::url).collect();

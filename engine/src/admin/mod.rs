@@ -5,11 +5,11 @@ mod api;
 mod letters;
 mod page;
 mod report;
+mod server;
 
 use std::{
-    net::{SocketAddr, TcpListener, ToSocketAddrs},
+    net::{SocketAddr, ToSocketAddrs},
     sync::Arc,
-    thread,
 };
 
 use axum::{
@@ -21,8 +21,9 @@ use axum::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::sync::watch;
 
-use self::access::Token;
+use self::{access::Token, server::Server};
 use crate::{Engine, Error, Problem, Replay, RunningApp, running::View};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -94,58 +95,18 @@ impl Wanted {
         Ok(Some((addresses, token)))
     }
 
-    /// Takes the port, so that a busy one fails start-up before any message is taken.
-    pub(crate) fn bind(&self) -> Result<Option<Server>, Problem> {
+    /// Takes the port, so that a busy one fails start-up before any message is taken. Until the app
+    /// runs, the endpoint gives `cause` for not being ready.
+    pub(crate) fn open(&self, cause: watch::Receiver<String>) -> Result<Option<Server>, Problem> {
         let Some((addresses, token)) = self.check()? else {
             return Ok(None);
         };
-        let bind = || {
-            let listener = TcpListener::bind(&addresses[..])?;
-            listener.set_nonblocking(true)?;
-            Ok(Server {
-                address: listener.local_addr()?,
-                listener,
-                token,
-            })
-        };
-        bind().map(Some).map_err(|error: std::io::Error| {
+        let server = Server::open(&addresses, token, cause).map_err(|error| {
             Problem::general(format!(
                 "the admin endpoint cannot listen on {addresses:?}: {error}"
             ))
-        })
-    }
-}
-
-pub(crate) struct Server {
-    pub(crate) address: SocketAddr,
-    listener: TcpListener,
-    token: Option<Token>,
-}
-
-impl Server {
-    /// Serves until the app has stopped, on a thread that neither the host nor a handler can block.
-    pub(crate) fn serve(self, app: View) {
-        tracing::info!("the console is at http://{}/console", self.address);
-        let serve = async move {
-            let listener = tokio::net::TcpListener::from_std(self.listener)?;
-            tokio::select! {
-                result = axum::serve(listener, router(app.clone(), self.token)) => result,
-                _ = app.control.stopped() => Ok(()),
-            }
-        };
-        let complain = |error| tracing::error!("the admin endpoint failed: {error}");
-        let run = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build();
-            runtime
-                .and_then(|it| it.block_on(serve))
-                .unwrap_or_else(complain);
-        };
-        let thread = thread::Builder::new()
-            .name("callboard-admin".into())
-            .spawn(run);
-        thread.map_or_else(complain, drop);
+        });
+        server.map(Some)
     }
 }
 

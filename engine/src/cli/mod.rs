@@ -11,7 +11,7 @@ use clap::{Parser, Subcommand};
 use serde_json::json;
 
 use self::output::{Output, escape};
-use crate::{App, Engine, Error, LetterError, boot::Purpose};
+use crate::{App, CheckReport, Engine, Error, LetterError, Problem, error::list};
 
 #[derive(Parser)]
 #[command(
@@ -181,25 +181,32 @@ async fn check<S: Send + Sync + 'static>(
     engine: Result<Engine<S>, Error>,
     output: Output,
 ) -> Result<Ending, Failure> {
-    let checking = async {
-        let engine = engine?;
-        #[cfg(feature = "admin")]
-        engine.blueprint.admin.check()?;
-        engine.start_for(Purpose::Inspect).await?.shutdown().await
+    let report = match engine {
+        Ok(engine) => engine.check().await,
+        Err(Error::Startup(problems)) => CheckReport {
+            problems,
+            unchecked: Vec::new(),
+        },
+        Err(error) => return Err(error.into()),
     };
-    let checked = checking.await;
-    let problems = match &checked {
-        Err(Error::Startup(problems)) => &problems[..],
-        _ => &[],
-    };
+    let is_ok = report.problems.is_empty();
     if output.is_json {
-        let problems = problems
-            .iter()
-            .map(|it| json!({ "subscription": it.subscription, "text": it.text }));
-        output.json(&json!({ "ok": checked.is_ok(), "problems": problems.collect::<Vec<_>>() }))?;
-    } else if checked.is_ok() {
-        output.line("The configuration is valid, and the brokers agree.")?;
+        let json = |notes: &[Problem]| {
+            let note = |it: &Problem| json!({ "subscription": it.subscription, "text": it.text });
+            Vec::from_iter(notes.iter().map(note))
+        };
+        let (problems, unchecked) = (json(&report.problems), json(&report.unchecked));
+        output.json(&json!({ "ok": is_ok, "problems": problems, "unchecked": unchecked }))?;
+    } else {
+        if is_ok {
+            output.line("The configuration is valid, and the brokers agree.")?;
+        }
+        for note in &report.unchecked {
+            output.line(&format!("Not checked: {note}"))?;
+        }
     }
-    checked?;
-    Ok(Ending::Fine)
+    match is_ok {
+        true => Ok(Ending::Fine),
+        false => Err(format!("the check found problems:{}", list(&report.problems)).into()),
+    }
 }

@@ -1,4 +1,4 @@
-//! One subscription for the answers to everything that publishers and replies send.
+//! One subscription for the answers to all that a connection asks, since accounts limit them.
 
 use std::{
     cell::{Cell, RefCell},
@@ -9,70 +9,96 @@ use async_nats::{Client, Message, Subject, Subscriber};
 use foldhash::HashMap;
 use futures_util::StreamExt;
 use tokio::{
-    sync::{OnceCell, mpsc},
-    task::spawn_local,
+    sync::{Mutex, mpsc},
+    task::JoinSet,
 };
+
+use super::refusals::names;
 
 pub(super) struct Answers {
     client: Client,
-    inbox: String,
-    subscribed: OnceCell<()>,
+    /// What it is subscribed to, and the task that reads that.
+    subscription: RefCell<Option<(Rc<str>, JoinSet<()>)>>,
+    subscribing: Mutex<()>,
     opened: Cell<u64>,
     waiting: RefCell<HashMap<u64, mpsc::UnboundedSender<(usize, Message)>>>,
 }
 
 /// Where the answers to one batch arrive, each with its message's place in the batch. Nothing of
 /// it stays behind when it is dropped.
-pub(super) struct Tray {
+pub(super) struct Inbox {
     answers: Rc<Answers>,
     number: u64,
     /// Of its reply subjects.
     prefix: String,
+    /// The subscription that it depends on.
+    pub(super) pattern: Rc<str>,
+    /// Whether that was made for it.
+    pub(super) is_first: bool,
     pub(super) arrivals: mpsc::UnboundedReceiver<(usize, Message)>,
 }
 
 impl Answers {
     pub(super) fn new(client: Client) -> Rc<Self> {
-        let inbox = client.new_inbox();
         Rc::new(Self {
             client,
-            inbox,
-            subscribed: OnceCell::new(),
+            subscription: RefCell::default(),
+            subscribing: Mutex::new(()),
             opened: Cell::new(0),
             waiting: RefCell::default(),
         })
     }
 
-    pub(super) async fn tray(self: &Rc<Self>) -> Result<Tray, String> {
-        let subscribe = async || {
-            let answers = self.client.subscribe(format!("{}.*.*", self.inbox)).await;
-            spawn_local(sort(
-                answers.map_err(|error| error.to_string())?,
-                Rc::downgrade(self),
-            ));
-            Ok::<_, String>(())
+    pub(super) async fn inbox(self: &Rc<Self>) -> Result<Inbox, String> {
+        let _alone = self.subscribing.lock().await;
+        let known = self.subscription.borrow().as_ref().map(|it| it.0.clone());
+        let is_first = known.is_none();
+        let pattern = match known {
+            Some(pattern) => pattern,
+            None => self.subscribe().await?,
         };
-        self.subscribed.get_or_try_init(subscribe).await?;
         let number = self.opened.replace(self.opened.get() + 1);
         let (sender, arrivals) = mpsc::unbounded_channel();
         self.waiting.borrow_mut().insert(number, sender);
-        Ok(Tray {
+        Ok(Inbox {
             answers: self.clone(),
             number,
-            prefix: format!("{}.{number}.", self.inbox),
+            prefix: format!("{}{number}.", pattern.trim_end_matches("*.*")),
+            pattern,
+            is_first,
             arrivals,
         })
     }
+
+    async fn subscribe(self: &Rc<Self>) -> Result<Rc<str>, String> {
+        let pattern = format!("{}.*.*", self.client.new_inbox());
+        let answers = self.client.subscribe(pattern.clone()).await;
+        let answers = answers.map_err(|error| error.to_string())?;
+        let (pattern, mut task) = (Rc::<str>::from(pattern), JoinSet::new());
+        task.spawn_local(sort(answers, Rc::downgrade(self)));
+        self.subscription.replace(Some((pattern.clone(), task)));
+        Ok(pattern)
+    }
+
+    /// If the server has refused the subscription, the next inbox tries again.
+    pub(super) fn hear(&self, denial: &str) {
+        let mut subscription = self.subscription.borrow_mut();
+        subscription.take_if(|(pattern, _)| names(denial, pattern));
+    }
+
+    pub(super) fn close(&self) {
+        self.subscription.take();
+    }
 }
 
-impl Tray {
+impl Inbox {
     pub(super) fn reply_subject(&self, index: usize) -> Subject {
         let mut index_text = itoa::Buffer::new();
         [&self.prefix, index_text.format(index)].concat().into()
     }
 }
 
-impl Drop for Tray {
+impl Drop for Inbox {
     fn drop(&mut self) {
         self.answers.waiting.borrow_mut().remove(&self.number);
     }
@@ -85,9 +111,9 @@ async fn sort(mut arrivals: Subscriber, answers: Weak<Answers>) {
             .rsplit('.')
             .map(|token| token.parse::<u64>().ok());
         if let (Some(Some(index)), Some(Some(number))) = (tokens.next(), tokens.next())
-            && let Some(tray) = answers.waiting.borrow().get(&number)
+            && let Some(inbox) = answers.waiting.borrow().get(&number)
         {
-            let _ = tray.send((index as usize, answer));
+            let _ = inbox.send((index as usize, answer));
         }
     }
 }

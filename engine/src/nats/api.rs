@@ -5,31 +5,47 @@
 
 use std::{fmt, rc::Rc};
 
-use async_nats::{HeaderMap, Request, RequestErrorKind};
+use async_nats::{HeaderMap, StatusCode, client::traits::Publisher, message::OutboundMessage};
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
+use tokio::time::timeout;
 
-use super::link::Link;
-use crate::subject;
+use super::link::{Link, PATIENCE};
+use crate::broker::Identity;
 
 const CONSUMER_NOT_FOUND: u64 = 10014;
 const NO_MESSAGE_FOUND: u64 = 10037;
-pub(super) const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
+const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
 pub(super) const MESSAGE_TOO_LARGE: u64 = 10054;
 const STREAM_NAME_IN_USE: u64 = 10058;
 pub(super) const STREAM_NOT_FOUND: u64 = 10059;
+const NOT_ENABLED: u64 = 10076;
 pub(super) const MAX_ACK_PENDING_TOO_HIGH: u64 = 10121;
+/// "Not now": no leader, not the leader, an offline stream, and too many requests.
+pub(super) const UNAVAILABLE: [u64; 4] = [10008, 10009, 10118, 10167];
 
 #[derive(Clone)]
 pub(super) struct Api {
     pub(super) link: Rc<Link>,
+    pub(super) identity: Rc<Identity>,
     prefix: Rc<str>,
+    reach: Reach,
+}
+
+/// Whose JetStream it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Local,
+    Domain,
+    Imported,
 }
 
 #[derive(Debug)]
 pub(super) enum ApiError {
     /// Nothing listens on the subject.
     Unserved,
+    /// This user may not ask that.
+    Denied(String),
     /// The server said no, with this code and text.
     Refused(u64, String),
     /// There was no usable answer.
@@ -40,6 +56,18 @@ impl ApiError {
     pub(super) fn is(&self, code: u64) -> bool {
         matches!(self, Self::Refused(its, _) if *its == code)
     }
+
+    pub(super) fn is_denied(&self) -> bool {
+        matches!(self, Self::Denied(_))
+    }
+
+    /// Whether this account has no JetStream here.
+    pub(super) fn is_absent(&self) -> bool {
+        matches!(
+            self,
+            Self::Unserved | Self::Refused(NOT_ENABLED | NOT_ENABLED_FOR_ACCOUNT, _)
+        )
+    }
 }
 
 impl fmt::Display for ApiError {
@@ -49,40 +77,85 @@ impl fmt::Display for ApiError {
                 f.write_str("JetStream does not answer; is it enabled (`nats-server -js`)?")
             }
             Self::Refused(code, text) => write!(f, "{text} (JetStream error {code})"),
-            Self::Failed(text) => f.write_str(text),
+            Self::Denied(text) | Self::Failed(text) => f.write_str(text),
         }
     }
 }
 
 impl Api {
-    pub(super) fn new(link: Rc<Link>, domain: Option<&str>) -> Result<Self, String> {
-        let prefix = match domain {
-            Some(domain) => {
-                subject::check_name(domain)
-                    .map_err(|fault| format!("the JetStream domain {domain:?} {fault}"))?;
-                format!("$JS.{domain}.API")
-            }
-            None => "$JS.API".to_owned(),
+    pub(super) fn new(link: Rc<Link>, identity: Rc<Identity>, domain: Option<&str>) -> Self {
+        let (prefix, reach) = match domain {
+            Some(domain) => (format!("$JS.{domain}.API"), Reach::Domain),
+            None => ("$JS.API".to_owned(), Reach::Local),
         };
-        Ok(Self {
+        Self {
             link,
+            identity,
             prefix: prefix.into(),
-        })
+            reach,
+        }
+    }
+
+    /// The API of another account, as this one imports it.
+    pub(super) fn imported(&self, prefix: &str) -> Self {
+        Self {
+            prefix: prefix.into(),
+            reach: Reach::Imported,
+            ..self.clone()
+        }
+    }
+
+    /// The same API, through another connection.
+    pub(super) fn through(&self, link: Rc<Link>) -> Self {
+        Self {
+            link,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn is_imported(&self) -> bool {
+        self.reach == Reach::Imported
+    }
+
+    /// Whether there are signs of another JetStream, whose streams this one does not list.
+    pub(super) fn is_one_of_several(&self) -> bool {
+        self.reach != Reach::Local || self.link.client.server_info().domain.is_some()
     }
 
     pub(super) fn subject(&self, operation: &str) -> String {
         format!("{}.{operation}", self.prefix)
     }
 
-    /// Calls an operation such as `STREAM.INFO.ORDERS`. `Value::Null` is no body.
+    /// Calls an operation such as `STREAM.INFO.ORDERS`. `Value::Null` is no body. During start-up
+    /// it waits for a JetStream that is not ready.
     pub(super) async fn call(&self, operation: &str, body: &Value) -> Result<Value, ApiError> {
-        let body = if body.is_null() {
-            String::new()
-        } else {
-            body.to_string()
-        };
-        self.request(&self.subject(operation), HeaderMap::new(), body.into())
-            .await
+        let body = Bytes::from(match body {
+            Value::Null => String::new(),
+            body => body.to_string(),
+        });
+        let subject = self.subject(operation);
+        loop {
+            match self.request(&subject, HeaderMap::new(), body.clone()).await {
+                Err(ApiError::Unserved) if self.is_imported() => {
+                    return Err(ApiError::Denied(format!(
+                        "nothing answers on {subject:?}; export that to this account, and import it"
+                    )));
+                }
+                Err(error) if self.is_passing(&error) && self.identity.wait.pause(&error).await => {
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    fn is_passing(&self, error: &ApiError) -> bool {
+        let is_expected = || self.reach != Reach::Local || self.link.client.server_info().jetstream;
+        match error {
+            ApiError::Denied(_) => false,
+            ApiError::Refused(code, _) => UNAVAILABLE.contains(code),
+            ApiError::Unserved => self.link.has_peers.get() && is_expected(),
+            ApiError::Failed(_) => !self.link.is_up() || is_expected(),
+        }
     }
 
     /// Sends a request that JetStream answers in JSON: an operation, or a message for a stream.
@@ -92,33 +165,42 @@ impl Api {
         headers: HeaderMap,
         payload: Bytes,
     ) -> Result<Value, ApiError> {
-        let (link, client) = (&self.link, &self.link.client);
+        let link = &self.link;
         if !link.is_up() {
             return Err(ApiError::Failed(link.down()));
         }
-        // An inbox of its own, since the client's shared one never forgets an unanswered request.
-        let inbox = client.new_inbox();
-        let request = Request::new()
-            .inbox(inbox.clone())
-            .timeout(None)
-            .headers(headers)
-            .payload(payload);
-        let answer = async {
-            match client.send_request(subject.to_owned(), request).await {
-                Err(error) if error.kind() == RequestErrorKind::NoResponders => Ok(None),
-                answer => answer.map(Some).map_err(|error| error.to_string()),
+        let mut refusals = link.refusals();
+        let ask = async {
+            let mut inbox = link.answers.inbox().await.map_err(ApiError::Failed)?;
+            let request = OutboundMessage {
+                subject: subject.into(),
+                reply: Some(inbox.reply_subject(0)),
+                headers: Some(headers).filter(|it| !it.is_empty()),
+                payload,
+            };
+            let sent = link.client.publish_message(request).await;
+            sent.map_err(|error| ApiError::Failed(error.to_string()))?;
+            let needed = [subject, &inbox.pattern];
+            loop {
+                let answer = tokio::select! {
+                    Some((_, answer)) = inbox.arrivals.recv() => answer,
+                    cause = refusals.of_any(&needed) => return Err(ApiError::Denied(cause)),
+                };
+                if answer.status == Some(StatusCode::NO_RESPONDERS) {
+                    return Err(ApiError::Unserved);
+                }
+                // A plain subscriber of the subject may answer too.
+                if let Ok(answer) = serde_json::from_slice::<Value>(&answer.payload)
+                    && ["type", "stream", "error"]
+                        .iter()
+                        .any(|it| !answer[it].is_null())
+                {
+                    return Ok(answer);
+                }
             }
         };
-        let answer = link
-            .unless_denied(&[subject, &inbox], answer)
-            .await
-            .map_err(ApiError::Failed)?;
-        let answer: Value = serde_json::from_slice(&answer.ok_or(ApiError::Unserved)?.payload)
-            .map_err(|_| {
-                ApiError::Failed(format!(
-                    "something other than JetStream answered on {subject:?}"
-                ))
-            })?;
+        let late = |_| ApiError::Failed(format!("JetStream did not answer within {PATIENCE:?}"));
+        let answer = timeout(PATIENCE, ask).await.map_err(late)??;
         match answer.get("error") {
             Some(error) => {
                 let text = error["description"].as_str().unwrap_or_default().to_owned();
@@ -128,6 +210,15 @@ impl Api {
                 ))
             }
             None => Ok(answer),
+        }
+    }
+
+    /// Whether this user may call `operation`. The server can do nothing with the body that is sent.
+    pub(super) async fn permits(&self, operation: &str) -> Result<(), String> {
+        let subject = self.subject(operation);
+        match self.request(&subject, HeaderMap::new(), "?".into()).await {
+            Ok(_) | Err(ApiError::Refused(..)) => Ok(()),
+            Err(error) => Err(format!("{subject}: {error}")),
         }
     }
 
@@ -193,13 +284,20 @@ impl Api {
             .call("STREAM.NAMES", &json!({ "subject": subject }))
             .await
         {
-            Err(error)
-                if matches!(error, ApiError::Unserved) || error.is(NOT_ENABLED_FOR_ACCOUNT) =>
-            {
-                Ok(None)
-            }
+            Err(error) if error.is_absent() => Ok(None),
             answer => Ok(answer?["streams"][0].as_str().map(str::to_owned)),
         }
+    }
+
+    /// The name and the description of the stream that stores `subject`, if one does.
+    pub(super) async fn stream_for(
+        &self,
+        subject: &str,
+    ) -> Result<Option<(String, Value)>, ApiError> {
+        let Some(name) = self.stream_of(subject).await? else {
+            return Ok(None);
+        };
+        Ok(self.stream(&name).await?.map(|info| (name, info)))
     }
 
     /// Another replica making the same stream first is no error.
@@ -214,4 +312,15 @@ impl Api {
             _ => Ok(()),
         }
     }
+}
+
+/// A numeric setting, unless it is absent or unlimited.
+pub(super) fn limit(config: &Value, field: &str) -> Option<u64> {
+    config[field].as_u64().filter(|limit| *limit > 0)
+}
+
+/// The texts in a list that may be absent.
+pub(super) fn texts(list: &Value) -> Vec<&str> {
+    let items = list.as_array().into_iter().flatten();
+    items.filter_map(Value::as_str).collect()
 }

@@ -118,7 +118,7 @@ impl CoreFeed {
         let subjects = needed(&outlet.route).into_iter().map(str::to_owned);
         outlet
             .link
-            .keep_informed(port.intake().clone(), subjects.collect());
+            .keep_informed(port.intake().clone(), subjects.collect(), false);
         let mut batch = Lot::default();
         loop {
             tokio::select! {

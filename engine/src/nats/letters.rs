@@ -1,7 +1,7 @@
 //! Where dead letters from NATS are stored.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     collections::HashMap,
     rc::Rc,
     time::{Duration, UNIX_EPOCH},
@@ -10,17 +10,15 @@ use std::{
 use async_nats::{HeaderMap, client::traits::Publisher};
 use bytes::Bytes;
 use callboard_core::{DeadLetter, Headers, Message, Packed};
-use serde_json::{Value, json};
-use tokio::{sync::Mutex, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     api::{Api, ApiError, MESSAGE_TOO_LARGE},
+    letter_stream::{LetterStream, letters_of, loses_letters},
     wire,
 };
-use crate::{broker::Identity, copies, state::BROKER_HEADER, subject};
+use crate::{broker::Identity, copies, state::BROKER_HEADER};
 
-/// The default stream's size limit, and smaller ones for a server that cannot reserve as much.
-const STREAM_BYTES: [u64; 3] = [1 << 30, 128 << 20, 8 << 20];
 /// What a stream allows, less room for headers that the server adds.
 const MAX_HEADER_BYTES: usize = 60 * 1024;
 /// How long it is remembered whether a stream retains a subject.
@@ -33,11 +31,8 @@ pub(super) const HEADERS_AT: &str = "x-callboard-headers-at";
 pub(super) struct LetterStore {
     pub(super) api: Api,
     /// The default store.
-    pub(super) stream: String,
+    pub(super) stream: Rc<LetterStream>,
     pub(super) identity: Rc<Identity>,
-    /// Held while the stream is made, so that a storm of letters makes it once.
-    making: Mutex<()>,
-    stream_exists: Cell<bool>,
     retained: RefCell<HashMap<String, (Instant, bool)>>,
     /// The sequences of the stored parts of letters that are not yet stored themselves.
     parts: RefCell<HashMap<(String, &'static str), String>>,
@@ -53,29 +48,14 @@ enum Named<'a> {
 }
 
 impl LetterStore {
-    pub(super) fn new(api: Api, identity: Rc<Identity>) -> Self {
-        let stream = format!("CALLBOARD_DEAD_{}", subject::token(&identity.app));
+    pub(super) fn new(stream: LetterStream) -> Self {
         Self {
-            api,
-            stream,
-            identity,
-            making: Mutex::new(()),
-            stream_exists: Cell::new(false),
+            api: stream.api.clone(),
+            identity: stream.api.identity.clone(),
+            stream: Rc::new(stream),
             retained: RefCell::default(),
             parts: RefCell::default(),
         }
-    }
-
-    /// A subject of the default store.
-    pub(super) fn subject(&self, rest: &str) -> String {
-        format!(
-            "_CALLBOARD.dead.{}.{rest}",
-            subject::token(&self.identity.app)
-        )
-    }
-
-    pub(super) fn letter_subject(&self, subscription: &str) -> String {
-        self.subject(&format!("letter.{}", subject::token(subscription)))
     }
 
     /// Stores a letter in the stream that retains `destination`, or else in the default one.
@@ -83,13 +63,9 @@ impl LetterStore {
         &self,
         letter: &DeadLetter,
         destination: Option<&str>,
-        replicas: u64,
     ) -> Result<(), String> {
-        if let Named::NotStored { listeners } = self
-            .store_if_retained(letter, destination, replicas)
-            .await?
-        {
-            self.store_by_default(letter, replicas).await?;
+        if let Named::NotStored { listeners } = self.store_if_retained(letter, destination).await? {
+            self.store_by_default(letter).await?;
             self.tell_listeners(letter, listeners).await;
         }
         self.forget_parts(letter);
@@ -103,12 +79,12 @@ impl LetterStore {
         letter: &DeadLetter,
         destination: Option<&str>,
     ) -> Result<(), String> {
-        let Named::NotStored { listeners } = self.store_if_retained(letter, destination, 1).await?
+        let Named::NotStored { listeners } = self.store_if_retained(letter, destination).await?
         else {
             self.forget_parts(letter);
             return Ok(());
         };
-        if let Err(no_stream) = self.store_by_default(letter, 1).await {
+        if let Err(no_stream) = self.store_by_default(letter).await {
             let time = letter
                 .time
                 .duration_since(UNIX_EPOCH)
@@ -147,7 +123,6 @@ impl LetterStore {
         &self,
         letter: &DeadLetter,
         destination: Option<&'a str>,
-        replicas: u64,
     ) -> Result<Named<'a>, String> {
         const NOT_STORED: Named = Named::NotStored { listeners: None };
         let Some(destination) = destination else {
@@ -159,7 +134,7 @@ impl LetterStore {
                 listeners: Some(destination),
             });
         }
-        let (headers, payload) = self.fit(letter, replicas).await?;
+        let (headers, payload) = self.fit(letter).await?;
         match self.api.request(destination, headers, payload).await {
             Ok(receipt) if receipt["seq"].is_u64() => Ok(Named::Stored),
             Err(error) if error.is(MESSAGE_TOO_LARGE) => Ok(NOT_STORED),
@@ -177,29 +152,19 @@ impl LetterStore {
         if let Some((_, is_retained)) = known.filter(|(since, _)| since.elapsed() < REMEMBER) {
             return Some(is_retained);
         }
-        let is_retained = match self.api.stream_of(subject).await.ok()? {
-            // An interest stream confirms a message that it drops at once for lack of consumers.
-            Some(name) => self
-                .api
-                .stream(&name)
-                .await
-                .ok()?
-                .is_some_and(|it| it["config"]["retention"] != "interest"),
-            None => false,
-        };
+        let stream = self.api.stream_for(subject).await.ok()?;
+        let is_retained = stream.is_some_and(|(_, it)| loses_letters(&it["config"]).is_none());
         self.retained
             .borrow_mut()
             .insert(subject.to_owned(), (Instant::now(), is_retained));
         Some(is_retained)
     }
 
-    async fn store_by_default(&self, letter: &DeadLetter, replicas: u64) -> Result<(), String> {
-        let (headers, payload) = self.fit(letter, replicas).await?;
-        let subject = self.letter_subject(&letter.handler);
-        self.keep(&subject, headers, payload, replicas)
+    async fn store_by_default(&self, letter: &DeadLetter) -> Result<(), String> {
+        let (headers, payload) = self.fit(letter).await?;
+        self.keep(&letters_of(&letter.handler), headers, payload)
             .await
             .map(drop)
-            .map_err(|error| self.explain(&error))
     }
 
     /// Best effort, as the letter is safe already.
@@ -219,7 +184,7 @@ impl LetterStore {
 
     /// The letter as one message. If it is too large for that, its payload and original headers
     /// are first stored apart in the default stream, and the message gives their sequences.
-    async fn fit(&self, letter: &DeadLetter, replicas: u64) -> Result<(HeaderMap, Bytes), String> {
+    async fn fit(&self, letter: &DeadLetter) -> Result<(HeaderMap, Bytes), String> {
         let max_payload = self.api.link.client.max_payload();
         let id = self.id(letter);
         let mut message = copies::letter_message(letter);
@@ -246,10 +211,7 @@ impl LetterStore {
                 // A letter that is refused is tried again and again, and must not fill the stream.
                 let key = (id.clone(), header);
                 if !self.parts.borrow().contains_key(&key) {
-                    let stored = self
-                        .keep(&self.subject("part"), HeaderMap::new(), part, replicas)
-                        .await;
-                    let sequence = stored.map_err(|error| self.explain(&error))?["seq"].to_string();
+                    let sequence = self.keep("part", HeaderMap::new(), part).await?.to_string();
                     self.parts.borrow_mut().insert(key.clone(), sequence);
                 }
                 message
@@ -260,53 +222,12 @@ impl LetterStore {
         Ok((wire::header_map(message.headers)?, message.payload))
     }
 
-    /// Stores a message in the default stream, which is made if need be. Returns the receipt.
-    pub(super) async fn keep(
-        &self,
-        subject: &str,
-        headers: HeaderMap,
-        payload: Bytes,
-        replicas: u64,
-    ) -> Result<Value, ApiError> {
-        self.make_stream(replicas).await?;
-        let receipt = self.api.request(subject, headers, payload).await;
-        let receipt = receipt.and_then(|it| {
-            if it["seq"].is_u64() {
-                Ok(it)
-            } else {
-                Err(ApiError::Unserved)
-            }
-        });
-        if matches!(receipt, Err(ApiError::Unserved | ApiError::Failed(_))) {
-            // It may have been deleted.
-            self.stream_exists.set(false);
+    async fn keep(&self, rest: &str, headers: HeaderMap, payload: Bytes) -> Result<u64, String> {
+        let stored = self.stream.keep(rest, headers, payload).await;
+        if matches!(stored, Err(ApiError::Unserved | ApiError::Failed(_))) {
+            // The stream may have been deleted.
             self.parts.borrow_mut().clear();
         }
-        receipt
-    }
-
-    async fn make_stream(&self, replicas: u64) -> Result<(), ApiError> {
-        let _alone = self.making.lock().await;
-        if self.stream_exists.get() {
-            return Ok(());
-        }
-        if self.api.stream(&self.stream).await?.is_none() {
-            let mut made = Ok(());
-            for max_bytes in STREAM_BYTES {
-                // When it is full it refuses new letters, whose sources are then kept.
-                let config = json!({ "subjects": [self.subject(">")], "max_bytes": max_bytes, "discard": "new", "num_replicas": replicas });
-                made = self.api.create_stream(&self.stream, config).await;
-                if !matches!(made, Err(ApiError::Refused(..))) {
-                    break;
-                }
-            }
-            made?;
-        }
-        self.stream_exists.set(true);
-        Ok(())
-    }
-
-    fn explain(&self, error: &ApiError) -> String {
-        format!("stream {}: {error}", self.stream)
+        stored.map_err(|error| self.stream.explain(&error))
     }
 }

@@ -1,29 +1,30 @@
 //! One connection to NATS, and what is known of its condition.
 
 use std::{
-    cell::RefCell,
-    convert::Infallible,
-    rc::{Rc, Weak},
+    cell::{Cell, RefCell},
+    rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use async_nats::{
-    Client, ConnectOptions, Event, ServerAddr, ServerError, Subscriber, connection::State,
+    Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr, ServerError,
+    Subscriber, connection::State,
 };
-use callboard_core::transport::{Concern, Intake};
-use futures_util::FutureExt;
+use callboard_core::transport::Intake;
 use percent_encoding::percent_decode_str;
 use tokio::{
-    sync::{
-        broadcast::{self, error::RecvError},
-        watch,
-    },
-    task::{spawn_local, unconstrained},
-    time::{Instant, sleep, timeout},
+    sync::{broadcast, mpsc, watch},
+    task::spawn_local,
+    time::timeout,
 };
 
-use super::{echo::Echo, trips::Trips};
+use super::{
+    answers::Answers,
+    monitor::{Listener, Monitor},
+    refusals::{Refusals, TOO_MANY_SUBSCRIPTIONS, explain, is_denial, names},
+    trips::Trips,
+};
 
 /// How long the server gets to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -31,45 +32,44 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) const LAST_WORD: Duration = Duration::from_secs(1);
 /// The client gives a silent connection up after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
-/// A connection that has carried nothing for this long is asked for a sign of life.
-const QUIET: Duration = Duration::from_secs(6);
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-const MAX_IDLE_ECHOES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Condition {
     pub(super) is_up: bool,
     /// Rises with each new connection. What was sent on an earlier one may never have arrived.
     pub(super) connection: u64,
+    /// Whether the connection before this one ended with no reason given, while the broker stayed
+    /// up. A cut link does that, and so does a message that the client cannot parse.
+    pub(super) follows_unexplained_end: bool,
 }
 
 pub(super) struct Link {
     pub(super) client: Client,
     pub(super) address: String,
-    is_own: bool,
-    condition: watch::Sender<Condition>,
-    /// The server's words for each thing that its permissions refuse.
-    denials: broadcast::Sender<String>,
-    listeners: RefCell<Vec<Listener>>,
-    /// The inboxes of finished round trips. Making one costs the server more than the trip.
-    echoes: RefCell<Vec<Echo>>,
+    pub(super) answers: Rc<Answers>,
+    /// Whether the engine made the connection, and so hears its events.
+    pub(super) is_own: bool,
+    /// Whether a stream may be on another server, or between leaders.
+    pub(super) has_peers: Cell<bool>,
+    pub(super) condition: watch::Sender<Condition>,
+    /// The server's words for each thing that it refuses.
+    pub(super) denials: broadcast::Sender<String>,
+    pub(super) listeners: RefCell<Vec<Listener>>,
 }
 
-struct Listener {
-    intake: Arc<dyn Intake>,
-    /// What it cannot work without subscribing to.
-    subjects: Vec<String>,
+/// All that it takes to make a connection.
+#[derive(Clone)]
+pub(super) struct Dialer {
+    servers: Vec<ServerAddr>,
+    options: ConnectOptions,
+    address: String,
 }
 
-impl Link {
-    pub(super) async fn connect(
-        servers: Vec<ServerAddr>,
-        mut options: ConnectOptions,
-        address: String,
-    ) -> Result<Rc<Self>, String> {
+impl Dialer {
+    pub(super) fn new(servers: Vec<ServerAddr>, options: ConnectOptions, address: String) -> Self {
         // The client ignores credentials in a URL.
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        options = match servers
+        let options = match servers
             .iter()
             .find_map(|it| Some((it.username()?, it.password())))
         {
@@ -79,8 +79,6 @@ impl Link {
             Some((token, None)) => options.token(decode(token)),
             None => options,
         };
-        let denials = broadcast::Sender::new(256);
-        let heard = denials.clone();
         let options = options
             .ping_interval(PING_INTERVAL)
             .max_reconnects(None)
@@ -88,46 +86,76 @@ impl Link {
                 Duration::from_millis(100 * attempts.saturating_sub(1).min(10) as u64)
             })
             // The feeds empty these queues between reads, and do the bounding and counting.
-            .subscription_capacity(1 << 24)
-            .event_callback(move |event| {
-                if let Event::ServerError(ServerError::Other(text)) = event
-                    && text.starts_with("Permissions Violation")
-                {
-                    let _ = heard.send(text);
-                }
-                async {}
-            });
-        let client = options
-            .connect(servers.clone())
-            .await
-            .map_err(|error| error.to_string())?;
-        Ok(Self::start(client, address, true, denials))
+            .subscription_capacity(1 << 24);
+        Self {
+            servers,
+            options,
+            address,
+        }
     }
 
+    pub(super) async fn connect(&self) -> Result<Rc<Link>, ConnectError> {
+        let (denials, (told, events)) = (broadcast::Sender::new(256), mpsc::unbounded_channel());
+        let heard = denials.clone();
+        let options = self.options.clone().event_callback(move |event| {
+            match event {
+                Event::ServerError(ServerError::Other(text)) if is_denial(&text) => {
+                    _ = heard.send(text);
+                }
+                event => _ = told.send(event),
+            }
+            async {}
+        });
+        let client = options.connect(self.servers.clone()).await?;
+        Ok(Link::start(
+            client,
+            self.address.clone(),
+            denials,
+            Some(events),
+        ))
+    }
+}
+
+/// Whether waiting could mend it, as it cannot mend credentials or certificates.
+pub(super) fn is_passing(error: &ConnectError) -> bool {
+    use ConnectErrorKind::{Dns, Io, TimedOut};
+    // Expired and revoked credentials come as errors of input.
+    let text = error.to_string().to_lowercase();
+    let is_of_credentials = text.contains("authentication") && !text.contains("timeout");
+    matches!(error.kind(), Dns | Io | TimedOut) && !is_of_credentials
+}
+
+impl Link {
     pub(super) fn borrow(client: Client, address: String) -> Rc<Self> {
-        Self::start(client, address, false, broadcast::Sender::new(1))
+        Self::start(client, address, broadcast::Sender::new(1), None)
     }
 
     fn start(
         client: Client,
         address: String,
-        is_own: bool,
         denials: broadcast::Sender<String>,
+        events: Option<mpsc::UnboundedReceiver<Event>>,
     ) -> Rc<Self> {
         let condition = watch::Sender::new(Condition {
             is_up: true,
             connection: connection(&client),
+            follows_unexplained_end: false,
         });
         let link = Rc::new(Self {
+            answers: Answers::new(client.clone()),
             client,
             address,
-            is_own,
+            is_own: events.is_some(),
+            has_peers: Cell::new(false),
             condition,
             denials,
             listeners: RefCell::default(),
-            echoes: RefCell::default(),
         });
-        spawn_local(monitor(Rc::downgrade(&link), link.denials.subscribe()));
+        spawn_local(Monitor::new(&link).run(
+            Rc::downgrade(&link),
+            link.denials.subscribe(),
+            events,
+        ));
         link
     }
 
@@ -136,10 +164,18 @@ impl Link {
     }
 
     /// Tells `intake` of outages, and of permissions to read `subjects` that are taken away.
-    pub(super) fn keep_informed(&self, intake: Arc<dyn Intake>, subjects: Vec<String>) {
-        self.listeners
-            .borrow_mut()
-            .push(Listener { intake, subjects });
+    /// `keeps` says whether the broker sends again what a lost connection was carrying.
+    pub(super) fn keep_informed(
+        &self,
+        intake: Arc<dyn Intake>,
+        subjects: Vec<String>,
+        keeps: bool,
+    ) {
+        self.listeners.borrow_mut().push(Listener {
+            intake,
+            subjects,
+            keeps,
+        });
     }
 
     /// Runs `work`, which must end with an answer from the server, unless the server first refuses
@@ -151,14 +187,6 @@ impl Link {
         work: impl Future<Output = Result<T, String>>,
     ) -> Result<T, String> {
         let mut refusals = self.refusals();
-        let denied = async {
-            loop {
-                refusals.next().await;
-                if let Some(cause) = subjects.iter().find_map(|subject| refusals.of(subject)) {
-                    return Err(cause);
-                }
-            }
-        };
         // The refusal travels through a task of the client's, which must get its turn first.
         let work = async {
             let result = timeout(PATIENCE, work).await;
@@ -172,7 +200,7 @@ impl Link {
         };
         tokio::select! {
             biased;
-            denied = denied => denied,
+            cause = refusals.of_any(subjects) => Err(cause),
             result = work => result,
         }
     }
@@ -180,29 +208,39 @@ impl Link {
     /// Returns once the server has read all that was sent before. The client's `flush` does not
     /// wait for that.
     pub(super) async fn round_trip(&self) -> Result<(), String> {
-        let idle = self.echoes.borrow_mut().pop();
-        let mut echo = idle.unwrap_or_else(|| Echo::new(&self.client));
-        let (subjects, mut denials) = (echo.next_subjects(), self.denials.subscribe());
-        let echo = async {
-            echo.travel(&self.client).await?;
-            let mut idle = self.echoes.borrow_mut();
-            if idle.len() < MAX_IDLE_ECHOES {
-                idle.push(echo);
-            }
+        let trip = async {
+            while !self.echo().await? {}
             Ok(())
         };
-        // Being refused the inbox is an answer too.
-        let is_ours = |denial: String| subjects.iter().any(|subject| names(&denial, subject));
-        let refused = async { while !denials.recv().await.is_ok_and(is_ours) {} };
-        let answered = async {
-            tokio::select! {
-                result = echo => result,
-                () = refused => Ok(()),
-            }
-        };
-        timeout(PATIENCE, answered)
+        timeout(PATIENCE, trip)
             .await
             .unwrap_or_else(|_| Err(format!("{} is not answering", self.address)))
+    }
+
+    /// Sends a message to this connection's own inbox, and says whether the server has reacted to
+    /// anything that was sent from here on.
+    async fn echo(&self) -> Result<bool, String> {
+        let mut denials = self.denials.subscribe();
+        let mut inbox = self.answers.inbox().await?;
+        let subject = inbox.reply_subject(0);
+        // A connection that hears no echo of its own gets "no responders" instead.
+        let sent = (self.client).publish_with_reply(subject.clone(), subject.clone(), "".into());
+        sent.await.map_err(|error| error.to_string())?;
+        loop {
+            let denial = tokio::select! {
+                _ = inbox.arrivals.recv() => return Ok(true),
+                denial = denials.recv() => denial.unwrap_or_default(),
+            };
+            self.answers.hear(&denial);
+            // Being refused the inbox is an answer too.
+            if denial == TOO_MANY_SUBSCRIPTIONS {
+                return Err(explain(&denial));
+            } else if names(&denial, &subject) {
+                return Ok(true);
+            } else if names(&denial, &inbox.pattern) {
+                return Ok(inbox.is_first);
+            }
+        }
     }
 
     /// Runs `send`, and returns once the server has all that it sent and has refused none of
@@ -235,11 +273,7 @@ impl Link {
 
     /// Starts listening for refusals.
     pub(super) fn refusals(&self) -> Refusals {
-        Refusals {
-            denials: self.denials.subscribe(),
-            heard: Vec::new(),
-            has_missed: false,
-        }
+        Refusals::new(self.denials.subscribe())
     }
 
     /// See [`Condition::connection`].
@@ -274,132 +308,13 @@ impl Link {
 
     pub(super) async fn close(&self) {
         self.listeners.take();
-        self.echoes.take();
+        self.answers.close();
         if self.is_own && self.is_up() {
             let _ = timeout(LAST_WORD, self.client.flush()).await;
-        }
-    }
-
-    fn set_condition(&self, is_up: bool) {
-        let condition = Condition {
-            is_up,
-            connection: connection(&self.client),
-        };
-        if !self
-            .condition
-            .send_if_modified(|known| std::mem::replace(known, condition) != condition)
-        {
-            return;
-        }
-        let cause = (!is_up).then(|| format!("disconnected from {}; reconnecting", self.address));
-        for listener in self.listeners.borrow().iter() {
-            listener.intake.report(Concern::Connection, cause.clone());
-        }
-    }
-
-    fn report_denial(&self, denial: &str) {
-        for listener in self.listeners.borrow().iter() {
-            if listener
-                .subjects
-                .iter()
-                .any(|subject| names(denial, subject))
-            {
-                let cause = format!("{}, and restart the app", explain(denial));
-                listener.intake.report(Concern::Permission, Some(cause));
-            }
-        }
-    }
-}
-
-/// What the server's permissions have refused since this was made.
-pub(super) struct Refusals {
-    denials: broadcast::Receiver<String>,
-    heard: Vec<String>,
-    has_missed: bool,
-}
-
-impl Refusals {
-    /// Waits for one more.
-    pub(super) async fn next(&mut self) {
-        match self.denials.recv().await {
-            Ok(denial) => self.hear(denial),
-            Err(RecvError::Lagged(_)) => self.has_missed = true,
-            Err(RecvError::Closed) => std::future::pending().await,
-        }
-    }
-
-    /// Hears each as it comes, so that none is missed during a long wait.
-    pub(super) async fn keep_up(&mut self) -> Infallible {
-        loop {
-            self.next().await;
-        }
-    }
-
-    /// Why `subject` was refused, if it was or may have been.
-    pub(super) fn of(&mut self, subject: &str) -> Option<String> {
-        while !self.denials.is_empty() {
-            unconstrained(self.next()).now_or_never()?;
-        }
-        let denial = self.heard.iter().find(|denial| names(denial, subject));
-        let missed = || {
-            self.has_missed.then(|| {
-                "the server's permissions refused too many messages to tell which".to_owned()
-            })
-        };
-        denial.map(|denial| explain(denial)).or_else(missed)
-    }
-
-    fn hear(&mut self, denial: String) {
-        if !self.heard.contains(&denial) {
-            self.heard.push(denial);
         }
     }
 }
 
 fn connection(client: &Client) -> u64 {
     client.statistics().connects.load(Relaxed)
-}
-
-fn names(denial: &str, subject: &str) -> bool {
-    denial.contains(&format!("to \"{subject}\""))
-}
-
-const ALLOW: &str = "allow that for this user";
-
-fn explain(denial: &str) -> String {
-    format!("the server says: {denial}; {ALLOW}")
-}
-
-/// Whether an error of [`Link::unless_denied`] is the server's refusal.
-pub(super) fn is_denial(cause: &str) -> bool {
-    cause.ends_with(ALLOW)
-}
-
-/// Polls, since a borrowed client offers no other way to hear of its condition.
-async fn monitor(link: Weak<Link>, mut denials: broadcast::Receiver<String>) {
-    let (mut bytes, mut heard_at, mut answers) = (0, Instant::now(), true);
-    loop {
-        let denial = tokio::select! {
-            () = sleep(CHECK_INTERVAL) => None,
-            Ok(denial) = denials.recv() => Some(denial),
-        };
-        let Some(link) = link.upgrade() else {
-            return;
-        };
-        if let Some(denial) = denial.filter(|denial| denial.contains("for Subscription")) {
-            link.report_denial(&denial);
-            link.echoes
-                .borrow_mut()
-                .retain(|echo| !names(&denial, &echo.pattern()));
-        }
-        let is_connected = link.client.connection_state() == State::Connected;
-        let bytes_now = link.client.statistics().in_bytes.load(Relaxed);
-        if std::mem::replace(&mut bytes, bytes_now) != bytes_now {
-            (heard_at, answers) = (Instant::now(), true);
-        } else if is_connected && heard_at.elapsed() >= QUIET {
-            heard_at = Instant::now();
-            answers = matches!(timeout(QUIET / 3, link.round_trip()).await, Ok(Ok(())));
-        }
-        link.set_condition(is_connected && answers);
-    }
 }

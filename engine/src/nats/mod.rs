@@ -1,35 +1,51 @@
 //! NATS Core and JetStream, on the `async-nats` client.
 
+mod account;
 mod answers;
 mod api;
-mod consumer;
 mod core_feed;
-mod echo;
 mod handover;
-mod leases;
+mod jetstream;
+mod letter_stream;
 mod letters;
 mod link;
 mod lock;
-mod pull;
+mod monitor;
+mod receipts;
+mod refusals;
+mod resends;
+mod review;
 mod sender;
 mod shelf;
-mod stream_feed;
-mod trial;
+mod stored;
+mod streams;
 mod trips;
+mod unseen;
 mod wire;
 
 use std::rc::Rc;
 
 use async_nats::{Client, ConnectOptions, ServerAddr};
-use callboard_core::{publish::Sender, transport::Feed};
+use callboard_core::{
+    publish::{Address, Sender},
+    transport::Feed,
+};
 use futures_util::future::LocalBoxFuture;
+use tokio::sync::OnceCell;
 
 use self::{
-    api::Api, core_feed::CoreFeed, letters::LetterStore, link::Link, sender::NatsSender,
-    stream_feed::StreamFeed,
+    api::Api,
+    core_feed::CoreFeed,
+    jetstream::StreamFeed,
+    letter_stream::LetterStream,
+    letters::LetterStore,
+    link::{Dialer, Link},
+    sender::NatsSender,
 };
 use crate::{
+    Retention, StreamSettings,
     broker::{Broker, Connection, Family, Identity, Transport},
+    check::{CheckReport, Depth},
     dead::{Lock, Shelf},
     mount::Plan,
     source::Kind,
@@ -41,6 +57,8 @@ use crate::{
 pub struct NatsBroker {
     servers: Servers,
     domain: Option<String>,
+    api_prefix: Option<String>,
+    letter_stream: StreamSettings,
 }
 
 enum Servers {
@@ -64,12 +82,18 @@ impl NatsBroker {
     /// The engine needs to notice outages and refusals, so it replaces the event callback, the ping
     /// interval, the reconnection settings and the subscription capacity.
     pub fn with_options(url: impl Into<String>, options: ConnectOptions) -> Self {
+        Self::on(Servers::Own {
+            urls: url.into(),
+            options: Box::new(options),
+        })
+    }
+
+    fn on(servers: Servers) -> Self {
         Self {
-            servers: Servers::Own {
-                urls: url.into(),
-                options: Box::new(options),
-            },
+            servers,
             domain: None,
+            api_prefix: None,
+            letter_stream: StreamSettings::new(),
         }
     }
 
@@ -79,6 +103,38 @@ impl NatsBroker {
         self.domain = Some(domain.into());
         self
     }
+
+    /// Reads the streams of another account, whose `$JS.API` this one imports under `prefix`. Dead
+    /// letters and replies stay in this account.
+    #[must_use]
+    pub fn jetstream_api_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.api_prefix = Some(prefix.into().trim_end_matches('.').to_owned());
+        self
+    }
+
+    /// How the default stream for dead letters is made, if it is missing.
+    #[must_use]
+    pub fn dead_letter_stream(mut self, settings: StreamSettings) -> Self {
+        self.letter_stream = settings;
+        self
+    }
+
+    fn mistake(&self) -> Option<String> {
+        let named = |what, text: &Option<String>, check: fn(&str) -> Result<(), &'static str>| {
+            let text = text.as_ref()?;
+            Some(format!(
+                "the JetStream {what} {text:?} {}",
+                check(text).err()?
+            ))
+        };
+        let is_interest = self.letter_stream.retention == Retention::Interest;
+        named("domain", &self.domain, subject::check_name)
+            .or_else(|| named("API prefix", &self.api_prefix, subject::check_literal))
+            .or_else(|| self.letter_stream.mistakes().next())
+            .or(is_interest.then(|| {
+                "with interest retention, the dead-letter stream would drop every letter".to_owned()
+            }))
+    }
 }
 
 /// Uses the host's connection, and never closes it.
@@ -87,10 +143,7 @@ impl NatsBroker {
 /// subscription capacity, reaches the host's event callback alone. Its runtime must outlive the app.
 impl From<Client> for NatsBroker {
     fn from(client: Client) -> Self {
-        Self {
-            servers: Servers::Borrowed(client),
-            domain: None,
-        }
+        Self::on(Servers::Borrowed(client))
     }
 }
 
@@ -158,39 +211,93 @@ impl Transport for NatsBroker {
         identity: Rc<Identity>,
     ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>> {
         Box::pin(async move {
-            let mut label = self.address();
-            let link = match self.servers {
+            if let Some(mistake) = self.mistake() {
+                return Err(mistake);
+            }
+            let label = self.address();
+            let (link, dialer) = match self.servers {
                 Servers::Own { urls, options } => {
-                    Link::connect(parse(&urls)?, *options, label).await?
+                    let dialer = Dialer::new(parse(&urls)?, *options, label.clone());
+                    (dial(&dialer, &label, &identity).await?, Some(dialer))
                 }
-                Servers::Borrowed(client) => {
-                    let pool = tokio::time::timeout(link::PATIENCE, client.server_pool()).await;
-                    let pool = pool
-                        .map_err(|_| "it is down")?
-                        .map_err(|error| error.to_string())?;
-                    label = address(
-                        pool.into_iter()
-                            .filter(|it| !it.is_discovered)
-                            .map(|it| it.addr),
-                    );
-                    Link::borrow(client, label)
-                }
+                Servers::Borrowed(client) => (borrow(client, &identity).await?, None),
             };
-            let api = Api::new(link.clone(), self.domain.as_deref())?;
-            let letters = Rc::new(LetterStore::new(api.clone(), identity.clone()));
+            // A client that retries its first connection is returned before it has one.
+            while !link.is_up() {
+                if !identity.wait.pause(link.down()).await {
+                    return Err("it is down".to_owned());
+                }
+            }
+            let domain = self.domain.clone().or(link.client.server_info().domain);
+            let api = Api::new(link, identity.clone(), self.domain.as_deref());
+            let letters = LetterStream::new(api.clone(), domain.as_deref(), self.letter_stream);
             Ok(Box::new(NatsConnection {
+                sources: self.api_prefix.map_or(api.clone(), |it| api.imported(&it)),
+                dialer,
+                stream_link: OnceCell::new(),
+                sender: Rc::new(NatsSender::new(api.clone())),
+                letters: Rc::new(LetterStore::new(letters)),
                 api,
-                letters,
                 identity,
             }) as _)
         })
     }
 }
 
+async fn dial(dialer: &Dialer, label: &str, identity: &Identity) -> Result<Rc<Link>, String> {
+    loop {
+        match dialer.connect().await {
+            Err(error)
+                if link::is_passing(&error)
+                    && identity.wait.pause(format!("{label}: {error}")).await => {}
+            result => return result.map_err(|error| error.to_string()),
+        }
+    }
+}
+
+async fn borrow(client: Client, identity: &Identity) -> Result<Rc<Link>, String> {
+    let pool = loop {
+        match tokio::time::timeout(link::PATIENCE, client.server_pool()).await {
+            Err(_)
+                if identity
+                    .wait
+                    .pause("the host's NATS connection is down")
+                    .await => {}
+            pool => break pool.map_err(|_| "it is down")?,
+        }
+    };
+    let pool = pool.map_err(|error| error.to_string())?.into_iter();
+    let label = address(pool.filter(|it| !it.is_discovered).map(|it| it.addr));
+    Ok(Link::borrow(client, label))
+}
+
 struct NatsConnection {
+    /// Of the app's own account.
     api: Api,
+    /// Of the streams that it reads.
+    sources: Api,
+    dialer: Option<Dialer>,
+    stream_link: OnceCell<Rc<Link>>,
+    sender: Rc<NatsSender>,
     letters: Rc<LetterStore>,
     identity: Rc<Identity>,
+}
+
+impl NatsConnection {
+    /// A connection for streams' messages alone, since one of them can drop it, and a backlog can
+    /// fill it. That would cost Core subscriptions messages that nothing sends again.
+    async fn stream_link(&self) -> Rc<Link> {
+        let connect = async || match &self.dialer {
+            Some(dialer) => dialer.connect().await.unwrap_or_else(|error| {
+                tracing::warn!(
+                    "JetStream shares Core's connection, as a second one failed: {error}"
+                );
+                self.api.link.clone()
+            }),
+            None => self.api.link.clone(),
+        };
+        self.stream_link.get_or_init(connect).await.clone()
+    }
 }
 
 impl Connection for NatsConnection {
@@ -228,7 +335,7 @@ impl Connection for NatsConnection {
     }
 
     fn sender(&self) -> Rc<dyn Sender> {
-        Rc::new(NatsSender::new(self.api.link.clone()))
+        self.sender.clone()
     }
 
     fn is_streamed<'a>(
@@ -237,12 +344,33 @@ impl Connection for NatsConnection {
     ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
         Box::pin(async {
             subject::check_literal(destination).map_err(|fault| format!("the subject {fault}"))?;
+            // Whatever went wrong, replies then find out for themselves.
             Ok(self
-                .api
-                .stream_of(destination)
+                .sender
+                .shared
+                .is_streamed(destination)
                 .await
                 .ok()
-                .map(|stream| stream.is_some()))
+                .flatten())
+        })
+    }
+
+    fn listen_for_stream(&self, destination: &str, is_likely: bool) {
+        self.sender.shared.unseen.add(destination, is_likely);
+    }
+
+    fn review<'a>(
+        &'a self,
+        plans: &'a [Plan],
+        replies: &'a [(&str, &Address)],
+        depth: Depth,
+    ) -> LocalBoxFuture<'a, CheckReport> {
+        Box::pin(async move {
+            let mut report = self.review_mounts(plans, depth).await;
+            for (name, address) in replies {
+                review::reply(&self.api, address, depth, &mut report.of(name)).await;
+            }
+            report
         })
     }
 
@@ -253,7 +381,7 @@ impl Connection for NatsConnection {
     fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {
         Box::pin(async {
             match &plan.source {
-                Kind::JetStream(source) => consumer::check(&self.api, source)
+                Kind::JetStream(source) => jetstream::check(&self.sources, source)
                     .await
                     .err()
                     .into_iter()
@@ -272,7 +400,8 @@ impl Connection for NatsConnection {
             let (api, letters) = (self.api.clone(), self.letters.clone());
             Ok(match (&plan.source, &plan.route) {
                 (Kind::JetStream(source), _) => {
-                    Box::new(StreamFeed::open(api, letters, plan, source, siblings).await?)
+                    let (api, link) = (&self.sources, self.stream_link().await);
+                    Box::new(StreamFeed::open(api, link, letters, plan, source, siblings).await?)
                         as Box<dyn Feed>
                 }
                 (_, Some(route)) => {
@@ -284,6 +413,10 @@ impl Connection for NatsConnection {
     }
 
     fn close(&self) -> LocalBoxFuture<'_, ()> {
-        Box::pin(self.api.link.close())
+        Box::pin(async {
+            for link in self.stream_link.get().into_iter().chain([&self.api.link]) {
+                link.close().await;
+            }
+        })
     }
 }

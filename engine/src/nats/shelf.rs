@@ -1,22 +1,16 @@
 //! Dead letters in a stream, for listing and replay.
-//!
-//! They are fetched by sequence, so reading makes no consumer and works on any kind of stream.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    fmt::Display,
-};
+use std::collections::HashMap;
 
-use base64::{Engine as _, prelude::BASE64_STANDARD};
-use bytes::Bytes;
-use callboard_core::{Headers, MESSAGE_ID_HEADER, Message};
-use futures_util::future::{LocalBoxFuture, try_join_all};
+use callboard_core::{MESSAGE_ID_HEADER, Message};
+use futures_util::future::LocalBoxFuture;
 use serde_json::{Value, json};
 
 use super::{
-    api::{Api, ApiError, NOT_ENABLED_FOR_ACCOUNT},
+    api::ApiError,
+    letter_stream::{letters_of, loses_letters, pattern},
     letters::{HEADERS_AT, LetterStore, PAYLOAD_AT},
-    link,
+    stored::{Scan, Stored, add_headers},
 };
 use crate::{
     LetterError, copies,
@@ -25,23 +19,17 @@ use crate::{
     source::Kind,
 };
 
-/// The most requests that are on their way at once.
-const WINDOW: u64 = 64;
-
 pub(super) struct StreamShelf {
     name: &'static str,
-    api: Api,
-    stream: String,
-    subject: String,
+    scan: Scan,
     signature: Signature,
-    /// The stream and the subject of the parts of oversize letters.
-    parts_at: (String, String),
+    /// Whether the stream may also have what was published for listeners, which has no id. Those
+    /// letters are in the default stream.
+    has_copies: bool,
+    /// The stream with the parts of oversize letters.
+    parts_at: String,
     /// The parts of each such letter that has been given.
     parts: HashMap<u64, Vec<u64>>,
-    next: u64,
-    last: u64,
-    window: u64,
-    fetched: VecDeque<(u64, Message)>,
 }
 
 /// The streams that may have letters of `plan`.
@@ -49,37 +37,36 @@ pub(super) async fn shelves(
     store: &LetterStore,
     plan: &Plan,
 ) -> Result<Vec<Box<dyn Shelf>>, ApiError> {
-    let api = &store.api;
+    let (api, default) = (&store.api, &store.stream.name);
     let signature = Signature::default()
         .with("app", &store.identity.app)
         .with("handler", &plan.name);
-    let subject = store.letter_subject(&plan.name);
-    let mut places = vec![("stream", store.stream.clone(), subject, signature.clone())];
+    let shelf = |name, stream: &str, subject: &str, info: Value, signature| {
+        let last = info["state"]["last_seq"].as_u64().unwrap_or(0);
+        let is_transformed = !info["config"]["subject_transform"].is_null();
+        Box::new(StreamShelf {
+            name,
+            scan: Scan::new(
+                api,
+                stream,
+                if is_transformed { ">" } else { subject },
+                1..=last,
+            ),
+            signature,
+            has_copies: name == "own" && loses_letters(&info["config"]).is_some(),
+            parts_at: default.clone(),
+            parts: HashMap::new(),
+        }) as Box<dyn Shelf>
+    };
+    let info = unless_unavailable(plan, api.stream(default).await)?.unwrap_or_default();
+    let subject = pattern(&letters_of(&plan.name));
+    let mut shelves = vec![shelf("stream", default, &subject, info, signature.clone())];
     if let Some(subject) = &plan.dead_letter
-        && let Some(stream) = unless_unavailable(plan, api.stream_of(subject).await)?
+        && let Some((stream, info)) = unless_unavailable(plan, api.stream_for(subject).await)?
     {
         // Another app of the same name may keep letters under this subject.
         let signature = signature.with("source", &plan.source.to_string());
-        places.push(("own", stream, subject.clone(), signature));
-    }
-    let mut shelves = Vec::new();
-    for (name, stream, subject, signature) in places {
-        let info = unless_unavailable(plan, api.stream(&stream).await)?;
-        shelves.push(Box::new(StreamShelf {
-            name,
-            api: api.clone(),
-            stream,
-            subject,
-            signature,
-            parts_at: (store.stream.clone(), store.subject("part")),
-            parts: HashMap::new(),
-            next: 1,
-            last: info
-                .and_then(|it| it["state"]["last_seq"].as_u64())
-                .unwrap_or(0),
-            window: 1,
-            fetched: VecDeque::new(),
-        }) as _);
+        shelves.push(shelf("own", &stream, subject, info, signature));
     }
     Ok(shelves)
 }
@@ -91,8 +78,8 @@ fn unless_unavailable<T>(
 ) -> Result<Option<T>, ApiError> {
     match answer {
         answer if !matches!(plan.source, Kind::Core(_)) => answer,
-        Err(ApiError::Unserved | ApiError::Refused(NOT_ENABLED_FOR_ACCOUNT, _)) => Ok(None),
-        Err(ApiError::Failed(cause)) if link::is_denial(&cause) => {
+        Err(error) if error.is_absent() => Ok(None),
+        Err(ApiError::Denied(cause)) => {
             tracing::warn!(
                 subscription = &*plan.name,
                 "letters in streams are left out: {cause}"
@@ -105,12 +92,11 @@ fn unless_unavailable<T>(
 
 /// Names the letters in the default stream that belong to none of `plans`.
 pub(super) async fn strays(store: &LetterStore, plans: &[&Plan]) -> Option<String> {
-    let filter = store.subject("letter.*");
-    let counts = store.api.counts(&store.stream, &filter).await.ok()?;
+    let stream = &store.stream.name;
+    let counts = store.api.counts(stream, &pattern("letter.*")).await.ok()?;
     let is_mounted = |subject: &str| {
-        plans
-            .iter()
-            .any(|it| store.letter_subject(&it.name) == subject)
+        let ends = |it: &&Plan| subject.ends_with(&format!(".{}", letters_of(&it.name)));
+        plans.iter().any(ends)
     };
     let strays = counts.iter().filter(|(subject, _)| !is_mounted(subject));
     let strays: Vec<_> = strays
@@ -118,32 +104,27 @@ pub(super) async fn strays(store: &LetterStore, plans: &[&Plan]) -> Option<Strin
         .collect();
     (!strays.is_empty()).then(|| {
         format!(
-            "stream {} has letters of subscriptions that this app does not mount ({}); to reach them, give a mount the old name with `.name(..)`",
-            store.stream,
+            "stream {stream} has letters of subscriptions that this app does not mount ({}); to reach them, give a mount the old name with `.name(..)`",
             strays.join(", ")
         )
     })
 }
 
 impl StreamShelf {
-    /// The first message on `subject` from `sequence` on.
     async fn get(
         &self,
         stream: &str,
         subject: &str,
         sequence: u64,
-    ) -> Result<Option<(u64, Message)>, String> {
-        let explain = |cause: &dyn Display| format!("cannot read stream {stream}: {cause}");
-        let answer = self.api.message(stream, subject, sequence).await;
-        let answer = answer.map_err(|error| explain(&error))?;
-        let malformed = || explain(&"its answer is malformed");
-        let found = answer.map(|it| read(&it["message"]).ok_or_else(malformed));
-        found.transpose()
+    ) -> Result<Option<Stored>, String> {
+        let found = Stored::get(&self.scan.api, stream, subject, sequence).await?;
+        Ok(found.filter(|it| it.sequence == sequence))
     }
 
     async fn delete(&self, stream: &str, sequence: u64) -> Result<(), String> {
         let request = json!({ "seq": sequence, "no_erase": true });
         let Err(error) = self
+            .scan
             .api
             .call(&format!("STREAM.MSG.DELETE.{stream}"), &request)
             .await
@@ -152,28 +133,9 @@ impl StreamShelf {
         };
         // The error for a message that is gone differs between releases of the server.
         match self.get(stream, ">", sequence).await {
-            Ok(found) if found.as_ref().is_none_or(|(it, _)| *it != sequence) => Ok(()),
+            Ok(None) => Ok(()),
             _ => Err(format!("cannot delete from stream {stream}: {error}")),
         }
-    }
-
-    /// Asks from several sequences at once: many where letters are close, few where they are not.
-    async fn fetch(&mut self) -> Result<(), String> {
-        let starts = (self.next..=self.last).take(self.window as usize);
-        let answers =
-            try_join_all(starts.map(|it| self.get(&self.stream, &self.subject, it))).await?;
-        for answer in answers {
-            match answer.filter(|(sequence, _)| *sequence <= self.last) {
-                Some((sequence, _)) if sequence < self.next => {}
-                Some(found) => {
-                    self.next = found.0 + 1;
-                    self.fetched.push_back(found);
-                }
-                None => self.next = u64::MAX,
-            }
-        }
-        self.window = (self.fetched.len() as u64 * 2).clamp(1, WINDOW);
-        Ok(())
     }
 
     /// Undoes what storing did to a letter, and says whether it is whole.
@@ -188,13 +150,9 @@ impl StreamShelf {
             else {
                 continue;
             };
-            let (stream, subject) = &self.parts_at;
-            let part = self
-                .get(stream, subject, at)
-                .await?
-                .filter(|(found, _)| *found == at);
-            let Some((_, part)) = part else {
-                let letter = format!("letter {sequence} of stream {}", self.stream);
+            let stream = &self.parts_at;
+            let Some(part) = self.get(stream, &pattern("part"), at).await? else {
+                let letter = format!("letter {sequence} of stream {}", self.scan.stream);
                 tracing::warn!(
                     "{letter} is skipped, since its part {at} in stream {stream} is gone"
                 );
@@ -212,51 +170,30 @@ impl StreamShelf {
     }
 }
 
-fn read(stored: &Value) -> Option<(u64, Message)> {
-    let bytes = |field: &str| {
-        BASE64_STANDARD
-            .decode(stored[field].as_str().unwrap_or_default())
-            .ok()
-    };
-    let mut message = Message::new(stored["subject"].as_str()?, Bytes::from(bytes("data")?));
-    add_headers(&mut message.headers, &bytes("hdrs")?);
-    Some((stored["seq"].as_u64()?, message))
-}
-
-fn add_headers(headers: &mut Headers, block: &[u8]) {
-    for (name, value) in String::from_utf8_lossy(block)
-        .lines()
-        .filter_map(|it| it.split_once(':'))
-    {
-        headers.append(name.to_owned(), value.trim_start());
-    }
-}
-
 impl Shelf for StreamShelf {
     fn name(&self) -> &str {
         self.name
     }
 
     fn seek(&mut self, key: &str) -> Option<()> {
-        self.next = key.parse::<u64>().ok()?.max(1);
+        self.scan.next = key.parse::<u64>().ok()?.max(1);
         Some(())
     }
 
     fn next(&mut self) -> LocalBoxFuture<'_, Result<Option<Found>, LetterError>> {
         Box::pin(async {
-            loop {
-                match self.fetched.pop_front() {
-                    Some((sequence, mut message)) if self.signature.is_on(&message.headers) => {
-                        if self.restore(sequence, &mut message).await? {
-                            let key = sequence.to_string();
-                            return Ok(Some(Found { key, message }));
-                        }
-                    }
-                    Some(_) => {}
-                    None if self.next > self.last => return Ok(None),
-                    None => self.fetch().await?,
+            while let Some(stored) = self.scan.next().await? {
+                let mut message = Message::new(stored.subject, stored.payload);
+                add_headers(&mut message.headers, &stored.headers);
+                if self.signature.is_on(&message.headers)
+                    && (message.id().is_some() || !self.has_copies)
+                    && self.restore(stored.sequence, &mut message).await?
+                {
+                    let key = stored.sequence.to_string();
+                    return Ok(Some(Found { key, message }));
                 }
             }
+            Ok(None)
         })
     }
 
@@ -264,9 +201,9 @@ impl Shelf for StreamShelf {
         Box::pin(async move {
             let sequence = key.parse().map_err(|_| format!("{key:?} is no sequence"))?;
             // The letter first, so that an interruption leaves none without its parts.
-            self.delete(&self.stream, sequence).await?;
+            self.delete(&self.scan.stream, sequence).await?;
             for part in self.parts.remove(&sequence).unwrap_or_default() {
-                self.delete(&self.parts_at.0, part).await?;
+                self.delete(&self.parts_at, part).await?;
             }
             Ok(())
         })

@@ -13,7 +13,7 @@ use super::link::Link;
 /// Each has a subscription, and more would only confirm fewer messages each.
 const MAX_UNDER_WAY: usize = 2;
 
-type Trip = Shared<LocalBoxFuture<'static, Result<(), String>>>;
+pub(super) type Trip = Shared<LocalBoxFuture<'static, Result<(), String>>>;
 
 pub(super) struct Trips {
     link: Rc<Link>,

@@ -17,6 +17,8 @@ pub(super) struct Fault {
     pub(super) concern: Concern,
     pub(super) code: Option<ServerError>,
     pub(super) text: String,
+    /// Whether the broker could not be reached.
+    pub(super) is_away: bool,
 }
 
 impl Fault {
@@ -25,6 +27,7 @@ impl Fault {
             concern,
             code: None,
             text: text.into(),
+            is_away: concern == Concern::Connection,
         }
     }
 
@@ -48,9 +51,8 @@ impl Fault {
             _ => (Concern::Subscription, format!("{message} ({code:?})")),
         };
         Self {
-            concern,
             code: Some(code),
-            text,
+            ..Self::new(concern, text)
         }
     }
 

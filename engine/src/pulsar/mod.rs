@@ -40,7 +40,10 @@ mod tests;
 
 use std::{path::PathBuf, rc::Rc, sync::Arc};
 
-use callboard_core::{publish::Sender, transport::Feed};
+use callboard_core::{
+    publish::{Address, Sender},
+    transport::Feed,
+};
 use futures_util::future::LocalBoxFuture;
 
 #[cfg(feature = "pulsar-oauth2")]
@@ -54,6 +57,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Connection, Family, Identity, Transport},
+    check::{CheckReport, Depth},
     dead::Shelf,
     mount::Plan,
     source::{Kind, topic},
@@ -136,7 +140,12 @@ impl Transport for PulsarBroker {
             let service = Service::parse(&self.url)?;
             let dialer = Dialer::new(service, self.credentials, self.roots.as_deref())?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
-            lookup.service().await?;
+            while let Err(fault) = lookup.service().await {
+                let is_away = fault.is_away || fault.is_passing();
+                if !is_away || !identity.wait.pause(&fault.text).await {
+                    return Err(fault.into());
+                }
+            }
             Ok(Box::new(PulsarConnection {
                 producer: Producer::new(lookup.clone()),
                 lookup,
@@ -189,6 +198,19 @@ impl Connection for PulsarConnection {
                 _ => Vec::new(),
             }
         })
+    }
+
+    fn review<'a>(
+        &'a self,
+        _: &'a [Plan],
+        _: &'a [(&str, &Address)],
+        _: Depth,
+    ) -> LocalBoxFuture<'a, CheckReport> {
+        let mut report = CheckReport::default();
+        let text =
+            "on Pulsar, the permissions to consume and produce, and the namespace's policies";
+        report.general().unchecked(text);
+        Box::pin(async { report })
     }
 
     fn open<'a>(

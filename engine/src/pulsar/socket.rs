@@ -84,5 +84,9 @@ pub(super) async fn write(
 }
 
 fn broken(error: std::io::Error) -> Fault {
-    Fault::connection(error.to_string())
+    Fault {
+        // TLS reports a bad certificate so.
+        is_away: error.kind() != std::io::ErrorKind::InvalidData,
+        ..Fault::connection(error.to_string())
+    }
 }

@@ -4,6 +4,7 @@ mod nats;
 #[cfg(feature = "pulsar")]
 mod pattern;
 mod pulsar;
+mod stream;
 pub(crate) mod topic;
 
 use std::fmt;
@@ -16,6 +17,7 @@ pub(crate) use self::pulsar::Topics;
 pub use self::{
     nats::{CoreSubject, CoreWildcard, JetStreamSubject},
     pulsar::{PulsarSubscription, SubscriptionType},
+    stream::{Retention, Storage, StreamSettings},
 };
 use crate::subject;
 
@@ -47,7 +49,7 @@ impl Kind {
         match self {
             Self::Bare(pattern) => subject::covers(pattern, destination),
             Self::Core(core) => subject::covers(&core.subject, destination),
-            Self::JetStream(source) => subject::covers(&source.subject, destination),
+            Self::JetStream(source) => source.reads(destination),
             Self::Pulsar(source) => source.reads(destination),
         }
     }
@@ -109,7 +111,12 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bare(subject) | Self::Core(Core { subject, .. }) => f.write_str(subject),
-            Self::JetStream(source) => write!(f, "{} in stream {}", source.subject, source.stream),
+            Self::JetStream(source) => write!(
+                f,
+                "{} in stream {}",
+                source.subjects.join(", "),
+                source.stream
+            ),
             Self::Pulsar(source) => source.fmt(f),
         }
     }

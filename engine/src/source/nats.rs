@@ -1,6 +1,6 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{Kind, Source, mistake};
+use super::{Kind, Retention, Source, StreamSettings, mistake};
 use crate::subject;
 
 /// One NATS Core subject. Core keeps nothing: a retry is a copy, published here after its delay.
@@ -89,15 +89,17 @@ fn check_one_subject(subject: &str) -> Result<(), &'static str> {
     }
 }
 
-/// A subject of a JetStream stream, read through a pull consumer with explicit acknowledgements.
+/// One or more subjects of a JetStream stream, read through a pull consumer with explicit acknowledgements.
 #[derive(Clone, Debug)]
 pub struct JetStreamSubject {
-    pub(crate) subject: String,
+    /// None covers another.
+    pub(crate) subjects: Vec<String>,
     pub(crate) stream: String,
     pub(crate) durable: Option<String>,
     pub(crate) ack_wait: Option<Duration>,
     pub(crate) max_ack_pending: Option<u32>,
-    pub(crate) creates_stream: bool,
+    /// Of the stream, if that is to be made.
+    pub(crate) creates: Option<StreamSettings>,
     #[cfg_attr(not(feature = "nats"), allow(dead_code))]
     pub(crate) start: Start,
 }
@@ -116,18 +118,25 @@ impl JetStreamSubject {
     /// Reads the messages of `stream` that match `subject`, from the earliest.
     pub fn new(subject: impl Into<String>, stream: impl Into<String>) -> Self {
         Self {
-            subject: subject.into(),
+            subjects: vec![subject.into()],
             stream: stream.into(),
             durable: None,
             ack_wait: None,
             max_ack_pending: None,
-            creates_stream: false,
+            creates: None,
             start: Start::Earliest,
         }
     }
 
+    /// Reads the messages that match `subject` too, through the same consumer and in the stream's order.
+    #[must_use]
+    pub fn and_subject(mut self, subject: impl Into<String>) -> Self {
+        subject::include(&mut self.subjects, subject.into());
+        self
+    }
+
     /// Names the consumer, so that the server keeps its place between runs and replicas share it.
-    /// Without a name, each run makes a new consumer.
+    /// Without a name, each run makes a new consumer, and an interest stream is refused.
     #[must_use]
     pub fn durable(mut self, name: impl Into<String>) -> Self {
         self.durable = Some(name.into());
@@ -178,12 +187,44 @@ impl JetStreamSubject {
         }
     }
 
-    /// Makes the stream if it is missing, with the server's defaults and the subjects that this app
-    /// reads from it.
+    /// Makes the stream if it is missing, with the subjects that this app reads from it, and with
+    /// three replicas where the cluster has them.
     #[must_use]
-    pub fn create_stream(mut self) -> Self {
-        self.creates_stream = true;
+    pub fn create_stream(self) -> Self {
+        self.create_stream_with(StreamSettings::new())
+    }
+
+    /// Like [`create_stream`](Self::create_stream), with settings of your own.
+    #[must_use]
+    pub fn create_stream_with(mut self, settings: StreamSettings) -> Self {
+        self.creates = Some(settings);
         self
+    }
+
+    pub(crate) fn reads(&self, subject: &str) -> bool {
+        self.subjects.iter().any(|it| subject::covers(it, subject))
+    }
+
+    /// What is wrong with reading a stream of interest retention.
+    pub(crate) fn interest_mistake(&self) -> Option<String> {
+        self.durable.is_none().then(|| {
+            format!(
+                "stream {:?} has interest retention, so what this run leaves unhandled would be \
+                 deleted with its consumer; name that with `.durable(..)`",
+                self.stream
+            )
+        })
+    }
+
+    fn overlap_mistake(&self) -> Option<String> {
+        self.subjects.iter().enumerate().find_map(|(index, one)| {
+            let mut earlier = self.subjects[..index].iter();
+            let other = earlier.find(|it| subject::overlap(it, one))?;
+            Some(format!(
+                "the subjects {other:?} and {one:?} overlap, which a consumer does not allow; \
+                 name one that covers both"
+            ))
+        })
     }
 
     pub(super) fn mistakes(&self) -> Vec<String> {
@@ -197,7 +238,10 @@ impl JetStreamSubject {
             is_out_of_range.then(|| {
                 "start_at_time(..) is before 1970 or after 2262; check the time's unit".into()
             }),
-            mistake("subject", &self.subject, subject::check_pattern),
+            self.overlap_mistake(),
+            (self.creates.as_ref())
+                .filter(|it| it.retention == Retention::Interest)
+                .and_then(|_| self.interest_mistake()),
             mistake("stream name", &self.stream, subject::check_name),
             self.durable
                 .as_ref()
@@ -208,7 +252,10 @@ impl JetStreamSubject {
             (self.max_ack_pending == Some(0))
                 .then(|| "max_ack_pending(0) lets nothing through; use 1 or more".into()),
         ];
-        mistakes.into_iter().flatten().collect()
+        let subjects = self.subjects.iter();
+        let subjects = subjects.map(|it| mistake("subject", it, subject::check_pattern));
+        let settings = self.creates.iter().flat_map(StreamSettings::mistakes);
+        subjects.chain(mistakes).flatten().chain(settings).collect()
     }
 }
 

@@ -3,6 +3,8 @@
 mod file;
 mod log;
 #[cfg(feature = "nats")]
+mod probe;
+#[cfg(feature = "nats")]
 mod shelf;
 mod writer;
 

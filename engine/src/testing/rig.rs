@@ -132,6 +132,10 @@ impl Connection for Rigged<Box<dyn Connection>> {
         })
     }
 
+    fn listen_for_stream(&self, destination: &str, is_likely: bool) {
+        self.0.listen_for_stream(destination, is_likely);
+    }
+
     fn close(&self) -> LocalBoxFuture<'_, ()> {
         self.0.close()
     }

@@ -52,9 +52,11 @@ impl StandIn {
         };
         let streams = &mut self.storage.lock().streams;
         let name = Some(source.stream.clone());
-        match streams.iter_mut().find(|stream| stream.name == name) {
-            Some(stream) => stream.subjects.push(source.subject.clone()),
-            None => streams.push(Stream::new(name, &source.subject)),
+        for subject in &source.subjects {
+            match streams.iter_mut().find(|stream| stream.name == name) {
+                Some(stream) => stream.subjects.push(subject.clone()),
+                None => streams.push(Stream::new(name.clone(), subject)),
+            }
         }
     }
 

@@ -103,20 +103,6 @@ async fn tls_verifies_the_server() {
     .await;
 }
 
-/// A server where the test's own client may do anything, and a broker for a user who may not.
-async fn restricted(permissions: &str) -> (Server, NatsBroker) {
-    let users = format!(
-        "[{{ user: admin, password: x }}, {{ user: app, password: x, permissions: {permissions} }}]"
-    );
-    let server = Server::on(Nats::with_config(&format!(
-        "authorization {{ users: {users} }}\nno_auth_user: admin"
-    )))
-    .await;
-    server.add_stream("JOBS", "jobs").await;
-    let broker = NatsBroker::new(format!("nats://app:x@127.0.0.1:{}", server.port()));
-    (server, broker)
-}
-
 #[tokio::test]
 async fn what_the_server_denies_fails_start_up_and_is_named() {
     let cases: [(&str, Source, &str); 5] = [
@@ -127,7 +113,7 @@ async fn what_the_server_denies_fails_start_up_and_is_named() {
         ),
         (
             r#"{ publish: { deny: "$JS.API.STREAM.>" } }"#,
-            Server::jobs().into(),
+            JetStreamSubject::new("jobs", "JOBS").into(),
             "$JS.API.STREAM.INFO.JOBS",
         ),
         (
@@ -147,7 +133,7 @@ async fn what_the_server_denies_fails_start_up_and_is_named() {
         ),
     ];
     for (permissions, source, named) in cases {
-        let (_server, broker) = restricted(permissions).await;
+        let (_server, broker) = Server::restricted(permissions).await;
         let error = start(broker, &Scripted::default(), source)
             .await
             .unwrap_err();
@@ -157,7 +143,7 @@ async fn what_the_server_denies_fails_start_up_and_is_named() {
 
 #[tokio::test]
 async fn a_user_who_may_touch_only_its_subject_can_retry() {
-    let (server, broker) = restricted(r#"{ subscribe: "work", publish: "work" }"#).await;
+    let (server, broker) = Server::restricted(r#"{ subscribe: "work", publish: "work" }"#).await;
     let app = start(broker, &Scripted::default(), "work").await.unwrap();
     server.send("work", 1, &[RetryAfter(10), Ack]).await;
     health(&app, |it| it.counts.acked == 1 && it.pending_retries == 0).await;
@@ -166,7 +152,7 @@ async fn a_user_who_may_touch_only_its_subject_can_retry() {
 
 #[tokio::test]
 async fn a_denied_copy_is_kept_and_fails_readiness() {
-    let (server, broker) = restricted(r#"{ publish: { deny: "work" } }"#).await;
+    let (server, broker) = Server::restricted(r#"{ publish: { deny: "work" } }"#).await;
     let app = start(broker, &Scripted::default(), "work").await.unwrap();
     server.send("work", 1, &[RetryAfter(10), Ack]).await;
     assert_mentions(

@@ -1,20 +1,29 @@
 //! NATS Core and JetStream, each test on a real server of its own.
 
 mod access;
+mod check;
+mod cluster;
 mod copies;
 mod durables;
 mod examples;
+mod filters;
 mod formats;
 mod healthy;
 mod hosting;
 mod keys;
 mod letters;
+mod other_streams;
 mod outages;
 mod overload;
 mod processes;
 mod publishing;
 mod replies;
+mod retention;
 mod retry_after;
+mod server_limits;
 mod shutdown;
 mod startup;
 mod state_folder;
+mod streams;
+mod unparsable;
+mod waiting;

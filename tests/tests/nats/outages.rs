@@ -2,13 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use async_nats::jetstream::stream;
 use callboard::{EventKind, prelude::*};
 use callboard_tests::{
-    Job, Logs, Scripted, Server, Step::*, assert_mentions, cause, eventually, health, ms,
+    Logs, Scripted, Server, Step::*, assert_mentions, cause, eventually, health, healthy, ms,
 };
 use test_brokers::{Nats, Proxy};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 /// An app with a JetStream and a Core subscription, named after the test for the logs' sake.
 async fn both(server: &Server, url: String, handler: &Scripted, name: &str) -> RunningApp {
@@ -22,13 +20,7 @@ async fn both(server: &Server, url: String, handler: &Scripted, name: &str) -> R
 
 async fn recovers(server: &Server, app: &RunningApp, handler: &Scripted, within: Duration) {
     let (back, calls) = (Instant::now(), handler.count());
-    eventually(async || {
-        app.health()
-            .is_healthy()
-            .then_some(())
-            .ok_or(app.health().to_string())
-    })
-    .await;
+    healthy(app).await;
     server.round_trip().await;
     server.send("jobs", 100, &[]).await;
     server.send("core", 101, &[]).await;
@@ -136,109 +128,32 @@ async fn a_message_redelivered_while_it_still_runs_is_not_run_again() {
 }
 
 #[tokio::test]
-async fn a_cluster_that_changes_leader_loses_nothing() {
-    let (cluster, handler) = (Nats::cluster(3), Scripted::default());
-    let urls: Vec<_> = cluster.iter().map(Nats::url).collect();
-    let jetstream = async_nats::jetstream::new(async_nats::connect(&urls).await.unwrap());
-    let config = stream::Config {
-        name: "JOBS".into(),
-        subjects: vec!["jobs".into()],
-        num_replicas: 3,
-        ..Default::default()
-    };
-    let stream = eventually(async || {
-        jetstream
-            .create_stream(config.clone())
-            .await
-            .map_err(|error| error.to_string())
-    })
-    .await;
-    let publish = async |id, step| {
-        eventually(async || {
-            let sent = jetstream
-                .publish("jobs", Job::bytes(id, &[step]))
-                .await
-                .map_err(|error| error.to_string())?;
-            sent.await.map_err(|error| error.to_string())
-        })
-        .await
-    };
-    let app =
-        Engine::new(AppInfo::new("test", "1")).with_broker(NatsBroker::new(urls.join(",")), |b| {
-            b.include(handler.on(Server::jobs().ack_wait(ms(2000))));
-        });
+async fn each_lost_connection_is_logged_and_counted_with_its_cause() {
+    let logs = Logs::capture();
+    let (server, handler) = (Server::on_all(Nats::cluster(3)).await, Scripted::default());
+    let proxy = Proxy::start(server.port());
+    let address = format!("nats://127.0.0.1:{}", proxy.port());
+    let app = server.engine().with_broker(NatsBroker::new(&address), |b| {
+        _ = b.include(handler.on("core"))
+    });
     let app = app.start().await.unwrap();
-    publish(0, Reject).await;
-    for id in 1..200 {
-        publish(id, Sleep(10)).await;
-    }
-    health(&app, |it| {
-        it.counts.dead_lettered == 1 && it.counts.acked >= 20
-    })
-    .await;
-    let letters = jetstream.get_stream(Server::DEFAULT_STORE).await.unwrap();
-    assert_eq!(letters.cached_info().config.num_replicas, 3);
+    let lost = async |cause, text| {
+        health(&app, |it| it.disconnects.get(cause) == Some(&1)).await;
+        logs.line(&[&format!("lost a connection to {address}"), text])
+            .await;
+    };
 
-    let leader = stream
-        .consumer_info("workers")
-        .await
-        .unwrap()
-        .cluster
-        .unwrap()
-        .leader
-        .unwrap();
-    cluster
-        .iter()
-        .find(|nats| nats.name() == leader)
-        .unwrap()
-        .kill();
-    publish(200, Ack).await;
-    eventually(async || {
-        let ids = handler.ids();
-        let missing: Vec<_> = (0..=200).filter(|id| !ids.contains(id)).collect();
-        (missing.is_empty() && app.health().is_healthy())
-            .then_some(())
-            .ok_or(format!("{missing:?} {}", app.health()))
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn a_stored_header_that_drops_the_connection_is_named_and_others_pass() {
-    let (server, handler) = (Server::with_jobs().await, Scripted::default());
-    server.send_all("jobs", 0..4, &[]).await;
-    // No client library would send this.
-    let mut socket = BufReader::new(
-        tokio::net::TcpStream::connect(("127.0.0.1", server.port()))
-            .await
-            .unwrap(),
-    );
-    let header = "NATS/1.0\r\nBad Name: x\r\n\r\n";
-    let (head, total) = (header.len(), header.len() + 2);
-    let text = format!(
-        "CONNECT {{\"headers\":true,\"verbose\":false}}\r\nHPUB jobs {head} {total}\r\n{header}{{}}\r\nPING\r\n"
-    );
-    socket.write_all(text.as_bytes()).await.unwrap();
-    let mut lines = socket.lines();
-    while lines.next_line().await.unwrap().unwrap() != "PONG" {}
-    server.send_all("jobs", 4..20, &[]).await;
-
-    let app = server
-        .run(|b| _ = b.include(handler.on(Server::jobs().ack_wait(ms(1000)))))
-        .await;
+    proxy.cut();
+    lost("closed", "no reason given").await;
+    cause(&app, "what it was carrying is lost").await;
+    proxy.swallow();
+    proxy.restore();
+    lost("silent", "stopped answering").await;
+    healthy(&app).await;
+    server.lame_duck();
+    lost("lame-duck", "lame duck").await;
     assert_mentions(
-        cause(&app, "the connection has dropped").await,
-        &["\"JOBS\"", "header"],
+        app.metrics(),
+        &[r#"callboard_disconnects_total{subscription="jobs",cause="silent"} 1"#],
     );
-    cause(&app, "sequence 5;").await;
-    eventually(async || {
-        (0..20)
-            .all(|id| handler.ids().contains(&id))
-            .then_some(())
-            .ok_or(format!("{:?}", handler.ids()))
-    })
-    .await;
-
-    server.stream("JOBS").await.delete_message(5).await.unwrap();
-    health(&app, |it| it.causes.is_empty()).await;
 }

@@ -28,7 +28,7 @@ pub(crate) fn resolve(plans: &mut [Plan], family: Family, app: &str, instance: &
 }
 
 /// What is wrong with one mount.
-pub(crate) fn mistakes(plan: &Plan, family: Family) -> Vec<String> {
+pub(crate) fn of(plan: &Plan, family: Family) -> Vec<String> {
     let mut mistakes = plan.source.mistakes();
     mistakes.extend(wrong_broker(&plan.source, family));
     if plan.name.trim() != &*plan.name

@@ -1,10 +1,9 @@
 //! The JetStream messages that one feed holds, and must keep the server from giving to others.
 
-use std::{collections::BTreeMap, mem, time::Duration};
+use std::{collections::BTreeMap, mem};
 
 use async_nats::Subject;
-use bytes::Bytes;
-use callboard_core::{MAX_DELAY, Position, transport::Verdict};
+use callboard_core::Position;
 
 /// What a message's acknowledgement subject says of it.
 #[derive(Debug, PartialEq, Eq)]
@@ -47,7 +46,9 @@ struct Lease {
 }
 
 /// A message's sequence, and the time that tells its stream from a later one of the same name.
-fn place(position: Position) -> (u64, u64) {
+pub(super) type Place = (u64, u64);
+
+pub(super) fn place(position: Position) -> Place {
     match position {
         Position::Stream {
             sequence,
@@ -60,7 +61,7 @@ fn place(position: Position) -> (u64, u64) {
 
 /// In order, since messages come and go in order, which then touches little memory.
 #[derive(Default)]
-pub(super) struct Leases(BTreeMap<(u64, u64), Lease>);
+pub(super) struct Leases(BTreeMap<Place, Lease>);
 
 impl Leases {
     /// Says whether the message is new. The server sends one again when renewals could not reach
@@ -73,29 +74,23 @@ impl Leases {
         self.0.insert(place(position), lease).is_none()
     }
 
-    /// Ends a lease, and returns what to send. No renewal can follow it, which matters because one
-    /// would replace a retry's delay.
-    pub(super) fn settle(
-        &mut self,
-        position: Position,
-        verdict: Verdict,
-    ) -> Option<(Subject, Bytes)> {
-        Some((self.0.remove(&place(position))?.ack_subject, body(verdict)))
+    /// Ends a lease, and returns where to settle. No renewal can follow it, which matters because
+    /// one would replace a retry's delay.
+    pub(super) fn end(&mut self, position: Position) -> Option<Subject> {
+        Some(self.0.remove(&place(position))?.ack_subject)
     }
 
-    /// Ends every lease, and returns what gives their messages back.
-    pub(super) fn hand_back(&mut self) -> Vec<(Subject, Bytes)> {
-        let all = mem::take(&mut self.0).into_values();
-        all.map(|lease| (lease.ack_subject, body(Verdict::HandBack)))
-            .collect()
+    pub(super) fn end_all(&mut self) -> impl Iterator<Item = Subject> + use<> {
+        mem::take(&mut self.0)
+            .into_values()
+            .map(|it| it.ack_subject)
     }
 
     /// The renewals of one round. A lease is left out of its first, which most never outlive.
-    pub(super) fn renewals(&mut self) -> Vec<(Subject, Bytes)> {
+    pub(super) fn renewals(&mut self) -> impl Iterator<Item = Subject> {
         let all = self.0.values_mut();
         let aged = all.filter_map(|lease| mem::replace(&mut lease.is_aged, true).then_some(lease));
-        aged.map(|lease| (lease.ack_subject.clone(), Bytes::from_static(b"+WPI")))
-            .collect()
+        aged.map(|lease| lease.ack_subject.clone())
     }
 
     pub(super) fn len(&self) -> usize {
@@ -103,17 +98,15 @@ impl Leases {
     }
 }
 
-fn body(verdict: Verdict) -> Bytes {
-    match verdict {
-        // The same as `+ACK`, and cheaper at both ends.
-        Verdict::Ack => Bytes::new(),
-        // With no reason: servers before 2.10.4 ignore one that has.
-        Verdict::Terminate => Bytes::from_static(b"+TERM"),
-        Verdict::HandBack | Verdict::Retry(Duration::ZERO) => Bytes::from_static(b"-NAK"),
-        Verdict::Retry(delay) | Verdict::Redeliver(delay) => {
-            format!("-NAK {{\"delay\":{}}}", delay.min(MAX_DELAY).as_nanos()).into()
-        }
-    }
+/// An acknowledgement subject without its five numbers.
+pub(super) fn ack_prefix(subject: &str) -> &str {
+    let names = if subject.matches('.').count() == 8 {
+        4
+    } else {
+        6
+    };
+    let end = subject.match_indices('.').nth(names - 1);
+    &subject[..end.map_or(0, |(index, _)| index + 1)]
 }
 
 #[cfg(test)]
@@ -134,6 +127,11 @@ mod tests {
         assert_eq!(Stamp::parse("$JS.ACK.S.c.2.7.8.99.0"), stamp);
         assert_eq!(Stamp::parse("$JS.ACK._.hash.S.c.2.7.8.99.0"), stamp);
         assert_eq!(Stamp::parse("$JS.ACK.hub.hash.S.c.2.7.8.99.0.extra"), stamp);
+        assert_eq!(ack_prefix("$JS.ACK.S.c.2.7.8.99.0"), "$JS.ACK.S.c.");
+        assert_eq!(
+            ack_prefix("$JS.ACK.d.h.S.c.2.7.8.99.0.x"),
+            "$JS.ACK.d.h.S.c."
+        );
         assert_eq!(Stamp::parse("_INBOX.abc"), None);
         assert_eq!(Stamp::parse("$JS.ACK.S.c.2.7.8.99"), None);
         assert_eq!(Stamp::parse("$JS.ACK.S.c.2.seven.8.99.0"), None);

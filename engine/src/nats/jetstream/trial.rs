@@ -11,30 +11,31 @@ use bytes::Bytes;
 use callboard_core::{Outcome, Position, transport::Delivery};
 use serde_json::{Value, json};
 
-use super::{api::ApiError, letters::LetterStore};
+use crate::nats::{
+    api::ApiError,
+    letter_stream::{LetterStream, pattern},
+};
 
 /// More than one, since a single death could be another subscription's doing, or an operator's.
 const FATAL_RUNS: u64 = 2;
 
 pub(super) struct Trials {
-    store: Rc<LetterStore>,
+    store: Rc<LetterStream>,
     consumer: String,
-    replicas: u64,
     pub(super) waiting: VecDeque<Delivery>,
     /// What came after them, which waits so as to keep its order.
     pub(super) bystanders: Vec<Delivery>,
-    /// The message that is running alone, and the subject of its notes.
+    /// The message that is running alone, and how the subject of its notes ends.
     current: Option<(Position, String)>,
     /// Whether that message has reached the mailbox.
     pub(super) is_delivered: bool,
 }
 
 impl Trials {
-    pub(super) fn new(store: Rc<LetterStore>, consumer: String, replicas: u64) -> Self {
+    pub(super) fn new(store: Rc<LetterStream>, consumer: String) -> Self {
         Self {
             store,
             consumer,
-            replicas,
             waiting: VecDeque::new(),
             bystanders: Vec::new(),
             current: None,
@@ -57,11 +58,11 @@ impl Trials {
         let id = position
             .id()
             .expect("every JetStream message has a position");
-        let subject = self.store.subject(&format!("trial.{}.{id}", self.consumer));
+        let subject = format!("trial.{}.{id}", self.consumer);
         self.current = Some((position, subject.clone()));
-        let (store, replicas) = (self.store.clone(), self.replicas);
+        let store = self.store.clone();
         Some(async move {
-            match note(&store, &subject, replicas).await {
+            match note(&store, &subject).await {
                 Ok(deaths) if deaths >= FATAL_RUNS => {
                     delivery.defect = Some(Box::new(Outcome::KilledProcess(deaths as u32)))
                 }
@@ -91,8 +92,8 @@ impl Trials {
             let _ = store
                 .api
                 .call(
-                    &format!("STREAM.PURGE.{}", store.stream),
-                    &json!({ "filter": subject }),
+                    &format!("STREAM.PURGE.{}", store.name),
+                    &json!({ "filter": pattern(&subject) }),
                 )
                 .await;
         })
@@ -100,12 +101,12 @@ impl Trials {
 }
 
 /// Notes one more run, and returns how many were noted before.
-async fn note(store: &LetterStore, subject: &str, replicas: u64) -> Result<u64, ApiError> {
-    // The round trips also carry the acknowledgements of all that ran before.
-    store
-        .keep(subject, HeaderMap::new(), Bytes::new(), replicas)
-        .await?;
-    let counts = store.api.counts(&store.stream, subject).await?;
-    let count = counts.get(subject).and_then(Value::as_u64);
-    Ok(count.unwrap_or(0).saturating_sub(1))
+async fn note(store: &LetterStream, subject: &str) -> Result<u64, ApiError> {
+    store.keep(subject, HeaderMap::new(), Bytes::new()).await?;
+    let counts = store.api.counts(&store.name, &pattern(subject)).await?;
+    Ok(counts
+        .values()
+        .filter_map(Value::as_u64)
+        .sum::<u64>()
+        .saturating_sub(1))
 }

@@ -1,4 +1,7 @@
 //! The one pull request that a feed has open at a time.
+//!
+//! On a cluster, the status that ends a pull can overtake its messages, which wait until the
+//! consumer's replicas have agreed. So a pull is open until all that it was given has arrived.
 
 use std::time::Duration;
 
@@ -25,9 +28,11 @@ pub(super) struct Pulls {
 }
 
 struct Open {
+    /// How many messages it asked for.
+    asked: usize,
+    /// How many of them, and how many bytes, may still come.
     messages: usize,
     bytes: u64,
-    has_delivered: bool,
     heard_at: Instant,
 }
 
@@ -87,9 +92,9 @@ impl Pulls {
         let heartbeat = (HEARTBEAT.as_nanos() as u64).min(expires / 2);
         self.sent += 1;
         self.open = Some(Open {
+            asked: messages as usize,
             messages: messages as usize,
             bytes,
-            has_delivered: false,
             heard_at: Instant::now(),
         });
         let body = json!({ "batch": messages, "max_bytes": bytes, "expires": expires, "idle_heartbeat": heartbeat });
@@ -101,7 +106,7 @@ impl Pulls {
         self.open.take_if(|open| {
             open.messages = open.messages.saturating_sub(messages);
             open.bytes = open.bytes.saturating_sub(bytes);
-            (open.has_delivered, open.heard_at) = (true, Instant::now());
+            open.heard_at = Instant::now();
             open.messages == 0 || open.bytes == 0
         });
     }
@@ -116,11 +121,22 @@ impl Pulls {
             return News::Served;
         }
         let text = message.description.as_deref().unwrap_or_default();
-        let has_delivered = open.has_delivered;
+        let unfilled = (message.headers.as_ref())
+            .and_then(|it| it.get("Nats-Pending-Messages")?.as_str().parse().ok())
+            .unwrap_or(open.asked);
+        let is_served = match (status.as_u16(), text) {
+            (404 | 408, _) | (409, "Batch Completed") => true,
+            (409, "Message Size Exceeds MaxBytes") => unfilled < open.asked,
+            _ => false,
+        };
+        if is_served {
+            open.heard_at = Instant::now();
+            open.messages = open.messages.saturating_sub(unfilled);
+            self.open.take_if(|open| open.messages == 0);
+            return News::Served;
+        }
         self.open = None;
         let news = match (status.as_u16(), text) {
-            (404 | 408, _) | (409, "Batch Completed") => return News::Served,
-            (409, "Message Size Exceeds MaxBytes") if has_delivered => return News::Served,
             (503, _) | (409, "Consumer Deleted" | "Leadership Change" | "Server Shutdown") => {
                 News::Doubt
             }
