@@ -53,15 +53,20 @@ impl Nats {
     ///
     /// They do not advertise each other, so a client behind a [`Proxy`](crate::Proxy) stays there.
     pub fn cluster(size: usize) -> Vec<Self> {
-        Self::cluster_of(size, usual)
+        Self::cluster_of(size, usual, "")
+    }
+
+    /// The same with more configuration on each server, such as accounts.
+    pub fn cluster_with_config(size: usize, config: &str) -> Vec<Self> {
+        Self::cluster_of(size, usual, config)
     }
 
     /// The same of the oldest supported release.
     pub fn oldest_cluster(size: usize) -> Vec<Self> {
-        Self::cluster_of(size, oldest)
+        Self::cluster_of(size, oldest, "")
     }
 
-    fn cluster_of(size: usize, executable: fn() -> PathBuf) -> Vec<Self> {
+    fn cluster_of(size: usize, executable: fn() -> PathBuf, more: &str) -> Vec<Self> {
         assert!(size > 1, "a cluster needs at least two servers");
         let ports: Vec<(u16, u16)> = (0..size).map(|_| (free_port(), free_port())).collect();
         let routes: Vec<String> = ports
@@ -74,7 +79,7 @@ impl Nats {
             let config = format!(
                 "{JETSTREAM}\nhttp: \"127.0.0.1:{monitor}\"\n\
                  lame_duck_grace_period: \"1s\"\nlame_duck_duration: \"30s\"\n\
-                 cluster {{ name: test, no_advertise: true, listen: \"127.0.0.1:{route}\", routes: {routes:?} }}"
+                 cluster {{ name: test, no_advertise: true, listen: \"127.0.0.1:{route}\", routes: {routes:?} }}\n{more}"
             );
             let name = format!("n{index}");
             nodes.push(Self::launch(executable(), Some(name), &config));
@@ -148,6 +153,11 @@ impl Nats {
     /// rolling upgrade. It returns at once.
     pub fn lame_duck(&self) {
         self.server.signal("USR2");
+    }
+
+    /// Waits until the server has ended by itself, as it does after [`lame_duck`](Self::lame_duck).
+    pub fn wait_for_exit(&self) {
+        self.server.wait_for_exit("did not exit");
     }
 
     /// Replaces `old` with `new` in the configuration, and returns once the server has reloaded it.

@@ -130,13 +130,18 @@ impl Server {
     pub(crate) fn terminate(&self) {
         if !self.has_exited() {
             self.signal("TERM");
-            let started = Instant::now();
-            while !self.has_exited() {
-                if started.elapsed() > PATIENCE {
-                    self.fail("ignored SIGTERM");
-                }
-                thread::sleep(Duration::from_millis(5));
+        }
+        self.wait_for_exit("ignored SIGTERM");
+    }
+
+    /// Panics with `problem` if the program runs on for too long.
+    pub(crate) fn wait_for_exit(&self, problem: &str) {
+        let started = Instant::now();
+        while !self.has_exited() {
+            if started.elapsed() > PATIENCE {
+                self.fail(problem);
             }
+            thread::sleep(Duration::from_millis(5));
         }
         self.kill();
     }
