@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! cargo run --release --manifest-path benches/Cargo.toml                           # everything
-//! cargo run --release --manifest-path benches/Cargo.toml -- memory core jetstream  # no Pulsar
+//! cargo run --release --manifest-path benches/Cargo.toml -- memory core jetstream  # no Pulsar, no cluster
 //! cargo run --release --manifest-path benches/Cargo.toml -- core-128 --only callboard,peer
 //! ```
 //!
@@ -30,6 +30,7 @@
 //! | `*-subscriptions-1000` | None until the end, when one to each subscription proves it live. On JetStream each is a new durable on one empty stream | Start-up: from building the app until `start` returns. Idle CPU: for 3 s, from 0.5 s after that |
 //! | Other `core-*` | Published as fast as they are handled, at most 32,768 or 32 MiB ahead, so that none is dropped | From the first call to the last |
 //! | Other `jetstream-*` | A stream on file storage, read by a new durable with explicit acks | From the first call until the server reports no pending acks |
+//! | `cluster-*` | As other `jetstream-*`, on three nodes with three replicas of each stream and durable. One node leads them all, and the contestant connects to another. The runner makes the durable with the contestant's own settings, to place its leader, and the run fails if a leader moves | The same |
 //! | `test-app` | Small orders, each published in the test harness, which returns once it is handled | Around all the publishing |
 //! | `jetstream-reject` | As other `jetstream-*`, and each becomes a dead letter before it is settled | The same |
 //! | `jetstream-replay` | Dead letters, replayed in the running app | From the first call to the last |
@@ -62,8 +63,8 @@
 //! - RustStream reads a shorter backlog where a full one would take it much longer, as the table's
 //!   count of messages shows.
 //! - The guarantees differ in two places. On Core, Callboard's publish returns once the server has
-//!   the message, and the others' once the client has queued it. In `jetstream-reply`, only
-//!   Callboard gives each reply an id, which the stream checks for duplicates.
+//!   the message, and the others' once the client has queued it. In `jetstream-reply` and
+//!   `cluster-reply`, only Callboard gives each reply an id, which the stream checks for duplicates.
 //!
 //! # Tuning
 //!
@@ -71,8 +72,9 @@
 //! workload lists, and its "best" is the best of all those, column by column. `--sweep` tries every
 //! candidate: either runtime, dedicated threads, slice handlers of several sizes, no practical
 //! limit on JetStream's pending acks, and shorter waits for Pulsar's slices. In `jetstream-reply`
-//! it may also add workers, which gives up the order, and its label says so. A workload that is
-//! about one interface or codec keeps to that interface, so it tries no slices or threads.
+//! and `cluster-reply` it may also add workers, which gives up the order, and its label says so. A
+//! workload that is about one interface or codec keeps to that interface, so it tries no slices or
+//! threads.
 
 mod consumer;
 mod contestant;

@@ -27,7 +27,7 @@ pub struct Race {
 
 impl Race {
     pub fn run(workload: Workload, options: &Options, programs: &Programs) -> Result<Self> {
-        let rig = Rig::start(workload.source);
+        let rig = Rig::start(&workload);
         let mut entries = entries(&workload, options, &rig.url());
         let mut filled = HashSet::new();
         for entry in &entries {
@@ -47,7 +47,7 @@ impl Race {
                 let is_peer = entry.kind.is_peer();
                 let mut run = |attempt| {
                     entry.job.subscription = format!("run-{round}-{turn}-{attempt}");
-                    let command = programs.command(entry.kind.package(), &entry.job)?;
+                    let command = || programs.command(entry.kind.package(), &entry.job);
                     rig.run(&entry.job, command).context(label.clone())
                 };
                 let report = match run(0) {

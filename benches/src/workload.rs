@@ -11,6 +11,8 @@ use crate::tuning::{ONE_THREAD, all_cores, slices, threads, unordered, wide};
 pub struct Workload {
     pub name: &'static str,
     pub source: Source,
+    /// Whether JetStream has three nodes, and each stream three replicas.
+    pub is_clustered: bool,
     pub task: Task,
     pub body: Body,
     pub messages: usize,
@@ -138,6 +140,20 @@ fn all() -> Vec<Workload> {
         row("jetstream-reject", JetStream, Text(128), 30_000).task(Reject),
         row("jetstream-replay", JetStream, Text(128), 20_000).task(Replay),
         shared("jetstream-replicas", JetStream),
+        row("cluster-128", JetStream, Text(128), 400_000)
+            .clustered()
+            .tuned(&[ONE_THREAD, wide(many)]),
+        row("cluster-100k", JetStream, Text(100_000), 12_000)
+            .clustered()
+            .tuned(&[ONE_THREAD]),
+        row("cluster-reply", JetStream, Text(128), 120_000)
+            .clustered()
+            .task(Reply)
+            .peer_divisor(10)
+            .tuned(&[
+                wide(unordered(256, ONE_THREAD)),
+                wide(unordered(256, slices(64))),
+            ]),
         simple("core-request", Core, Reply, Text(128), 4_000).runs(9),
         simple("core-subscriptions-1000", Core, Idle, Text(128), 1_000).runs(1),
         simple(
@@ -214,12 +230,20 @@ impl Workload {
             source,
             body,
             messages,
+            is_clustered: false,
             peer_divisor: 1,
             workers: 1,
             task: Task::Consume,
             work: Work::Nothing,
             runs: 3,
             tunings: Vec::new(),
+        }
+    }
+
+    fn clustered(self) -> Self {
+        Self {
+            is_clustered: true,
+            ..self
         }
     }
 

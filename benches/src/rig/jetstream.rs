@@ -1,4 +1,5 @@
-//! Streams on file storage. Each run drains the backlog through a new durable.
+//! Streams on file storage, with a replica on each node. Each run drains the backlog through a new
+//! durable.
 
 use std::process::Command;
 use std::time::Instant;
@@ -8,6 +9,7 @@ use common::{Job, Orders, REPLIES, Report};
 use serde_json::json;
 use test_brokers::Nats;
 
+use super::cluster::Group;
 use super::nats::Connection;
 use super::{core, output};
 use crate::consumer::Consumer;
@@ -18,9 +20,9 @@ const CHUNK_BYTES: usize = 4 << 20;
 /// The stream for what a contestant sends.
 const OUTPUT: &str = "OUTPUT";
 
-pub fn fill(server: &Nats, job: &Job) -> Result<()> {
-    let mut connection = Connection::open(server)?;
-    create(&mut connection, &job.stream, &job.subject)?;
+pub fn fill(nodes: &[Nats], job: &Job) -> Result<()> {
+    let mut connection = Connection::open(&nodes[0])?;
+    create(nodes, &job.stream, &job.subject)?;
     let mut orders = Orders::new(job.body);
     let chunk = CHUNK.min(CHUNK_BYTES / orders.size());
     for first in (0..job.messages).step_by(chunk) {
@@ -37,19 +39,31 @@ pub fn fill(server: &Nats, job: &Job) -> Result<()> {
     Ok(())
 }
 
-pub fn drain(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
-    let mut connection = Connection::open(server)?;
-    let api = |verb| {
-        format!(
-            "$JS.API.CONSUMER.{verb}.{}.{}",
-            job.stream, job.subscription
-        )
-    };
+/// Makes the job's durable ahead of the run, so that its leader can be placed. The contestant is
+/// started once and killed, to learn the settings that it would give a durable of its own.
+pub fn place_durable(nodes: &[Nats], job: &Job, contestant: Command) -> Result<()> {
+    let mut connection = Connection::open(&nodes[0])?;
+    let durable = Group::Consumer(&job.stream, &job.subscription);
+    // It may have begun to reply by then.
+    create(nodes, OUTPUT, REPLIES)?;
+    drop(Consumer::start(contestant)?);
+    let config = connection.request(&durable.api("INFO"), b"")?["config"].take();
+    connection.request(&durable.api("DELETE"), b"")?;
+    let request = json!({ "stream_name": job.stream, "config": config });
+    connection.request(&durable.api("CREATE"), request.to_string().as_bytes())?;
+    connection.request(&Group::Stream(OUTPUT).api("DELETE"), b"")?;
+    Group::Stream(&job.stream).place(nodes)?;
+    durable.place(nodes)
+}
+
+pub fn drain(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
+    let mut connection = Connection::open(&nodes[0])?;
+    let durable = Group::Consumer(&job.stream, &job.subscription);
 
     let mut consumer = Consumer::start(contestant)?;
     consumer.wait_for(job.messages)?;
     super::wait_for_acks(|| {
-        let info = connection.request(&api("INFO"), b"")?;
+        let info = connection.request(&durable.api("INFO"), b"")?;
         ensure!(
             info["config"]["ack_policy"] == "explicit",
             "acks must be explicit"
@@ -59,46 +73,49 @@ pub fn drain(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
             .context("no count of pending acks")
     })?;
     let report = consumer.finish()?;
-    connection.request(&api("DELETE"), b"")?;
+    Group::Stream(&job.stream).check(nodes, &mut connection)?;
+    durable.check(nodes, &mut connection)?;
+    connection.request(&durable.api("DELETE"), b"")?;
     Ok(report)
 }
 
 /// Drains the backlog, and checks the replies.
-pub fn relay(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
-    collect(server, job, REPLIES, || drain(server, job, contestant))
+pub fn relay(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
+    collect(nodes, job, REPLIES, || drain(nodes, job, contestant))
 }
 
 /// Stores what the contestant publishes.
-pub fn store(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
-    collect(server, job, &job.subject, || {
-        super::publish(job, contestant)
-    })
+pub fn store(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
+    collect(nodes, job, &job.subject, || super::publish(job, contestant))
 }
 
 /// Gives the subscriptions an empty stream to idle on.
-pub fn wake(server: &Nats, job: &Job, contestant: Command) -> Result<Report> {
-    let mut connection = Connection::open(server)?;
-    create(&mut connection, &job.stream, &format!("{}.*", job.subject))?;
-    let report = core::wake(server, job, contestant)?;
+pub fn wake(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
+    let mut connection = Connection::open(&nodes[0])?;
+    create(nodes, &job.stream, &format!("{}.*", job.subject))?;
+    let report = core::wake(&nodes[0], job, contestant)?;
     connection.request(&format!("$JS.API.STREAM.DELETE.{}", job.stream), b"")?;
     Ok(report)
 }
 
 /// Stores `subject` in a new stream during the run, and then reads that back.
 fn collect(
-    server: &Nats,
+    nodes: &[Nats],
     job: &Job,
     subject: &str,
     run: impl FnOnce() -> Result<Report>,
 ) -> Result<Report> {
-    let mut connection = Connection::open(server)?;
-    create(&mut connection, OUTPUT, subject)?;
+    let mut connection = Connection::open(&nodes[0])?;
+    create(nodes, OUTPUT, subject)?;
     let report = run()?;
+    Group::Stream(OUTPUT).check(nodes, &mut connection)?;
 
-    let config =
-        json!({ "stream_name": OUTPUT, "config": { "name": "check", "ack_policy": "none" } });
-    let api = |verb| format!("$JS.API.CONSUMER.{verb}.{OUTPUT}.check");
-    let stored = &connection.request(&api("CREATE"), config.to_string().as_bytes())?["num_pending"];
+    let reader = Group::Consumer(OUTPUT, "check");
+    let config = json!({ "durable_name": "check", "ack_policy": "none" });
+    let request = json!({ "stream_name": OUTPUT, "config": config }).to_string();
+    connection.request(&reader.api("CREATE"), request.as_bytes())?;
+    reader.place(nodes)?;
+    let stored = &connection.request(&reader.api("INFO"), b"")?["num_pending"];
     ensure!(
         *stored == job.messages,
         "{stored} of {} messages were stored",
@@ -107,7 +124,7 @@ fn collect(
     output::check(job, |place| {
         if place % CHUNK == 0 {
             let pull = json!({ "batch": CHUNK.min(job.messages - place) });
-            connection.ask(&api("MSG.NEXT"), pull.to_string().as_bytes())?;
+            connection.ask(&reader.api("MSG.NEXT"), pull.to_string().as_bytes())?;
         }
         connection.next_number()
     })?;
@@ -115,11 +132,9 @@ fn collect(
     Ok(report)
 }
 
-fn create(connection: &mut Connection, stream: &str, subject: &str) -> Result<()> {
-    let config = json!({ "name": stream, "subjects": [subject] }).to_string();
-    connection.request(
-        &format!("$JS.API.STREAM.CREATE.{stream}"),
-        config.as_bytes(),
-    )?;
-    Ok(())
+fn create(nodes: &[Nats], name: &str, subject: &str) -> Result<()> {
+    let stream = Group::Stream(name);
+    let config = json!({ "name": name, "subjects": [subject], "num_replicas": nodes.len() });
+    Connection::open(&nodes[0])?.request(&stream.api("CREATE"), config.to_string().as_bytes())?;
+    stream.place(nodes)
 }

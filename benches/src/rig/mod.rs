@@ -1,5 +1,6 @@
 //! The broker's side of a run: feeding the consumer, and knowing when it is done.
 
+mod cluster;
 mod core;
 mod jetstream;
 mod nats;
@@ -17,19 +18,24 @@ use test_brokers::{Nats, Pulsar};
 pub use self::core::retry_delay;
 use crate::consumer::Consumer;
 use crate::programs::Programs;
+use crate::workload::Workload;
 
 /// The broker for one workload.
 pub enum Rig {
     Memory,
-    Nats(Nats),
+    Core(Nats),
+    /// One node, or a cluster.
+    JetStream(Vec<Nats>),
     Pulsar(&'static Pulsar),
 }
 
 impl Rig {
-    pub fn start(source: Source) -> Self {
-        match source {
+    pub fn start(workload: &Workload) -> Self {
+        match workload.source {
             Source::Memory => Self::Memory,
-            Source::Core | Source::CoreRetries | Source::JetStream => Self::Nats(Nats::start()),
+            Source::Core | Source::CoreRetries => Self::Core(Nats::start()),
+            Source::JetStream if workload.is_clustered => Self::JetStream(Nats::cluster(3)),
+            Source::JetStream => Self::JetStream(vec![Nats::start()]),
             Source::Pulsar { is_cached, .. } => Self::Pulsar(pulsar::broker(is_cached)),
         }
     }
@@ -37,37 +43,48 @@ impl Rig {
     pub fn url(&self) -> String {
         match self {
             Self::Memory => String::new(),
-            Self::Nats(server) => server.url(),
+            Self::Core(server) => server.url(),
+            // In a cluster it leads nothing, as is so for two clients in three.
+            Self::JetStream(nodes) => nodes[nodes.len() - 1].url(),
             Self::Pulsar(broker) => broker.url(),
         }
     }
 
     /// Stores the job's backlog, where the broker keeps one. Any number of runs can then read it.
     pub fn fill(&self, job: &Job, programs: &Programs) -> Result<()> {
-        match (self, job.source) {
+        match self {
             _ if matches!(job.task, Task::Idle | Task::Publish) => Ok(()),
-            (Self::Nats(server), Source::JetStream) => jetstream::fill(server, job),
-            (Self::Pulsar(broker), _) => pulsar::fill(broker, job, programs),
+            Self::JetStream(nodes) => jetstream::fill(nodes, job),
+            Self::Pulsar(broker) => pulsar::fill(broker, job, programs),
             _ => Ok(()),
         }
     }
 
-    pub fn run(&self, job: &Job, contestant: Command) -> Result<Report> {
+    pub fn run(&self, job: &Job, command: impl Fn() -> Result<Command>) -> Result<Report> {
+        let contestant = command()?;
         match self {
             Self::Memory => Consumer::start(contestant)?.finish(),
-            Self::Nats(server) => {
+            Self::Core(server) => {
                 let run = match (job.source, job.task) {
                     (Source::CoreRetries, _) => core::pace,
-                    (Source::Core, Task::Reply) => core::request,
-                    (Source::Core, Task::Idle) => core::wake,
-                    (Source::Core, Task::Publish) => core::listen,
-                    (Source::Core, _) => core::flood,
-                    (_, Task::Reply) => jetstream::relay,
-                    (_, Task::Idle) => jetstream::wake,
-                    (_, Task::Publish) => jetstream::store,
-                    _ => jetstream::drain,
+                    (_, Task::Reply) => core::request,
+                    (_, Task::Idle) => core::wake,
+                    (_, Task::Publish) => core::listen,
+                    _ => core::flood,
                 };
                 run(server, job, contestant)
+            }
+            Self::JetStream(nodes) => {
+                if nodes.len() > 1 {
+                    jetstream::place_durable(nodes, job, command()?)?;
+                }
+                let run = match job.task {
+                    Task::Reply => jetstream::relay,
+                    Task::Idle => jetstream::wake,
+                    Task::Publish => jetstream::store,
+                    _ => jetstream::drain,
+                };
+                run(nodes, job, contestant)
             }
             Self::Pulsar(broker) => match job.task {
                 Task::Publish => pulsar::store(broker, job, contestant),

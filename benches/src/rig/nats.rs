@@ -36,6 +36,11 @@ impl Connection {
         })
     }
 
+    /// How long to wait for an answer.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        Ok(self.socket.get_ref().set_read_timeout(Some(timeout))?)
+    }
+
     /// Publishes the orders with these numbers, in one write.
     pub fn publish(
         &mut self,
