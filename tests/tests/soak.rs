@@ -4,26 +4,63 @@ use callboard_tests::assert_mentions;
 
 fn soak(arguments: &str) -> (bool, String) {
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_soak"));
-    let output = command.args(arguments.split(' ')).output().unwrap();
+    let output = command.args(arguments.split_whitespace()).output().unwrap();
     let text = [output.stdout, output.stderr].concat();
     (output.status.success(), String::from_utf8(text).unwrap())
 }
 
-fn balances(broker: &str) {
-    let (passed, report) = soak(&format!("{broker} --messages 30000 --kills 4 --restarts 1"));
+/// Runs with each fault that every broker has, and with `more` arguments. Returns the report.
+fn balances(mode: &str, more: &str) -> String {
+    let faults = "--kills 4 --restarts 1 --cuts 1 --silences 1";
+    let (passed, report) = soak(&format!("{mode} --messages 30000 {faults} {more}"));
     assert!(passed, "{report}");
-    assert_mentions(&report, &["30000 sent", " 0 lost"]);
-    assert!(!report.contains(" 0 dead-lettered"), "{report}");
+    assert_mentions(
+        &report,
+        &[
+            " 0 lost",
+            "service kill: 4",
+            "broker restart: 1",
+            "cut link: 1",
+            "silent link: 1",
+        ],
+    );
+    // Faults that are slow on a loaded machine outlast the messages, and more are sent.
+    assert!(count_before(&report, " sent:") >= 30_000, "{report}");
+    assert!(count_before(&report, " were sent during") > 0, "{report}");
+    assert!(count_before(&report, " dead-lettered") > 0, "{report}");
+    report
+}
+
+fn count_before(report: &str, words: &str) -> u64 {
+    let (before, _) = report.split_once(words).expect(report);
+    let count = before.split_whitespace().next_back().expect(report);
+    count.parse().expect(report)
 }
 
 #[test]
 fn jetstream_loses_nothing() {
-    balances("jetstream");
+    balances("jetstream", "");
+}
+
+#[test]
+fn a_cluster_loses_nothing() {
+    let faults = "--step-downs 1 --leader-kills 1 --lame-ducks 1 --freezes 1";
+    assert_mentions(
+        balances("cluster", faults),
+        &[
+            "stream step-down: 1",
+            "consumer step-down: 1",
+            "meta step-down: 1",
+            "leader kill: 1",
+            "lame duck: 1",
+            "follower freeze: 1",
+        ],
+    );
 }
 
 #[test]
 fn pulsar_loses_nothing() {
-    balances("pulsar");
+    balances("pulsar", "");
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub enum Fate {
     DeadLettered,
 }
 
+#[derive(Default)]
 pub struct Books {
     /// The first fate of each number.
     fates: Vec<Option<Fate>>,
@@ -16,12 +17,9 @@ pub struct Books {
 }
 
 impl Books {
-    pub fn new(messages: u64) -> Self {
-        Self {
-            fates: vec![None; messages as usize],
-            accounted: 0,
-            duplicates: 0,
-        }
+    /// Expects a fate for each number below `count`, and for no other.
+    pub fn expect(&mut self, count: u64) {
+        self.fates.resize(count as usize, None);
     }
 
     pub fn enter(&mut self, number: u64, fate: Fate) -> Result<(), String> {
@@ -65,7 +63,8 @@ impl fmt::Display for Books {
 
 #[test]
 fn a_duplicate_does_not_make_up_for_a_loss() {
-    let mut books = Books::new(3);
+    let mut books = Books::default();
+    books.expect(3);
     for (number, fate) in [
         (0, Fate::Handled),
         (0, Fate::Handled),

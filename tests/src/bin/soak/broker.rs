@@ -1,14 +1,11 @@
 //! A broker that keeps messages, as seen by clients other than the engine.
 
-use callboard_tests::{Letter, Server, Topic};
+use bytes::Bytes;
+use callboard_tests::{Server, Topic};
 use fastrand::Rng;
-use futures_util::future::try_join_all;
-use test_brokers::Pulsar;
+use test_brokers::{Nats, Proxy, Pulsar};
 
-use crate::{Mode, Result, service::SUBJECT};
-
-/// Messages sent before their receipts are awaited.
-const WINDOW: u64 = 2000;
+use crate::{Mode, cluster, jetstream, publisher::Publisher, service::SUBJECT};
 
 pub enum Broker {
     JetStream(Box<Server>),
@@ -20,55 +17,69 @@ impl Broker {
         Self::JetStream(Server::with_jobs().await.into())
     }
 
+    pub async fn cluster() -> Self {
+        Self::JetStream(cluster::start().await.into())
+    }
+
     pub fn pulsar() -> Self {
-        Self::Pulsar(Pulsar::start(&[]).into())
+        // What went to a silent link returns only when the keep-alive drops it: by default, after
+        // up to a minute.
+        let settings = ["keepAliveIntervalSeconds=10".to_owned()];
+        Self::Pulsar(Pulsar::start(&settings).into())
     }
 
-    pub fn address(&self) -> (Mode, String) {
+    pub fn mode(&self) -> Mode {
         match self {
-            Self::JetStream(server) => (Mode::JetStream, server.url()),
-            Self::Pulsar(pulsar) => (Mode::Pulsar, pulsar.url()),
+            Self::JetStream(server) if server.nodes.len() > 1 => Mode::Cluster,
+            Self::JetStream(_) => Mode::JetStream,
+            Self::Pulsar(_) => Mode::Pulsar,
         }
     }
 
-    /// Returns once the broker has confirmed each number below `count`.
-    pub async fn fill(&self, count: u64, dice: &mut Rng) -> Result<()> {
-        for first in (0..count).step_by(WINDOW as usize) {
-            let payloads = (first..count.min(first + WINDOW)).map(|it| it.to_string().into());
-            match self {
-                Self::JetStream(server) => {
-                    let mut receipts = Vec::new();
-                    for payload in payloads {
-                        let sent = server.jetstream.publish(SUBJECT, payload).await?;
-                        receipts.push(sent.into_future());
-                    }
-                    try_join_all(receipts).await?;
-                }
-                Self::Pulsar(pulsar) => {
-                    let per_entry = [1, 5, 20, 100][dice.usize(..4)];
-                    let topic = Topic::on(pulsar, SUBJECT);
-                    topic.send_payloads(payloads, per_entry).await;
-                }
-            }
+    /// The nodes, if there are several.
+    pub fn as_cluster(&self) -> Option<&Server> {
+        match self {
+            Self::JetStream(server) if server.nodes.len() > 1 => Some(server),
+            _ => None,
         }
-        Ok(())
     }
 
-    /// Kills it, and returns once it is back.
-    pub fn restart(&self) {
+    /// A new proxy before each node, and the URL that names them all. A client stays behind them,
+    /// since the nodes advertise no addresses and a standalone Pulsar keeps it on that URL.
+    pub fn proxies(&self) -> (Vec<Proxy>, String) {
+        let (scheme, ports) = match self {
+            Self::JetStream(server) => ("nats", server.nodes.iter().map(Nats::port).collect()),
+            Self::Pulsar(pulsar) => ("pulsar", vec![pulsar.port()]),
+        };
+        let proxies: Vec<_> = ports.into_iter().map(Proxy::start).collect();
+        let url = |proxy: &Proxy| format!("{scheme}://127.0.0.1:{}", proxy.port());
+        let urls: Vec<_> = proxies.iter().map(url).collect();
+        (proxies, urls.join(","))
+    }
+
+    pub fn publisher(&self, dice: Rng) -> Publisher {
         match self {
-            Self::JetStream(server) => server.restart(),
+            Self::JetStream(server) => Publisher::JetStream(server.client.clone()),
+            Self::Pulsar(pulsar) => Publisher::Pulsar {
+                port: pulsar.port(),
+                wire: None,
+                dice,
+            },
+        }
+    }
+
+    /// Kills one node, and returns once it is back.
+    pub fn restart(&self, dice: &mut Rng) {
+        match self {
+            Self::JetStream(server) => server.nodes[dice.usize(..server.nodes.len())].restart(),
             Self::Pulsar(pulsar) => pulsar.restart(),
         }
     }
 
-    /// How many messages or entries it holds unacknowledged, if it can say.
-    pub async fn backlog(&self) -> Option<u64> {
+    /// How many messages or entries are unacknowledged after `sent` messages, if it can say.
+    pub async fn backlog(&self, sent: u64) -> Option<u64> {
         match self {
-            Self::JetStream(server) => {
-                let consumer = server.workers(|_| true).await;
-                Some(consumer.num_pending + consumer.num_ack_pending as u64)
-            }
+            Self::JetStream(server) => Some(jetstream::backlog(server, sent).await),
             Self::Pulsar(pulsar) => {
                 let stats = Topic::on(pulsar, SUBJECT).stats();
                 stats["subscriptions"][Topic::WORKERS]["msgBacklog"].as_u64()
@@ -76,10 +87,14 @@ impl Broker {
         }
     }
 
-    pub async fn letters(&self) -> Vec<Letter> {
+    /// The payload of each dead letter. It panics if they cannot all be read.
+    pub async fn letters(&self) -> Vec<Bytes> {
         match self {
-            Self::JetStream(server) => server.stored(Server::DEFAULT_STORE).await,
-            Self::Pulsar(pulsar) => Topic::on(pulsar, SUBJECT).dead().letters().await,
+            Self::JetStream(server) => jetstream::letters(server).await,
+            Self::Pulsar(pulsar) => {
+                let letters = Topic::on(pulsar, SUBJECT).dead().letters().await;
+                letters.into_iter().map(|letter| letter.payload).collect()
+            }
         }
     }
 }

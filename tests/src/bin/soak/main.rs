@@ -2,10 +2,16 @@
 
 mod books;
 mod broker;
+mod cluster;
 mod core_retries;
+mod faults;
+mod jetstream;
 mod journal;
+mod publisher;
+mod replica;
 mod service;
 mod storm;
+mod traffic;
 
 use std::{error::Error, process::ExitCode, time::Duration};
 
@@ -16,21 +22,39 @@ use self::broker::Broker;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// Sends numbered messages through panics, hangs, kills and broker restarts, and fails if one is
-/// lost or stuck.
+/// Sends numbered messages to three replicas of a service, through faults of the handler, the
+/// service, the broker and the network, and fails if one is lost or stuck.
 #[derive(Parser)]
 struct Options {
-    #[arg(value_enum, default_values = ["jetstream", "pulsar"])]
+    #[arg(value_enum, default_values = ["jetstream", "cluster", "pulsar"])]
     modes: Vec<Mode>,
-    /// How many messages to send to JetStream or Pulsar
+    /// How many messages to send to JetStream or Pulsar, and more if the faults outlast them
     #[arg(long, default_value_t = 1_000_000)]
     messages: u64,
-    /// How often the service gets kill -9
+    /// How often a replica of the service gets kill -9
     #[arg(long, default_value_t = 20)]
     kills: usize,
-    /// How often JetStream or Pulsar gets kill -9
+    /// How often the broker, or a node of the cluster, gets kill -9
     #[arg(long, default_value_t = 3)]
     restarts: usize,
+    /// How often a replica's connections are closed
+    #[arg(long, default_value_t = 5)]
+    cuts: usize,
+    /// How often a replica's connections fall silent
+    #[arg(long, default_value_t = 3)]
+    silences: usize,
+    /// How often each of the cluster's stream, consumer and meta leaders steps down
+    #[arg(long, default_value_t = 3)]
+    step_downs: usize,
+    /// How often a leader gets kill -9, and stays down until another is elected
+    #[arg(long, default_value_t = 3)]
+    leader_kills: usize,
+    /// How often a leader leaves in lame duck mode
+    #[arg(long, default_value_t = 3)]
+    lame_ducks: usize,
+    /// How often both followers of a leader are frozen
+    #[arg(long, default_value_t = 3)]
+    freezes: usize,
     /// Picks the faults and their places
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -44,6 +68,8 @@ enum Mode {
     /// Every message must be handled or dead-lettered
     #[value(name = "jetstream")]
     JetStream,
+    /// The same on three nodes with a replicated stream
+    Cluster,
     /// The same on Pulsar
     Pulsar,
     /// The oldest pending retry that kill -9 loses must be under 200 ms old
@@ -72,6 +98,7 @@ async fn run(options: Options) -> Result<()> {
         let run = async {
             match mode {
                 Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
+                Mode::Cluster => storm::run(Broker::cluster().await, &options).await,
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
                 Mode::Core => core_retries::measure(&options).await,
             }

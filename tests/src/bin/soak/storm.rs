@@ -1,114 +1,151 @@
-//! Works off a backlog while the service and the broker are killed.
+//! Strikes with one fault after another while the traffic goes on, and balances the books.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use callboard_tests::{PATIENCE, Process, ms};
+use callboard_tests::{PATIENCE, ms};
 use fastrand::Rng;
-use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::{
     Options, Result,
     books::{Books, Fate},
     broker::Broker,
-    journal::Journal,
-    service::Orders,
+    faults::{self, Fault},
+    replica::Replica,
+    traffic::Traffic,
 };
 
-#[derive(Clone, Copy)]
-enum Victim {
-    Service,
-    Broker,
-}
+const REPLICAS: usize = 3;
 
-/// Each strike with the number of messages handled before it, so that a seed means the same on a
-/// machine of any speed.
-fn plan(options: &Options, dice: &mut Rng) -> Vec<(u64, Victim)> {
-    let mut victims = vec![Victim::Service; options.kills];
-    victims.extend(vec![Victim::Broker; options.restarts]);
-    let places = std::iter::repeat_with(|| dice.u64(..=options.messages / 10 * 9));
-    let mut strikes: Vec<_> = places.zip(victims).collect();
-    strikes.sort_by_key(|(place, _)| *place);
-    strikes
-}
-
-struct Watch {
-    journal: Journal,
+struct Storm<'a> {
+    broker: &'a Broker,
+    replicas: Vec<Replica>,
+    traffic: Traffic,
     books: Books,
-    last_progress: Instant,
 }
 
-impl Watch {
-    /// Waits a little and enters what was handled. It is an error if the service has ended or
-    /// stalled.
-    async fn follow(&mut self, service: &mut Process, wait: Duration) -> Result<()> {
+impl Storm<'_> {
+    /// Waits a little and enters what was handled.
+    async fn follow(&mut self, wait: Duration) -> Result<()> {
         sleep(wait).await;
-        for (number, _) in self.journal.news()? {
-            self.books.enter(number, Fate::Handled)?;
-            self.last_progress = Instant::now();
-        }
-        let trouble = match service.ended() {
-            Some(status) => format!("the service ended by itself ({status})"),
-            None if self.last_progress.elapsed() > PATIENCE => {
-                format!("the service has handled nothing for {PATIENCE:?}")
+        for replica in &mut self.replicas {
+            let numbers = replica.news()?;
+            // A message can be handled before its receipt arrives.
+            self.books.expect(self.traffic.offered());
+            for number in numbers {
+                self.books.enter(number, Fate::Handled)?;
             }
-            None => return Ok(()),
-        };
-        let lines = service.lines();
-        let tail = lines[lines.len().saturating_sub(30)..].join("\n");
-        let handled = self.books.accounted;
-        Err(format!("{trouble}, after {handled} messages. Its log ends:\n{tail}").into())
+        }
+        Ok(())
+    }
+
+    /// It is an error if this replica has handled nothing for too long, counted from `since` at most.
+    fn check(&self, replica: &Replica, since: Instant) -> Result<()> {
+        if replica.last_progress.max(since).elapsed() < PATIENCE {
+            return Ok(());
+        }
+        let (handled, sent) = (self.books.accounted, self.traffic.confirmed());
+        let error = self.traffic.error();
+        let publisher = error.map(|error| format!(", and publishing fails with {error}"));
+        Err(format!(
+            "a replica has handled nothing for {PATIENCE:?}, after {handled} of {sent} messages{}. {}",
+            publisher.unwrap_or_default(),
+            replica.log(),
+        )
+        .into())
+    }
+
+    /// Follows until `is_done`. Each replica must work, since the others would hide one that is stuck.
+    async fn follow_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let since = Instant::now();
+        while !is_done(self) {
+            self.follow(ms(2)).await?;
+            (self.replicas.iter()).try_for_each(|replica| self.check(replica, since))?;
+        }
+        Ok(())
+    }
+
+    /// Strikes in the midst of a burst, and waits until the service has recovered by itself, before
+    /// a kill can do it the favour. Returns how many messages were sent meanwhile.
+    async fn strike(&mut self, fault: Fault, burst: u64, dice: &mut Rng) -> Result<u64> {
+        // A count and not a time, so that a seed means the same on a machine of any speed.
+        let place = self.books.accounted + burst * dice.u64(5..50) / 100;
+        self.traffic.burst(burst);
+        self.follow_until(|it| it.books.accounted >= place).await?;
+
+        let before = self.traffic.confirmed();
+        fault.strike(self.broker, &mut self.replicas, dice).await?;
+        // An older message proves nothing: it may have been in the mailbox already.
+        let fresh = Some(self.traffic.offered());
+        self.follow_until(|it| it.replicas.iter().all(|replica| replica.newest >= fresh))
+            .await?;
+        Ok(self.traffic.confirmed() - before)
+    }
+
+    /// Sends the rest, and closes the books once the broker has nothing left to deliver.
+    async fn finish(mut self, total: u64) -> Result<Books> {
+        self.traffic.finish(total);
+        self.follow_until(|it| it.traffic.is_finished()).await?;
+        let (sent, since) = (self.traffic.confirmed(), Instant::now());
+        if sent < total.max(self.traffic.offered()) {
+            return Err(format!("the publisher ended after {sent} messages").into());
+        }
+        loop {
+            let backlog = self.broker.backlog(sent).await;
+            if backlog == Some(0) {
+                break;
+            }
+            self.follow(ms(200)).await?;
+            // The last few messages need not reach every replica.
+            if let Some(busiest) = self.replicas.iter().max_by_key(|it| it.last_progress) {
+                let check = self.check(busiest, since);
+                check.map_err(|error| format!("with a backlog of {backlog:?}, {error}"))?;
+            }
+        }
+        self.follow(Duration::ZERO).await?;
+        // Nothing may write to the dead letters while they are read.
+        self.replicas.clear();
+        for payload in self.broker.letters().await {
+            let number = serde_json::from_slice(&payload)?;
+            self.books.enter(number, Fate::DeadLettered)?;
+        }
+        Ok(self.books)
     }
 }
 
 pub async fn run(broker: Broker, options: &Options) -> Result<()> {
-    let (folder, mut dice) = (TempDir::new()?, Rng::with_seed(options.seed));
-    let (mode, url) = broker.address();
-    let orders = Orders {
-        mode,
-        url,
-        folder: folder.path().into(),
-        seed: options.seed,
+    let (start, mut dice) = (Instant::now(), Rng::with_seed(options.seed));
+    let mut replicas = Vec::new();
+    for _ in 0..REPLICAS {
+        replicas.push(Replica::start(&broker, options.seed).await?);
+    }
+    let mut storm = Storm {
+        broker: &broker,
+        replicas,
+        traffic: Traffic::start(broker.publisher(dice.fork())),
+        books: Books::default(),
     };
-    broker.fill(options.messages, &mut dice).await?;
 
-    let start = Instant::now();
-    let mut watch = Watch {
-        journal: Journal::open(folder.path(), Journal::HANDLED)?,
-        books: Books::new(options.messages),
-        last_progress: start,
-    };
-    let mut service = orders.start().await?;
-    let mut floor = 0;
-    for (place, victim) in plan(options, &mut dice) {
-        // The service must recover from one strike by itself, before a kill can do it the favour.
-        while watch.books.accounted < place.max(floor).min(options.messages / 20 * 19) {
-            watch.follow(&mut service, ms(2)).await?;
-        }
-        match victim {
-            Victim::Service => {
-                drop(service);
-                service = orders.start().await?;
-            }
-            Victim::Broker => broker.restart(),
-        }
-        watch.last_progress = Instant::now();
-        watch.follow(&mut service, Duration::ZERO).await?;
-        floor = watch.books.accounted + 1;
+    let plan = faults::plan(&broker, options, &mut dice);
+    let (mut struck, mut sent_meanwhile) = (BTreeMap::<Fault, usize>::new(), 0);
+    for (index, &fault) in plan.iter().enumerate() {
+        // An equal share for each fault to come, and one in reserve for the steady traffic.
+        let unsent = options.messages.saturating_sub(storm.traffic.offered());
+        let burst = unsent / (plan.len() - index + 1) as u64;
+        let (time, place, name) = (start.elapsed(), index + 1, fault.name());
+        eprintln!("{time:.0?}: fault {place} of {}, {name}", plan.len());
+        sent_meanwhile += storm.strike(fault, burst, &mut dice).await?;
+        *struck.entry(fault).or_default() += 1;
     }
-    while broker.backlog().await != Some(0) {
-        watch.follow(&mut service, ms(200)).await?;
-    }
-    watch.follow(&mut service, Duration::ZERO).await?;
+    let books = storm.finish(options.messages).await?;
 
-    let mut books = watch.books;
-    for letter in broker.letters().await {
-        books.enter(serde_json::from_slice(&letter.payload)?, Fate::DeadLettered)?;
+    println!("{books}; {:.0?}", start.elapsed());
+    println!("{sent_meanwhile} were sent during the faults and the recovery from them");
+    for (fault, count) in struck {
+        println!("{}: {count}", fault.name());
     }
-    let Options {
-        kills, restarts, ..
-    } = options;
-    let time = start.elapsed();
-    println!("{books}; {kills} kills, {restarts} broker restarts, {time:.0?}");
     Ok(books.balance()?)
 }
