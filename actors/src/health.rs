@@ -283,7 +283,9 @@ fn advice(concern: Concern) -> &'static str {
         Concern::Copies => {
             "check that the app may publish to the retry subject; the copies are kept"
         }
-        Concern::StateFolder => "make the state folder writable, or set CALLBOARD_STATE_DIR",
+        Concern::StateFolder => {
+            "make the state folder writable, or set CALLBOARD_STATE_DIR; move a damaged file out of it"
+        }
         Concern::Breaker => "mend what the handler depends on; the breaker closes by itself",
         Concern::Target => "start the actor again, or restart the app",
         Concern::Replies => {

@@ -6,12 +6,15 @@ use std::{
 };
 
 use callboard_core::{MAX_DELAY, Packed, TimerQueue, after};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 /// Keeps pending copies across restarts.
 pub trait CopyStore: Send + Sync {
     /// Notes changes, to be written soon. It must not block.
     fn record(&self, changes: Vec<Change>);
+
+    /// Writes what has been recorded at once, and answers only if that is then on disk.
+    fn flush(&self, done: oneshot::Sender<()>);
 }
 
 /// A change to the pending copies.

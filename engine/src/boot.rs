@@ -245,8 +245,8 @@ fn bind(
                 continue;
             };
             let store = (identity.keeps_copies && plan.route.is_some()).then(|| {
-                let address = side.connection.address();
-                let lane = address.map(|address| writer.lane(&plan.name, address));
+                let broker = side.connection.known_broker();
+                let lane = broker.map(|broker| writer.lane(&plan.name, broker));
                 lane.or_else(|| side.connection.copy_store())
             });
             let (source, settings): (Arc<str>, _) =

@@ -15,7 +15,7 @@ use crate::{
     check::{CheckReport, Depth},
     dead::{Lock, Shelf},
     mount::Plan,
-    state::StateFolder,
+    state::{KnownBroker, StateFolder},
 };
 
 /// Any broker that [`with_broker`](crate::Engine::with_broker) takes.
@@ -62,11 +62,11 @@ pub(crate) trait Transport: Send {
 pub(crate) trait Connection {
     /// What its pending copies are saved under, so that they are only ever published to the same
     /// broker. `None` if there is no point in saving them.
-    fn address(&self) -> Option<&str> {
+    fn known_broker(&self) -> Option<Arc<KnownBroker>> {
         None
     }
 
-    /// Where pending copies go instead, if it has no address.
+    /// Where pending copies go instead, if it has no such broker.
     fn copy_store(&self) -> Option<Arc<dyn CopyStore>> {
         None
     }

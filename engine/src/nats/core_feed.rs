@@ -76,6 +76,8 @@ impl CoreFeed {
             };
             subscriber.map_err(|error| format!("cannot subscribe to {subject:?}: {error}"))
         };
+        // A letter in the state folder names the servers, so they must be known before the first.
+        letters.servers.broker();
         let handover = Handover::of(&link, route, identity);
         let subscribe_to_all = async {
             let mut optional = [None, None];

@@ -9,15 +9,16 @@ use std::{
 
 use async_nats::{HeaderMap, client::traits::Publisher};
 use bytes::Bytes;
-use callboard_core::{DeadLetter, Headers, Message, Packed};
+use callboard_core::{DeadLetter, Headers, Message};
 use tokio::time::Instant;
 
 use super::{
     api::{Api, ApiError, MESSAGE_TOO_LARGE},
     letter_stream::{LetterStream, letters_of, loses_letters},
+    servers::ServerWatch,
     wire,
 };
-use crate::{broker::Identity, copies, state::BROKER_HEADER};
+use crate::{broker::Identity, copies};
 
 /// What a stream allows, less room for headers that the server adds.
 const MAX_HEADER_BYTES: usize = 60 * 1024;
@@ -33,6 +34,7 @@ pub(super) struct LetterStore {
     /// The default store.
     pub(super) stream: Rc<LetterStream>,
     pub(super) identity: Rc<Identity>,
+    pub(super) servers: ServerWatch,
     retained: RefCell<HashMap<String, (Instant, bool)>>,
     /// The sequences of the stored parts of letters that are not yet stored themselves.
     parts: RefCell<HashMap<(String, &'static str), String>>,
@@ -50,6 +52,7 @@ enum Named<'a> {
 impl LetterStore {
     pub(super) fn new(stream: LetterStream) -> Self {
         Self {
+            servers: ServerWatch::new(stream.api.link.clone()),
             api: stream.api.clone(),
             identity: stream.api.identity.clone(),
             stream: Rc::new(stream),
@@ -91,13 +94,11 @@ impl LetterStore {
                 .unwrap_or_default()
                 .as_millis();
             let name = format!("{time}-{}", letter.id);
-            let mut message = copies::letter_message(letter);
-            message
-                .headers
-                .insert(BROKER_HEADER, &self.api.link.address);
-            let (folder, packed) = (self.identity.state.clone(), Packed::new(&message, 0));
+            let message = copies::letter_message(letter);
+            let (folder, broker) = (self.identity.state.clone(), self.servers.broker().origin());
             let stored =
-                tokio::task::spawn_blocking(move || folder.store_letter(&name, &packed)).await;
+                tokio::task::spawn_blocking(move || folder.store_letter(&name, message, broker))
+                    .await;
             stored
                 .unwrap_or_else(|error| Err(error.to_string()))
                 .map_err(|no_file| format!("{no_stream}; {no_file}"))?;

@@ -16,6 +16,7 @@ mod refusals;
 mod resends;
 mod review;
 mod sender;
+mod servers;
 mod shelf;
 mod stored;
 mod streams;
@@ -23,7 +24,7 @@ mod trips;
 mod unseen;
 mod wire;
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 use async_nats::{Client, ConnectOptions, ServerAddr};
 use callboard_core::{
@@ -49,7 +50,7 @@ use crate::{
     dead::{Lock, Shelf},
     mount::Plan,
     source::Kind,
-    state::FolderShelf,
+    state::{FolderShelf, KnownBroker},
     subject,
 };
 
@@ -310,7 +311,7 @@ impl Connection for NatsConnection {
             let mut shelves =
                 shelves.map_err(|error| format!("cannot look for dead letters: {error}"))?;
             if let Kind::Core(_) = plan.source {
-                let (folder, broker) = (&self.identity.state, &self.api.link.address);
+                let (folder, broker) = (&self.identity.state, self.letters.servers.broker());
                 shelves.push(Box::new(FolderShelf::new(folder, &plan.name, broker)));
             }
             Ok(shelves)
@@ -374,8 +375,8 @@ impl Connection for NatsConnection {
         })
     }
 
-    fn address(&self) -> Option<&str> {
-        Some(&self.api.link.address)
+    fn known_broker(&self) -> Option<Arc<KnownBroker>> {
+        Some(self.letters.servers.broker().clone())
     }
 
     fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<String>> {

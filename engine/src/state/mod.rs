@@ -1,11 +1,15 @@
 //! The state folder: what Core cannot keep at the broker.
 
 mod file;
-mod log;
+mod format_1;
+mod letter;
+mod origin;
+mod orphan;
 #[cfg(feature = "nats")]
 mod probe;
 #[cfg(feature = "nats")]
 mod shelf;
+mod waiting;
 mod writer;
 
 use std::{
@@ -18,8 +22,8 @@ use std::{
 use etcetera::BaseStrategy;
 
 #[cfg(feature = "nats")]
-pub(crate) use self::shelf::{BROKER_HEADER, FolderShelf};
-pub(crate) use self::writer::CopyWriter;
+pub(crate) use self::shelf::FolderShelf;
+pub(crate) use self::{origin::KnownBroker, writer::CopyWriter};
 use crate::subject;
 
 /// One app's part of the state folder. Nothing is made until it is needed.
@@ -51,47 +55,6 @@ impl StateFolder {
             .ok_or_else(|| io::Error::other("there is no home folder; set CALLBOARD_STATE_DIR"))
     }
 
-    /// Makes a file that only this user can read, since it will hold payloads.
-    fn create(&self, name: &Path) -> io::Result<(PathBuf, File)> {
-        let path = self.path()?.join(name);
-        let (mut folder, mut file) = (DirBuilder::new(), OpenOptions::new());
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-            folder.mode(0o700);
-            file.mode(0o600);
-        }
-        folder
-            .recursive(true)
-            .create(path.parent().unwrap_or(&path))?;
-        let file = file
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .open(&path)?;
-        Ok((path, file))
-    }
-
-    /// Writes a dead letter as `dead/<name>.letter`: a format byte, 1, and then the packed message.
-    #[cfg(feature = "nats")]
-    pub(crate) fn store_letter(
-        &self,
-        name: &str,
-        letter: &callboard_core::Packed,
-    ) -> Result<(), String> {
-        use std::io::Write;
-
-        let store = || {
-            let (draft, mut file) =
-                self.create(&Path::new("dead").join(format!("{name}.draft")))?;
-            file.write_all(&[&[1], letter.as_bytes()].concat())?;
-            file.sync_all()?;
-            publish(&draft, &draft.with_extension("letter"))
-        };
-        store().map_err(|error| self.explain(error))
-    }
-
     fn explain(&self, error: impl std::fmt::Display) -> String {
         match &self.0 {
             Some(path) => format!("state folder {}: {error}", path.display()),
@@ -100,9 +63,29 @@ impl StateFolder {
     }
 }
 
+/// Makes a file that only this user can read, since it will hold payloads.
+fn create(path: &Path) -> io::Result<File> {
+    let (mut folder, mut file) = (DirBuilder::new(), OpenOptions::new());
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+        folder.mode(0o700);
+        file.mode(0o600);
+    }
+    folder
+        .recursive(true)
+        .create(path.parent().unwrap_or(path))?;
+    file.read(true).write(true).create(true).truncate(true);
+    file.open(path)
+}
+
 /// Gives a finished file its real name, for good.
 fn publish(draft: &Path, path: &Path) -> io::Result<()> {
     std::fs::rename(draft, path)?;
+    sync_folder_of(path)
+}
+
+fn sync_folder_of(path: &Path) -> io::Result<()> {
     match path.parent() {
         Some(folder) if cfg!(unix) => File::open(folder)?.sync_all(),
         _ => Ok(()),

@@ -4,20 +4,19 @@ use std::{
     fs,
     io::{self, ErrorKind},
     path::PathBuf,
+    sync::Arc,
+    thread,
+    time::Duration,
 };
 
-use callboard_core::Packed;
 use futures_util::future::LocalBoxFuture;
 use tokio::task::spawn_blocking;
 
-use super::StateFolder;
+use super::{KnownBroker, StateFolder, letter, origin::Origin};
 use crate::{
     LetterError, copies,
     dead::{Found, Shelf, SortedKeys},
 };
-
-/// On a letter in the folder: the broker that it came from, since apps of one name share the folder.
-pub(crate) const BROKER_HEADER: &str = "x-callboard-broker";
 
 pub(crate) struct FolderShelf {
     folder: StateFolder,
@@ -29,16 +28,16 @@ struct Pass {
     path: PathBuf,
     keys: SortedKeys,
     subscription: String,
-    broker: String,
+    broker: Arc<KnownBroker>,
 }
 
 impl FolderShelf {
-    pub(crate) fn new(folder: &StateFolder, subscription: &str, broker: &str) -> Self {
+    pub(crate) fn new(folder: &StateFolder, subscription: &str, broker: &Arc<KnownBroker>) -> Self {
         let pass = folder.path().ok().map(|path| Pass {
-            path: path.join("dead"),
+            path: path.join(letter::FOLDER),
             keys: SortedKeys::default(),
             subscription: subscription.to_owned(),
-            broker: broker.to_owned(),
+            broker: broker.clone(),
         });
         Self {
             folder: folder.clone(),
@@ -88,20 +87,27 @@ impl Pass {
         listed.map(|()| key)
     }
 
+    fn is_own(&self, broker: &Origin) -> bool {
+        loop {
+            match self.broker.is(broker) {
+                Some(is_own) => return is_own,
+                None => thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
     fn next(&mut self) -> io::Result<Option<Found>> {
         while let Some(key) = self.next_key()? {
             let file = self.file(&key);
             let Some(bytes) = unless_missing(fs::read(&file))? else {
                 continue;
             };
-            let Some(packed) = bytes.strip_prefix(&[1]).and_then(Packed::from_bytes) else {
-                tracing::warn!("{file:?} is damaged, or from a later release, and is skipped");
+            let Some((mut message, broker)) = letter::decode(&bytes) else {
+                tracing::warn!("{file:?} {}, and is skipped", letter::UNREADABLE);
                 continue;
             };
-            let mut message = packed.unpack();
-            let broker = message.headers.remove(BROKER_HEADER);
-            if broker.is_none_or(|it| it == self.broker)
-                && message.headers.get_str("x-callboard-handler") == Some(&self.subscription)
+            if message.headers.get_str("x-callboard-handler") == Some(&self.subscription)
+                && broker.is_none_or(|it| self.is_own(&it))
             {
                 copies::unstamp(&mut message);
                 return Ok(Some(Found { key, message }));

@@ -9,7 +9,11 @@ use callboard_core::{
     transport::{Feed, Outlet},
 };
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use tokio::{sync::mpsc, task::spawn_local, time::Instant};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::spawn_local,
+    time::Instant,
+};
 
 use super::{Fault, faults::Faults, feed::RiggedFeed, record::Record, stand_in::StandIn};
 use crate::{
@@ -18,6 +22,7 @@ use crate::{
     copies,
     dead::{Lock, Shelf},
     mount::Plan,
+    state::KnownBroker,
 };
 
 /// What every part of one broker's layer shares.
@@ -74,8 +79,8 @@ impl Rigged<Box<dyn Connection>> {
 }
 
 impl Connection for Rigged<Box<dyn Connection>> {
-    fn address(&self) -> Option<&str> {
-        self.0.address()
+    fn known_broker(&self) -> Option<Arc<KnownBroker>> {
+        self.0.known_broker()
     }
 
     fn copy_store(&self) -> Option<Arc<dyn CopyStore>> {
@@ -146,6 +151,10 @@ struct SavedAtShutdown;
 
 impl CopyStore for SavedAtShutdown {
     fn record(&self, _: Vec<Change>) {}
+
+    fn flush(&self, done: oneshot::Sender<()>) {
+        let _ = done.send(());
+    }
 }
 
 impl Sender for Rigged<Rc<dyn Sender>> {

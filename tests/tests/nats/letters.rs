@@ -246,8 +246,9 @@ async fn without_jetstream_a_core_letter_goes_to_the_state_folder() {
         .unwrap()
         .unwrap();
     let letter = std::fs::read(file.path()).unwrap();
-    assert!(letter.starts_with(&[1]) && letter.ends_with(&Job::bytes(1, &[Reject])));
-    assert_mentions(String::from_utf8_lossy(&letter), &["scripted rejection"]);
+    let (letter, _checksum) = letter.split_last_chunk::<4>().unwrap();
+    assert!(letter.starts_with(&[2]) && letter.ends_with(&Job::bytes(1, &[Reject])));
+    assert_mentions(String::from_utf8_lossy(letter), &["scripted rejection"]);
 }
 
 #[tokio::test]

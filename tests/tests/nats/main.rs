@@ -1,9 +1,11 @@
 //! NATS Core and JetStream, each test on a real server of its own.
 
 mod access;
+mod addresses;
 mod check;
 mod cluster;
 mod copies;
+mod damage;
 mod durables;
 mod examples;
 mod filters;

@@ -1,25 +1,31 @@
 //! The thread that writes pending copies behind, and adopts those of instances that have ended.
 
+mod adoption;
+mod scrub;
+#[cfg(test)]
+mod tests;
+
 use std::{
-    collections::{HashMap, HashSet},
-    fs,
-    panic::{AssertUnwindSafe, catch_unwind},
+    collections::{BTreeMap, HashMap, HashSet},
     path::{Path, PathBuf},
     sync::{Arc, mpsc},
     thread,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use callboard_actors::{Change, Control, CopyStore};
-use callboard_core::{
-    Packed,
-    transport::{Concern, Intake},
-};
+use callboard_core::transport::{Concern, Intake};
 use tokio::sync::oneshot;
 
+use self::{
+    adoption::{HalfAdopted, Until},
+    scrub::Scrub,
+};
 use super::{
-    StateFolder,
-    file::{self, CopyFile, EXTENSION},
+    KnownBroker, StateFolder,
+    file::CopyFile,
+    letter,
+    orphan::{Label, Orphan},
 };
 use crate::broker::Identity;
 
@@ -29,50 +35,76 @@ const GATHER: Duration = Duration::from_millis(40);
 /// instance ends after the new one has started.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How many damaged files health names.
+const NAMED: usize = 3;
+
 enum Request {
     Record(usize, Vec<Change>),
+    Flush(oneshot::Sender<()>),
     Close(oneshot::Sender<Result<(), String>>),
 }
 
 /// The writer before it starts.
 pub(crate) struct CopyWriter {
-    folder: StateFolder,
-    app: String,
-    instance: String,
-    /// Each subscription's name, and its table's.
-    lanes: Vec<(Arc<str>, String)>,
+    writer: Writer,
+    lanes: Vec<(Arc<str>, Arc<KnownBroker>)>,
     requests: mpsc::Sender<Request>,
-    inbox: mpsc::Receiver<Request>,
+    hurry: mpsc::SyncSender<()>,
 }
 
-struct LaneStore(usize, mpsc::Sender<Request>);
+struct LaneStore {
+    lane: usize,
+    requests: mpsc::Sender<Request>,
+    hurry: mpsc::SyncSender<()>,
+}
 
 impl CopyStore for LaneStore {
     fn record(&self, changes: Vec<Change>) {
-        let _ = self.1.send(Request::Record(self.0, changes));
+        let _ = self.requests.send(Request::Record(self.lane, changes));
+    }
+
+    fn flush(&self, done: oneshot::Sender<()>) {
+        let _ = self.requests.send(Request::Flush(done));
+        let _ = self.hurry.try_send(());
     }
 }
 
 impl CopyWriter {
     pub(crate) fn new(identity: &Identity) -> Self {
-        let (requests, inbox) = mpsc::channel();
-        let (app, instance) = (identity.app.clone(), identity.instance.clone());
-        Self {
+        let ((requests, inbox), (hurry, hurried)) = (mpsc::channel(), mpsc::sync_channel(1));
+        let writer = Writer {
             folder: identity.state.clone(),
-            app,
-            instance,
+            app: identity.app.clone(),
+            instance: identity.instance.clone(),
+            lanes: Vec::new(),
+            inbox,
+            hurried,
+            file: None,
+            flushes: Vec::new(),
+            closing: None,
+            passed_over: HashMap::new(),
+            half_adopted: Vec::new(),
+            scrub: Scrub::default(),
+            write_fault: None,
+            compaction_fault: None,
+            damage: BTreeMap::new(),
+            reported: None,
+        };
+        Self {
+            writer,
             lanes: Vec::new(),
             requests,
-            inbox,
+            hurry,
         }
     }
 
-    pub(crate) fn lane(&mut self, subscription: &Arc<str>, address: &str) -> Arc<dyn CopyStore> {
-        self.lanes.push((
-            subscription.clone(),
-            format!("{}\n{address}\n{subscription}", self.app),
-        ));
-        Arc::new(LaneStore(self.lanes.len() - 1, self.requests.clone()))
+    pub(crate) fn lane(&mut self, name: &Arc<str>, broker: Arc<KnownBroker>) -> Arc<dyn CopyStore> {
+        self.lanes.push((name.clone(), broker));
+        Arc::new(LaneStore {
+            lane: self.lanes.len() - 1,
+            requests: self.requests.clone(),
+            hurry: self.hurry.clone(),
+        })
     }
 
     /// A future that writes what is left and closes the file.
@@ -91,20 +123,20 @@ impl CopyWriter {
     }
 
     pub(crate) fn start(self, control: &Control) {
-        let lanes = self.lanes.into_iter();
-        let lanes = lanes.filter_map(|(name, table)| {
+        let lanes = self.lanes.into_iter().filter_map(|(name, broker)| {
             Some(Lane {
                 intake: control.intake(&name)?,
-                table,
+                name,
+                broker,
                 changes: Vec::new(),
             })
         });
-        let lanes: Vec<_> = lanes.collect();
-        let intakes: Vec<_> = lanes.iter().map(|lane| lane.intake.clone()).collect();
-        if lanes.is_empty() {
+        let mut writer = self.writer;
+        writer.lanes = lanes.collect();
+        let intakes: Vec<_> = writer.lanes.iter().map(|it| it.intake.clone()).collect();
+        if intakes.is_empty() {
             return;
         }
-        let writer = Writer::new(self.folder, self.instance, lanes, self.inbox);
         if let Err(error) = thread::Builder::new()
             .name("callboard-state".into())
             .spawn(|| writer.run())
@@ -117,88 +149,95 @@ impl CopyWriter {
     }
 }
 
+/// One subscription.
 struct Lane {
     intake: Arc<dyn Intake>,
-    table: String,
+    name: Arc<str>,
+    broker: Arc<KnownBroker>,
     /// What is not yet on disk.
     changes: Vec<Change>,
 }
 
 struct Writer {
     folder: StateFolder,
+    app: String,
     instance: String,
     lanes: Vec<Lane>,
     inbox: mpsc::Receiver<Request>,
+    /// Ends the gathering early. Waiting on `inbox` would wake the thread for each change.
+    hurried: mpsc::Receiver<()>,
     file: Option<CopyFile>,
+    flushes: Vec<oneshot::Sender<()>>,
     closing: Option<oneshot::Sender<Result<(), String>>>,
-    /// Files that hold nothing more for this instance, or nothing until that lane has room.
-    passed_over: HashMap<PathBuf, Option<usize>>,
-    /// Copies that this instance has taken and cannot save yet. Their file stays locked meanwhile.
-    half_adopted: Option<(CopyFile, usize, Vec<Change>)>,
+    passed_over: HashMap<PathBuf, Until>,
+    half_adopted: Vec<HalfAdopted>,
+    scrub: Scrub,
     write_fault: Option<String>,
-    read_fault: Option<(PathBuf, String)>,
+    compaction_fault: Option<String>,
+    /// What is wrong with each file, until it is gone.
+    damage: BTreeMap<PathBuf, String>,
+    reported: Option<String>,
 }
 
 impl Writer {
-    fn new(
-        folder: StateFolder,
-        instance: String,
-        lanes: Vec<Lane>,
-        inbox: mpsc::Receiver<Request>,
-    ) -> Self {
-        Self {
-            folder,
-            instance,
-            lanes,
-            inbox,
-            file: None,
-            closing: None,
-            passed_over: HashMap::new(),
-            half_adopted: None,
-            write_fault: None,
-            read_fault: None,
-        }
-    }
-
     fn run(mut self) {
         let mut next_search = Instant::now();
         while self.closing.is_none() {
-            if Instant::now() >= next_search {
+            let is_search_due = Instant::now() >= next_search;
+            if is_search_due {
                 self.save();
                 self.search();
+                self.check_files();
                 next_search = Instant::now() + SEARCH_INTERVAL;
             }
-            if let Ok(request) = self
-                .inbox
-                .recv_timeout(next_search.saturating_duration_since(Instant::now()))
-            {
+            let is_compacting =
+                (is_search_due || self.compaction_fault.is_none()) && self.compact();
+            self.report();
+            let wait = match is_compacting {
+                true => Duration::ZERO,
+                false => next_search.saturating_duration_since(Instant::now()),
+            };
+            if let Ok(request) = self.inbox.recv_timeout(wait) {
                 self.take(request);
                 if self.closing.is_none() {
-                    thread::sleep(GATHER);
+                    let _ = self.hurried.recv_timeout(GATHER);
                 }
                 self.take_all();
                 if self.write_fault.is_none() {
                     self.save();
                 }
+                self.flushes.clear();
             }
         }
+        let result = self.close();
+        if let Some(closing) = self.closing.take() {
+            // Every lock goes before the next instance can start.
+            drop(self);
+            let _ = closing.send(result);
+        }
+    }
+
+    fn close(&mut self) -> Result<(), String> {
         self.save();
         self.finish_adopting();
-        let unsaved = self
-            .lanes
-            .iter()
-            .flat_map(|lane| &lane.changes)
-            .filter(|change| matches!(change, Change::Add { .. }))
+        let is_deleted = |writer: &Self| writer.file.as_ref().is_some_and(CopyFile::is_deleted);
+        while is_deleted(self) && self.compact() {}
+        self.report();
+        let changes = self.lanes.iter().flat_map(|lane| &lane.changes);
+        let mut lost = changes
+            .filter(|it| matches!(it, Change::Add { .. }))
             .count();
-        if let Some(Err(error)) = self.file.take().map(CopyFile::close) {
-            tracing::warn!("{}", self.folder.explain(error));
+        if let Some(file) = self.file.take() {
+            if file.is_deleted() {
+                lost += file.lanes().iter().map(|(.., count)| count).sum::<usize>();
+            }
+            if let Err(error) = Box::new(file).close() {
+                tracing::warn!("{}", self.folder.explain(error));
+            }
         }
-        let fault = self.write_fault.filter(|_| unsaved > 0);
-        let result = fault.map_or(Ok(()), |fault| {
-            Err(format!("{unsaved} pending retries are lost: {fault}"))
-        });
-        if let Some(closing) = self.closing {
-            let _ = closing.send(result);
+        match self.write_fault.as_ref().or(self.compaction_fault.as_ref()) {
+            Some(fault) if lost > 0 => Err(format!("{lost} pending retries are lost: {fault}")),
+            _ => Ok(()),
         }
     }
 
@@ -211,168 +250,78 @@ impl Writer {
     fn take(&mut self, request: Request) {
         match request {
             Request::Record(lane, changes) => self.lanes[lane].changes.extend(changes),
+            Request::Flush(done) => self.flushes.push(done),
             Request::Close(answer) => self.closing = Some(answer),
         }
     }
 
     fn save(&mut self) {
         (self.lanes.iter_mut()).for_each(|lane| net(&mut lane.changes));
-        if self.lanes.iter().all(|lane| lane.changes.is_empty()) {
-            if self.write_fault.take().is_some() {
-                self.report();
-            }
-            return;
-        }
-        let written = survive(|| {
-            let file = self
-                .file
-                .take()
-                .map_or_else(|| CopyFile::own(&self.folder, &self.instance), Ok)?;
-            let lanes = self.lanes.iter().map(|lane| (&*lane.table, &*lane.changes));
-            self.file = Some(file.write(lanes)?);
-            self.lanes
-                .iter_mut()
-                .for_each(|lane| lane.changes = Vec::new());
-            Ok(())
-        });
-        if written.is_err() {
-            // While it is closed, another instance would take it for an orphan.
-            let _ = survive(|| {
-                self.file = Some(CopyFile::own(&self.folder, &self.instance)?);
-                Ok(())
-            });
-        }
-        let fault = written.err().map(|error| self.folder.explain(error));
-        if std::mem::replace(&mut self.write_fault, fault) != self.write_fault {
-            self.report();
-        }
-    }
-
-    fn report(&self) {
-        let write = self
-            .write_fault
-            .as_ref()
-            .map(|fault| format!("pending retries are in memory only: {fault}"));
-        let read = self.read_fault.as_ref().map(|(path, fault)| {
-            format!(
-                "the saved retries in {} cannot be read, and are left there: {fault}",
-                path.display()
-            )
-        });
-        let cause = write.or(read);
-        self.lanes
-            .iter()
-            .for_each(|lane| lane.intake.report(Concern::StateFolder, cause.clone()));
-    }
-
-    fn search(&mut self) {
-        if self
-            .read_fault
-            .take_if(|(path, _)| !path.exists())
-            .is_some()
-        {
-            self.report();
-        }
+        self.write_fault = self.write().err().map(|error| self.folder.explain(error));
         if self.write_fault.is_some() {
-            return;
+            return self.flushes.clear();
         }
-        self.finish_adopting();
-        let has_room = |lane: usize| self.lanes[lane].intake.adopt(Vec::new());
-        (self.passed_over).retain(|_, lane| !lane.is_some_and(has_room));
-        let entries = self
-            .folder
-            .path()
-            .and_then(fs::read_dir)
-            .into_iter()
-            .flatten()
-            .flatten();
-        for path in entries.map(|entry| entry.path()) {
-            let is_own = path.file_stem().is_some_and(|stem| *stem == *self.instance);
-            if is_own
-                || self.write_fault.is_some()
-                || path.extension().is_none_or(|it| it != EXTENSION)
-                || self.passed_over.contains_key(&path)
-            {
-                continue;
-            }
-            if let Err(fault) = survive(|| self.adopt(&path)) {
-                self.passed_over.insert(path.clone(), None);
-                self.read_fault = Some((path, fault.to_string()));
-                self.report();
-            }
+        (self.lanes.iter_mut()).for_each(|lane| lane.changes = Vec::new());
+        let is_on_disk = !self.file.as_ref().is_some_and(CopyFile::is_deleted);
+        for done in self.flushes.drain(..).filter(|_| is_on_disk) {
+            let _ = done.send(());
         }
     }
 
-    fn adopt(&mut self, path: &Path) -> file::Result<()> {
-        let Some(mut file) = CopyFile::open(path)? else {
-            return Ok(());
+    fn write(&mut self) -> std::io::Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            None if self.lanes.iter().all(|lane| lane.changes.is_empty()) => return Ok(()),
+            None => (self.file).insert(CopyFile::create(&self.folder, &self.instance)?),
         };
-        let mut strangers = Vec::new();
-        for (table, count) in file.lanes() {
-            let Some(lane) = self.lanes.iter().position(|lane| lane.table == table) else {
-                strangers.push(format!("{count} of {}", describe(&table)));
-                continue;
+        let lanes = (0..).zip(&self.lanes).map(|(number, lane)| {
+            let label = Label {
+                app: self.app.clone(),
+                subscription: lane.name.to_string(),
+                broker: lane.broker.origin(),
             };
-            while let Some(copies) = Some(file.read(&table)?).filter(|it| !it.is_empty()) {
-                let Some(removals) = self.take_over(lane, copies) else {
-                    // It is full or stopping. A later search, or the next instance, goes on.
-                    self.passed_over.insert(path.to_owned(), Some(lane));
-                    return Ok(());
-                };
-                // Each copy is in this instance's file before it leaves the other.
-                if self.write_fault.is_some() {
-                    self.half_adopted = Some((file, lane, removals));
-                    return Ok(());
-                }
-                file = file.write([(&*table, &*removals)])?;
+            (number, label, &*lane.changes)
+        });
+        file.write(&Vec::from_iter(lanes))
+    }
+
+    /// See [`CopyFile::compact`].
+    fn compact(&mut self) -> bool {
+        let step = self.file.as_mut().map_or(Ok(false), CopyFile::compact);
+        self.compaction_fault = step.as_ref().err().map(|it| self.folder.explain(it));
+        step.unwrap_or(false)
+    }
+
+    fn check_files(&mut self) {
+        self.damage.retain(|path, _| path.exists());
+        for (path, is_whole) in self.scrub.step(&self.folder) {
+            match is_whole {
+                true => _ = self.damage.remove(&path),
+                false => self.note_damage(&path, letter::UNREADABLE),
             }
-            tracing::info!("adopted {count} pending retries of {}", describe(&table));
         }
-        if !strangers.is_empty() {
-            self.passed_over.insert(path.to_owned(), None);
-            tracing::warn!(
-                "{} holds pending retries for a subscription or broker address that this app does \
-                 not have, and they are left there: {}",
-                path.display(),
-                strangers.join(", ")
-            );
-        }
-        file.close()
     }
 
-    /// Schedules copies and tries to save them. Returns what then removes them from their old file.
-    fn take_over(
-        &mut self,
-        lane: usize,
-        copies: Vec<(u64, SystemTime, Packed)>,
-    ) -> Option<Vec<Change>> {
-        let removals = copies
-            .iter()
-            .map(|(id, _, copy)| Change::removal(*id, copy))
-            .collect();
-        let now = SystemTime::now();
-        let copies = copies
-            .into_iter()
-            .map(|(_, due, copy)| (due.duration_since(now).unwrap_or_default(), copy));
-        self.lanes[lane].intake.adopt(copies.collect()).then(|| {
-            self.take_all();
-            self.save();
-            removals
-        })
+    fn note_damage(&mut self, path: &Path, fate: &str) {
+        let cause = format!("{} {fate}", path.display());
+        self.damage.insert(path.to_owned(), cause);
     }
 
-    fn finish_adopting(&mut self) {
-        if let Some((file, lane, removals)) =
-            self.half_adopted.take_if(|_| self.write_fault.is_none())
-            && let Err(error) = survive(|| {
-                file.write([(&*self.lanes[lane].table, &*removals)])
-                    .map(drop)
-            })
-        {
-            tracing::warn!(
-                "some adopted retries may run twice: {}",
-                self.folder.explain(error)
-            );
+    fn report(&mut self) {
+        let write = self.write_fault.iter();
+        let write = write.map(|fault| format!("pending retries are in memory only: {fault}"));
+        let compaction = self.compaction_fault.iter();
+        let compaction = compaction.map(|it| format!("pending retries cannot be rewritten: {it}"));
+        let more = self.damage.len().saturating_sub(NAMED);
+        let causes = (write.chain(compaction))
+            .chain(self.damage.values().take(NAMED).cloned())
+            .chain((more > 0).then(|| format!("{more} more files cannot be read")));
+        let cause = Some(Vec::from_iter(causes).join("; ")).filter(|it| !it.is_empty());
+        if self.reported != cause {
+            for lane in &self.lanes {
+                lane.intake.report(Concern::StateFolder, cause.clone());
+            }
+            self.reported = cause;
         }
     }
 }
@@ -393,20 +342,3 @@ fn net(changes: &mut Vec<Change>) {
     let gone: HashSet<_> = gone.collect();
     changes.retain(|(Change::Add { id, .. } | Change::Remove { id, .. })| !gone.contains(id));
 }
-
-fn describe(table: &str) -> String {
-    let mut lines = table.rsplit('\n');
-    let (subscription, address) = (
-        lines.next().unwrap_or_default(),
-        lines.next().unwrap_or_default(),
-    );
-    format!("{subscription:?} on {address:?}")
-}
-
-/// A damaged file can make the database panic.
-fn survive(work: impl FnOnce() -> file::Result<()>) -> file::Result<()> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the file is damaged".into()))
-}
-
-#[cfg(test)]
-mod tests;

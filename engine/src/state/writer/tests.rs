@@ -1,5 +1,7 @@
+use std::time::SystemTime;
+
 use callboard_core::{
-    Message,
+    Message, Packed,
     transport::{Demand, Lot},
 };
 use parking_lot::Mutex;
@@ -30,13 +32,20 @@ impl Intake for Adopter {
 }
 
 fn writer(root: &TempDir, instance: &str, intake: Arc<Adopter>, changes: Vec<Change>) -> Writer {
-    let (folder, table) = (StateFolder(Some(root.path().to_owned())), "jobs".to_owned());
-    let lanes = vec![Lane {
+    let identity = Identity {
+        app: "test".to_owned(),
+        instance: instance.to_owned(),
+        state: StateFolder(Some(root.path().to_owned())),
+        keeps_copies: true,
+    };
+    let mut writer = CopyWriter::new(&identity).writer;
+    writer.lanes = vec![Lane {
         intake,
-        table,
+        name: "jobs".into(),
+        broker: Arc::new(KnownBroker::new("nats://a:4222".to_owned())),
         changes,
     }];
-    Writer::new(folder, instance.to_owned(), lanes, mpsc::channel().1)
+    writer
 }
 
 fn copy() -> Packed {
@@ -57,14 +66,27 @@ fn a_copy_that_came_and_went_leaves_no_change() {
 }
 
 #[test]
-fn a_failed_write_does_not_leave_the_file_to_a_replica() {
+fn a_file_that_cannot_be_rewritten_is_not_left_to_a_replica() {
     let (root, replica) = (TempDir::new().unwrap(), Arc::<Adopter>::default());
     let mut owner = writer(&root, "owner", Arc::default(), vec![add(0)]);
     owner.save();
-    // The database refuses a table with no name.
-    (owner.lanes[0].table, owner.lanes[0].changes) = (String::new(), vec![add(1)]);
-    owner.save();
-    assert!(owner.write_fault.is_some());
+    let large = Packed::new(&Message::new("a", vec![0; 5 << 20]), 1);
+    let (due, removal) = (SystemTime::UNIX_EPOCH, Change::removal(1, &large));
+    for change in [
+        Change::Add {
+            id: 1,
+            due,
+            copy: large,
+        },
+        removal,
+    ] {
+        owner.lanes[0].changes = vec![change];
+        owner.save();
+    }
+    // A folder in the draft's place stops even root.
+    std::fs::create_dir(root.path().join("owner.draft")).unwrap();
+    owner.compact();
+    assert!(owner.compaction_fault.is_some());
 
     let mut other = writer(&root, "replica", replica.clone(), Vec::new());
     other.search();
