@@ -4,6 +4,7 @@ use std::{panic::AssertUnwindSafe, rc::Rc, sync::Arc};
 
 use actix::{Actor, Addr};
 use callboard_core::transport::{Outlet, Port};
+use dashmap::DashMap;
 use futures_util::FutureExt;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -29,6 +30,9 @@ pub(crate) struct Child {
     index: usize,
     supervisor: Addr<Supervisor>,
     pub(crate) subscription: Arc<Subscription>,
+    /// See [`Spec::retry_handler`](crate::Spec::retry_handler).
+    retry_handler: Option<Arc<str>>,
+    siblings: Arc<DashMap<Arc<str>, Arc<Subscription>>>,
     pub(crate) outlet: Rc<dyn Outlet>,
     /// By seat.
     pub(crate) consumers: Vec<Addr<Consumer>>,
@@ -66,6 +70,7 @@ impl Child {
             events: control.events.clone(),
         };
         let (feed, spec) = (mounted.feed, mounted.spec);
+        let retry_handler = spec.retry_handler.clone();
         let subscription = Arc::new(Subscription::new(spec, feed.abilities(), config, lines));
         let outlet = feed.outlet();
 
@@ -86,6 +91,8 @@ impl Child {
             index,
             supervisor,
             subscription,
+            retry_handler,
+            siblings: control.subscriptions.clone(),
             outlet,
             consumers: Vec::new(),
             tasks: Some(Tasks {
@@ -101,9 +108,6 @@ impl Child {
         for seat in 0..child.subscription.first_seats {
             child.start_actor(Role::Consumer(seat), &mut config.threads);
         }
-        if !child.subscription.abilities.keeps {
-            child.start_actor(Role::Timer, &mut config.threads);
-        }
         child.subscription.announce(EventKind::Started);
         child
     }
@@ -116,7 +120,10 @@ impl Child {
         };
         let subscription = self.subscription.clone();
         let Role::Consumer(seat) = role else {
-            let timer = Timer::new(subscription, self.outlet.clone(), lifeline).start();
+            let retry_handler = self.retry_handler.as_ref();
+            let retry_handler = retry_handler.and_then(|it| Some(self.siblings.get(it)?.clone()));
+            let outlet = self.outlet.clone();
+            let timer = Timer::new(subscription, retry_handler, outlet, lifeline).start();
             *self.subscription.timer.lock() = Some(timer);
             return;
         };

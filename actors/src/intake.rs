@@ -9,6 +9,7 @@ use callboard_core::{
     Packed,
     transport::{Concern, Delivery, Demand, Intake, Lot, TimeLeft},
 };
+use tokio::sync::oneshot;
 
 use crate::{
     mailbox::{Finished, Mailbox},
@@ -100,6 +101,13 @@ impl Intake for Inlet {
         if subscription.abilities.keeps {
             return subscription.with_mailbox(|mailbox| mailbox.push(lot, 0));
         }
+        let is_unsaved = |it: &Delivery| it.is_copy && it.receipt == 0;
+        if lot.whole().any(is_unsaved) {
+            let mut deliveries = lot.open(usize::MAX);
+            let unsaved = deliveries.iter_mut().filter(|it| is_unsaved(it));
+            subscription.pending.lock().keep(unsaved);
+            lot = deliveries.into();
+        }
         let weight = lot.weigh();
         let refused = subscription.with_mailbox(|mailbox| self.admit(mailbox, lot, weight));
         subscription.overflow(refused);
@@ -152,5 +160,9 @@ impl Intake for Inlet {
             subscription.schedule(copies);
         }
         adopts
+    }
+
+    fn flush(&self) -> oneshot::Receiver<()> {
+        self.0.pending.lock().flush()
     }
 }

@@ -1,11 +1,12 @@
-//! The retry copies of one Core subscription that are not yet published.
+//! The retries that one Core subscription holds, from being asked for until their run is settled.
 
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use callboard_core::{MAX_DELAY, Packed, TimerQueue, after};
+use callboard_core::{MAX_DELAY, Packed, TimerQueue, after, transport::Delivery};
+use foldhash::HashMap;
 use tokio::{sync::oneshot, time::Instant};
 
 /// Keeps pending copies across restarts.
@@ -29,7 +30,7 @@ pub enum Change {
         /// The message.
         copy: Packed,
     },
-    /// A copy is with the broker or another replica.
+    /// A copy's run is settled, or another subscription or replica has it.
     Remove {
         /// The number that it was added with.
         id: u64,
@@ -57,10 +58,13 @@ impl Copy {
     }
 }
 
-/// A copy counts as pending from [`add`](Self::add) to [`release`](Self::release), also while it
-/// is out of the queue to be published.
+/// A copy counts as pending from [`add`](Self::add) until it is [started](Self::start) or
+/// [released](Self::release), also while it is out of the queue to be published.
 pub(crate) struct Pending {
     pub(crate) queue: TimerQueue<Copy>,
+    /// The lengths of the saved copies that have entered the mailbox, by number. The receipt of
+    /// each one's delivery is that number plus one.
+    started: HashMap<u64, usize>,
     store: Option<Arc<dyn CopyStore>>,
     added: u64,
     count: usize,
@@ -71,6 +75,7 @@ impl Pending {
     pub(crate) fn new(store: Option<Arc<dyn CopyStore>>) -> Self {
         Self {
             queue: TimerQueue::default(),
+            started: HashMap::default(),
             store,
             added: 0,
             count: 0,
@@ -102,6 +107,49 @@ impl Pending {
         self.queue.next_due() != earliest
     }
 
+    /// Makes the delivery of a copy that was taken from the queue. It stays saved until
+    /// [`finish`](Self::finish).
+    pub(crate) fn start(&mut self, Copy { id, packed }: Copy) -> Delivery {
+        self.count -= 1;
+        self.bytes -= Copy::weight(&packed);
+        if self.store.is_some() {
+            self.started.insert(id, packed.as_bytes().len());
+        }
+        Delivery::of_copy(&packed, id + 1)
+    }
+
+    /// Saves, until [`finish`](Self::finish), copies that have come from elsewhere and are due.
+    pub(crate) fn keep<'a>(&mut self, deliveries: impl Iterator<Item = &'a mut Delivery>) {
+        if self.store.is_none() {
+            return;
+        }
+        let due = SystemTime::now();
+        let changes = deliveries.map(|delivery| {
+            let (id, retries) = (self.added, delivery.attempt.saturating_sub(1));
+            let copy = Packed::new(&delivery.message, retries);
+            self.added += 1;
+            self.started.insert(id, copy.as_bytes().len());
+            delivery.receipt = id + 1;
+            Change::Add { id, due, copy }
+        });
+        let changes = changes.collect();
+        self.record(changes);
+    }
+
+    /// Forgets the copies whose deliveries had these receipts.
+    pub(crate) fn finish(&mut self, receipts: impl Iterator<Item = u64>) {
+        let changes = receipts.filter_map(|receipt| {
+            let (id, length) = self.started.remove_entry(&receipt.checked_sub(1)?)?;
+            Some(Change::Remove { id, length })
+        });
+        let changes = changes.collect();
+        self.record(changes);
+        // A burst must not hold its memory for good.
+        if self.started.capacity() > 4096.max(self.started.len() * 16) {
+            self.started.shrink_to_fit();
+        }
+    }
+
     /// Forgets copies that were taken from the queue and have arrived elsewhere.
     pub(crate) fn release(&mut self, copies: impl IntoIterator<Item = Copy>) {
         let changes = copies.into_iter().map(|copy| {
@@ -113,11 +161,11 @@ impl Pending {
         self.record(changes);
     }
 
-    /// Takes the earliest copies that are due by `by`, as many as make one good write to a socket.
-    pub(crate) fn take_batch(&mut self, by: Instant) -> Vec<(Instant, Copy)> {
+    /// Takes the earliest copies that are due by `by`, until they make `max_bytes`.
+    pub(crate) fn take_batch(&mut self, by: Instant, max_bytes: usize) -> Vec<(Instant, Copy)> {
         let mut batch = Vec::new();
         let mut bytes = 0;
-        while bytes < 256 * 1024 && self.queue.next_due().is_some_and(|due| due <= by) {
+        while bytes < max_bytes && self.queue.next_due().is_some_and(|due| due <= by) {
             batch.extend(
                 self.queue
                     .pop()
@@ -131,6 +179,15 @@ impl Pending {
         if let Some(store) = self.store.as_ref().filter(|_| !changes.is_empty()) {
             store.record(changes);
         }
+    }
+
+    /// See [`CopyStore::flush`]. With no store there is no answer.
+    pub(crate) fn flush(&self) -> oneshot::Receiver<()> {
+        let (done, flushed) = oneshot::channel();
+        if let Some(store) = &self.store {
+            store.flush(done);
+        }
+        flushed
     }
 
     pub(crate) fn is_saved(&self) -> bool {

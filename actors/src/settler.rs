@@ -246,6 +246,12 @@ impl Subscription {
             self.finished.fetch_add(finished, Relaxed);
             self.order(Order::Settle(settlements));
         } else if !settlements.is_empty() {
+            // After their own retries are scheduled, so that the store never lacks both.
+            let copies = settlements.iter().filter(|it| it.delivery.is_copy);
+            let mut receipts = copies.map(|it| it.delivery.receipt).peekable();
+            if receipts.peek().is_some() {
+                self.pending.lock().finish(receipts);
+            }
             let mut messages = Vec::with_capacity(settlements.len());
             messages.extend(settlements.into_iter().map(|it| it.delivery.message));
             self.spent.lock().push(messages);

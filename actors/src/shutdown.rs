@@ -9,7 +9,7 @@ use std::{
 use actix::Addr;
 use callboard_core::{
     MAX_DELAY, after,
-    transport::{Order, Outlet},
+    transport::{Order, Outlet, Taken},
 };
 use futures_util::future::join_all;
 use tokio::{
@@ -28,6 +28,8 @@ use crate::{
 const GRACE: Duration = Duration::from_millis(1500);
 /// How long cancelled calls get to drop their values. It matters only on a blocked thread.
 const CANCEL: Duration = Duration::from_millis(200);
+/// Each offer waits for the other replica's disk, so it is as large as a usual message may be.
+const OFFER_BYTES: usize = 1 << 20;
 
 pub(crate) struct Parts {
     pub(crate) index: usize,
@@ -181,23 +183,30 @@ async fn offer_copies(subscription: &Subscription, outlet: &dyn Outlet) {
         let batch = subscription
             .pending
             .lock()
-            .take_batch(after(now, MAX_DELAY));
+            .take_batch(after(now, MAX_DELAY), OFFER_BYTES);
         let offer = batch
             .iter()
             .map(|(due, copy)| (due.saturating_duration_since(now), copy.packed.clone()));
         let offer: Vec<_> = offer.collect();
-        let taken = outlet.offer_copies(&offer).await;
-        if !taken.contains(&true) {
-            return;
-        }
-        // Those that were not taken stay in the store.
-        let gone = batch
-            .into_iter()
-            .zip(taken)
-            .filter(|(_, is_taken)| *is_taken);
+        let answers = outlet.offer_copies(&offer).await;
+        let is_last = offer.is_empty() || answers.len() < offer.len();
+        // Another's memory is better than nothing, and worse than this one's disk.
+        let accepts_memory = answers.contains(&Taken::InMemory) && {
+            let flushed = subscription.pending.lock().flush();
+            flushed.await.is_err()
+        };
+        // The others stay in the store.
+        let gone = batch.into_iter().zip(answers).filter(|(_, it)| match it {
+            Taken::No => false,
+            Taken::InMemory => accepts_memory,
+            Taken::Saved => true,
+        });
         subscription
             .pending
             .lock()
             .release(gone.map(|((_, copy), _)| copy));
+        if is_last {
+            return;
+        }
     }
 }

@@ -54,6 +54,8 @@ pub struct Spec {
     pub job: Arc<dyn Job>,
     /// Where its pending copies are saved.
     pub store: Option<Arc<dyn CopyStore>>,
+    /// The subscription that runs its Core retries, if that is another.
+    pub retry_handler: Option<Arc<str>>,
     /// What its handler publishes with.
     pub publisher: Publisher,
     /// Where its replies go.

@@ -60,7 +60,13 @@ pub fn supervise(mut config: Config, mounts: Vec<Mounted>) -> Control {
             .insert(subscription.name.clone(), subscription);
         child
     });
-    let children = children.collect();
+    let mut children: Vec<_> = children.collect();
+    // Last, since a timer may deliver to another subscription.
+    for child in &mut children {
+        if !child.subscription.abilities.keeps {
+            child.start_actor(Role::Timer, &mut config.threads);
+        }
+    }
     ctx.run(Supervisor {
         children,
         threads: config.threads,

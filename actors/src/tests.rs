@@ -111,6 +111,7 @@ async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static st
             settings: Settings::default(),
             job,
             store: None,
+            retry_handler: None,
             publisher: Publisher::new(Arc::default(), 0, None, None),
             replies: ReplyRoute {
                 address: None,
@@ -148,13 +149,16 @@ async fn a_dead_consumer_is_replaced_and_loses_no_delivery() {
 #[tokio::test(start_paused = true)]
 async fn a_dead_timer_is_replaced_and_loses_no_copy() {
     let outlet = Rc::<FlakyOutlet>::default();
+    // Only one retry of each falls due within the minute.
+    let seen = Arc::<Mutex<_>>::default();
     let handler = Noting(
-        Arc::default(),
-        HandlerOutcome::retry_after(Duration::from_secs(1)),
+        seen.clone(),
+        HandlerOutcome::retry_after(Duration::from_secs(40)),
     );
     assert_eq!(
         replaced(job(Instance::kept(handler), Arc::new(())), outlet.clone()).await,
         ["timer"]
     );
     assert_eq!(*outlet.published.borrow(), [0, 1, 2, 3, 4]);
+    assert_eq!(*seen.lock(), [0, 1, 2, 3, 4].repeat(2));
 }

@@ -1,12 +1,17 @@
-//! The timer actor: it publishes one Core subscription's retry copies as they fall due.
+//! The timer actor: it publishes one Core subscription's retry copies as they fall due, and then
+//! puts them into the mailbox.
+//!
+//! The broker is not trusted to bring a copy back. It may give it to a member of the queue group
+//! that is silent, or to nobody, and never says so.
 
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use actix::prelude::*;
-use callboard_core::transport::{Concern, Outlet};
-use tokio::time::Instant;
+use callboard_core::transport::{Concern, Delivery, Intake, Outlet};
+use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
+    intake::Inlet,
     pending::Copy,
     subscription::Subscription,
     supervisor::{Lifeline, Stop},
@@ -14,6 +19,8 @@ use crate::{
 
 /// Enough to keep publishing on time while confirmations travel, and no flood after an outage.
 const MAX_UNCONFIRMED_BATCHES: usize = 64;
+/// One good write to a socket.
+const BATCH_BYTES: usize = 256 << 10;
 /// When this many fall due together, the next wait a moment for more: waking the threads costs as
 /// much as the copies do.
 const CROWD: usize = 32;
@@ -21,7 +28,11 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Timer {
     subscription: Arc<Subscription>,
+    /// See [`Spec::retry_handler`](crate::Spec::retry_handler).
+    retry_handler: Option<Arc<Subscription>>,
     outlet: Rc<dyn Outlet>,
+    /// Closes when the latest batch has ended.
+    latest: Option<oneshot::Receiver<()>>,
     /// One for all copies: actix polls every pending `run_later` on each wake.
     alarm: Option<SpawnHandle>,
     unconfirmed: usize,
@@ -35,13 +46,16 @@ pub(crate) struct Schedule;
 impl Timer {
     pub(crate) fn new(
         subscription: Arc<Subscription>,
+        retry_handler: Option<Arc<Subscription>>,
         outlet: Rc<dyn Outlet>,
         lifeline: Lifeline,
     ) -> Self {
         let not_before = Instant::now();
         Self {
             subscription,
+            retry_handler,
             outlet,
+            latest: None,
             alarm: None,
             unconfirmed: 0,
             not_before,
@@ -55,7 +69,6 @@ impl Timer {
             ctx.cancel_future(alarm);
         }
         let now = Instant::now();
-        // A copy published during shutdown would find its owner gone.
         while self.unconfirmed < MAX_UNCONFIRMED_BATCHES && !self.subscription.is_stopping() {
             let mut pending = self.subscription.pending.lock();
             let Some(due) = pending.queue.next_due() else {
@@ -66,7 +79,7 @@ impl Timer {
                 self.alarm = Some(ctx.run_later(wait, Self::fire));
                 return;
             }
-            let copies = pending.take_batch(now);
+            let copies = pending.take_batch(now, BATCH_BYTES);
             if copies.len() >= CROWD && pending.queue.next_due().is_none_or(|due| due > now) {
                 self.not_before = now + self.subscription.linger;
             }
@@ -83,12 +96,18 @@ impl Timer {
 
     fn publish(&mut self, mut batch: Batch, ctx: &mut Context<Self>) {
         self.unconfirmed += 1;
-        let outlet = self.outlet.clone();
+        let (outlet, retry_handler) = (self.outlet.clone(), self.retry_handler.clone());
+        let (ended, latest) = oneshot::channel();
+        let previous = self.latest.replace(latest);
         let publishing = async move {
+            let _ended = ended;
             let packed: Vec<_> = batch.copies.iter().map(|(_, copy)| &copy.packed).collect();
             outlet.publish_copies(&packed).await?;
-            let copies = batch.copies.drain(..).map(|(_, copy)| copy);
-            batch.subscription.pending.lock().release(copies);
+            // actix polls its futures in no fixed order.
+            if let Some(previous) = previous {
+                let _ = previous.await;
+            }
+            batch.deliver(retry_handler);
             Ok(())
         };
         ctx.spawn(
@@ -114,6 +133,24 @@ impl Timer {
 struct Batch {
     subscription: Arc<Subscription>,
     copies: Vec<(Instant, Copy)>,
+}
+
+impl Batch {
+    fn deliver(&mut self, retry_handler: Option<Arc<Subscription>>) {
+        let (holder, copies) = (&self.subscription, &mut self.copies);
+        if let Some(other) = retry_handler {
+            // It saves them as they arrive, and so before they are released here.
+            let deliveries = copies
+                .iter()
+                .map(|(_, it)| Delivery::of_copy(&it.packed, 0));
+            Inlet(other).deliver(Vec::from_iter(deliveries).into());
+            return (holder.pending.lock()).release(copies.drain(..).map(|(_, copy)| copy));
+        }
+        let mut pending = holder.pending.lock();
+        let deliveries = Vec::from_iter(copies.drain(..).map(|(_, copy)| pending.start(copy)));
+        drop(pending);
+        Inlet(holder.clone()).deliver(deliveries.into());
+    }
 }
 
 impl Drop for Batch {

@@ -265,6 +265,7 @@ fn bind(
                 },
                 job,
                 store: store.flatten(),
+                retry_handler: plan.route.as_ref().and_then(|it| it.retry_handler.clone()),
                 publisher: Publisher::new(
                     directory.clone(),
                     broker,

@@ -1,4 +1,7 @@
-//! How a Core retry copy finds the one subscription that is to handle it.
+//! What a Core retry copy looks like at the broker, and which subscription runs it.
+//!
+//! The instance that holds a retry runs it, so its copy names an owner that no subscription answers
+//! to. The first release named a queue group instead, and such a copy is still taken.
 
 use std::sync::Arc;
 
@@ -21,13 +24,15 @@ const ESCAPED: &str = "x-callboard-kept-";
 #[derive(Clone, Debug)]
 pub(crate) struct Route {
     pub(crate) source: Core,
-    /// This subscription, as an owner header names it.
-    name: String,
+    /// The owner of the copies that it takes from the broker, if it is in a queue group.
+    group: Option<String>,
     pub(crate) destination: Arc<str>,
-    /// Who handles the copies that this subscription makes.
+    /// Another mount of the app that runs this one's retries.
+    pub(crate) retry_handler: Option<Arc<str>>,
+    /// The `group` of whichever runs them.
+    retry_group: Option<String>,
+    /// The instance and the subscription that do.
     owner: String,
-    /// Whether that is another mount of the app.
-    has_heir: bool,
 }
 
 impl Route {
@@ -35,38 +40,37 @@ impl Route {
         let Kind::Core(source) = &plan.source else {
             return None;
         };
-        let name_of = |plan: &Plan, source: &Core| match &source.group {
-            Some(group) => format!("group {group}"),
-            None => format!("{instance} {}", plan.name),
-        };
-        let name = name_of(plan, source);
+        let group_of = |source: &Core| source.group.as_ref().map(|it| format!("group {it}"));
         let destination = plan.out_retry.as_ref().unwrap_or(&source.subject);
-        let heir = siblings.iter().find_map(|other| match &other.source {
+        let other = siblings.iter().find_map(|other| match &other.source {
             Kind::Core(its) if its.subject == *destination && source.subject != *destination => {
-                Some(name_of(other, its))
+                Some((&other.name, its))
             }
             _ => None,
         });
+        let (name, its_source) = other.unwrap_or((&plan.name, source));
         Some(Self {
             source: source.clone(),
+            group: group_of(source),
             destination: destination.as_str().into(),
-            has_heir: heir.is_some(),
-            owner: heir.unwrap_or_else(|| name.clone()),
-            name,
+            retry_handler: other.map(|(name, _)| name.clone()),
+            retry_group: group_of(its_source),
+            owner: format!("{instance} {name}"),
         })
     }
 
-    /// Where the subscription must listen, besides its own subject, to get its copies back.
+    /// Where the subscription must listen, besides its own subject, to get its group's copies.
     pub(crate) fn extra_subject(&self) -> Option<&str> {
-        let is_needed = !self.has_heir && !subject::covers(&self.source.subject, &self.destination);
+        let is_needed = self.retry_handler.is_none()
+            && !subject::covers(&self.source.subject, &self.destination);
         is_needed.then_some(&*self.destination)
     }
 
-    /// Whether this subscription would take the copies that `sender` makes.
+    /// Whether this subscription would take the copies of `sender` in the first release.
     pub(crate) fn takes_copies_of(&self, sender: &Self) -> bool {
         let listens = subject::covers(&self.source.subject, &sender.destination)
             || self.extra_subject() == Some(&sender.destination);
-        listens && self.name == sender.owner
+        listens && self.group.is_some() && self.group == sender.retry_group
     }
 
     /// Makes a pending copy ready to publish.
@@ -90,8 +94,8 @@ impl Route {
             .then(|| delivery(message, attempt, is_copy))
     }
 
-    /// Does as [`accept`](Self::accept) into `lot`, and says so, if the message is small and has
-    /// nothing to restore.
+    /// Does as [`accept`](Self::accept) into `lot`, and says so, if the message is small and no
+    /// copy, or is to be skipped.
     #[cfg(feature = "nats")]
     #[inline]
     pub(crate) fn accept_small<'a>(
@@ -105,21 +109,13 @@ impl Route {
         if !self.takes(subject, &marks, on_extra_subject) {
             return true;
         }
-        let headers = headers.filter(|(name, _)| !name.eq_ignore_ascii_case(OWNER));
-        !marks.is_altered
-            && lot.push_small(
-                subject,
-                headers,
-                payload,
-                marks.attempt,
-                marks.owner.is_some(),
-            )
+        marks.owner.is_none() && lot.push_small(subject, headers, payload, marks.attempt)
     }
 
     #[inline]
     fn takes(&self, subject: &str, marks: &Marks, on_extra_subject: bool) -> bool {
         match marks.owner {
-            Some(owner) => owner == self.name,
+            Some(owner) => Some(owner) == self.group.as_deref(),
             None => !on_extra_subject && !self.is_protocol_traffic(subject),
         }
     }
@@ -136,22 +132,17 @@ impl Route {
 struct Marks<'a> {
     owner: Option<&'a str>,
     attempt: u32,
-    /// Whether [`unstamp`] may have more to do than to remove the owner.
-    #[cfg_attr(not(feature = "nats"), allow(dead_code))]
-    is_altered: bool,
 }
 
 impl<'a> Marks<'a> {
     #[inline]
     fn of(headers: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
-        let (mut owner, mut retries, mut is_altered) = (None, None, false);
+        let (mut owner, mut retries) = (None, None);
         for (name, value) in headers {
             if name.eq_ignore_ascii_case(OWNER) {
                 owner.get_or_insert(value);
             } else if name.eq_ignore_ascii_case(RETRY_COUNT_HEADER) {
                 retries.get_or_insert(value);
-            } else {
-                is_altered |= name.starts_with(ESCAPED) || name.eq_ignore_ascii_case(SUBJECT);
             }
         }
         // Anyone can write the header, so what is no count is taken as none.
@@ -160,7 +151,6 @@ impl<'a> Marks<'a> {
         Self {
             owner,
             attempt: retries.saturating_add(1),
-            is_altered,
         }
     }
 }
@@ -173,13 +163,6 @@ fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
             name.strip_prefix("Nats-").filter(|_| is_wanted(name))?
         ))
     });
-}
-
-/// The delivery of a copy that [`Route::stamp`] made.
-#[cfg(feature = "nats")]
-pub(crate) fn arrived(copy: Message) -> Delivery {
-    let attempt = Marks::of(copy.headers.iter()).attempt;
-    delivery(copy.into(), attempt, true)
 }
 
 #[inline]

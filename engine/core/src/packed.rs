@@ -63,6 +63,11 @@ impl Packed {
         &self.0
     }
 
+    /// How many times it will say that it has been retried.
+    pub(crate) fn retries(&self) -> u32 {
+        postcard::take_from_bytes(&self.0).expect(CHECKED).0
+    }
+
     /// Bytes that are equal for copies which differ in nothing but their payload, and that payload.
     pub fn split(&self) -> (&[u8], Bytes) {
         let (_, envelope, payload) = read(&self.0).expect(CHECKED);

@@ -1,7 +1,6 @@
 //! One Core subscription, and the publishing of its retry copies.
 
 use std::{
-    cell::RefCell,
     future::pending,
     iter::{empty, repeat_n},
     rc::Rc,
@@ -13,10 +12,10 @@ use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Packed, Position,
     settle::Abilities,
-    transport::{Delivery, Feed, Lot, Order, Outlet, Port},
+    transport::{Feed, Lot, Order, Outlet, Port, Taken},
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
-use tokio::{sync::Notify, task::unconstrained};
+use tokio::task::unconstrained;
 
 use super::{
     handover::Handover,
@@ -25,21 +24,15 @@ use super::{
     trips::Trips,
     wire::{self, Reader, Writer},
 };
-use crate::{
-    broker::Identity,
-    copies::{self, Route},
-    mount::Plan,
-};
+use crate::{broker::Identity, copies::Route, mount::Plan};
 
 /// The consumer can start on the first of a burst while the rest is converted.
 const CHUNK: usize = 512;
-/// Copies fall due each millisecond, and a round trip for each lot would double the wakes.
-const CONFIRM_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) struct CoreFeed {
     outlet: Rc<CoreOutlet>,
     messages: Subscriber,
-    /// Its own copies, where they go to a subject that it does not read anyway.
+    /// Its group's copies, where they go to a subject that it does not read anyway.
     copies: Option<Subscriber>,
     offers: Option<Subscriber>,
     reader: Reader,
@@ -52,9 +45,6 @@ struct CoreOutlet {
     letters: Rc<LetterStore>,
     dead_letter: Option<String>,
     handover: Option<Handover>,
-    /// Copies that the server would refuse, which go straight to the mailbox.
-    shortcuts: RefCell<Vec<Delivery>>,
-    has_shortcuts: Notify,
 }
 
 impl CoreFeed {
@@ -97,14 +87,13 @@ impl CoreFeed {
             .confirmed(&needed(route), None, subscribe_to_all)
             .await?;
         let outlet = CoreOutlet {
-            trips: Trips::new(link.clone(), CONFIRM_EVERY),
+            // A copy runs when it is confirmed, so that must not wait.
+            trips: Trips::new(link.clone(), Duration::ZERO),
             link,
             route: route.clone(),
             letters,
             dead_letter: plan.dead_letter.clone(),
             handover,
-            shortcuts: RefCell::default(),
-            has_shortcuts: Notify::new(),
         };
         Ok(Self {
             outlet: Rc::new(outlet),
@@ -130,8 +119,7 @@ impl CoreFeed {
                     Order::StopIntake(_done) => break self.stop(&mut port, &mut batch).await,
                     Order::Close => return,
                 },
-                () = outlet.has_shortcuts.notified() => port.deliver(outlet.shortcuts.take()),
-                Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, &**port.intake()).await,
+                Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, port.intake()),
                 Some(first) = next(&mut self.copies) => self.receive(Some(first), true, &mut port, &mut batch),
                 Some(first) = self.messages.next() => self.receive(Some(first), false, &mut port, &mut batch),
             }
@@ -190,7 +178,12 @@ impl CoreFeed {
         if self.copies.is_some() {
             self.receive(None, true, port, batch);
         }
-        port.deliver(self.outlet.shortcuts.take());
+        // Once refused, the member that made them can try another.
+        if let Some(offers) = &mut self.offers {
+            wire::for_each_arrived(None, offers, |offer| {
+                Handover::answer(&self.outlet.link, offer.clone(), port.intake());
+            });
+        }
     }
 }
 
@@ -223,10 +216,10 @@ impl Feed for CoreFeed {
 }
 
 impl CoreOutlet {
-    /// Returns the copies that the server would refuse.
-    async fn send(&self, copies: &[&Packed]) -> Result<Vec<Delivery>, String> {
+    /// Leaves out the copies that the server would refuse.
+    async fn send(&self, copies: &[&Packed]) -> Result<(), String> {
         let (client, route) = (&self.link.client, &self.route);
-        let (mut shortcuts, mut writer) = (Vec::new(), Writer::default());
+        let mut writer = Writer::default();
         let mut copies: Vec<_> = copies.iter().map(|it| (*it, it.split())).collect();
         // Making a copy's headers costs several times as much as cloning its neighbour's.
         for alike in copies.chunk_by_mut(|(_, (one, _)), (_, (other, _))| one == other) {
@@ -234,9 +227,8 @@ impl CoreOutlet {
             model.payload = Bytes::new();
             let room = wire::room_for_payload(&model, client.max_payload());
             let messages = repeat_n(writer.write(model)?, alike.len());
-            for ((copy, (_, payload)), mut message) in alike.iter_mut().zip(messages) {
+            for ((_, (_, payload)), mut message) in alike.iter_mut().zip(messages) {
                 if room.is_none_or(|room| payload.len() > room) {
-                    shortcuts.push(copies::arrived(route.stamp(copy)));
                     continue;
                 }
                 message.payload = std::mem::take(payload);
@@ -244,7 +236,7 @@ impl CoreOutlet {
                 sent.map_err(|error| error.to_string())?;
             }
         }
-        Ok(shortcuts)
+        Ok(())
     }
 }
 
@@ -264,26 +256,17 @@ impl Outlet for CoreOutlet {
         copies: &'a [&Packed],
     ) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
-            let mut shortcuts = self
-                .link
-                .confirmed(
-                    &[&self.route.destination],
-                    Some(&self.trips),
-                    unconstrained(self.send(copies)),
-                )
-                .await?;
-            if !shortcuts.is_empty() {
-                self.shortcuts.borrow_mut().append(&mut shortcuts);
-                self.has_shortcuts.notify_one();
-            }
-            Ok(())
+            let (subjects, send) = ([&*self.route.destination], unconstrained(self.send(copies)));
+            self.link
+                .confirmed(&subjects, Some(&self.trips), send)
+                .await
         })
     }
 
     fn offer_copies<'a>(
         &'a self,
         copies: &'a [(Duration, Packed)],
-    ) -> LocalBoxFuture<'a, Vec<bool>> {
+    ) -> LocalBoxFuture<'a, Vec<Taken>> {
         Box::pin(async {
             match &self.handover {
                 Some(handover) => handover.offer(copies).await,

@@ -2,22 +2,38 @@
 //!
 //! An offer is a request whose body is the format byte 1 and then, for each copy, its remaining
 //! delay in milliseconds (eight bytes), its length (four bytes), both big-endian, and its packed
-//! form. The answer is `taken` or `refused`.
+//! form. The answer is `taken` once they are saved, `unsaved` if they are held in memory only, or
+//! `refused`.
+//!
+//! An offer that no message can hold goes in parts. The first is the format byte 2, the offer's
+//! length (four bytes) and its start. The answer to each but the last is `more`, with a reply
+//! subject for the next, so that one member gets them all.
 
-use std::{rc::Rc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
-use async_nats::Message;
-use bytes::{Buf, BufMut};
-use callboard_core::{Packed, transport::Intake};
+use async_nats::{Client, Message, Subject};
+use bytes::{Buf, BufMut, Bytes};
+use callboard_core::{
+    Packed,
+    transport::{Intake, Taken},
+};
+use futures_util::StreamExt;
+use tokio::{task::spawn_local, time::timeout};
 
-use tokio::time::timeout;
-
-use super::link::{LAST_WORD, Link};
+use super::link::Link;
 use crate::{broker::Identity, copies::Route, subject};
 
-const FORMAT: u8 = 1;
+const WHOLE: u8 = 1;
+const IN_PARTS: u8 = 2;
 const TAKEN: &str = "taken";
+const UNSAVED: &str = "unsaved";
+const REFUSED: &str = "refused";
+const MORE: &str = "more";
 const COPY_HEAD: usize = 12;
+/// Long enough for a busy disk: copies that are taken after this are held by both members.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A member that is full or stopping refuses, and the server may pick another the next time.
+const TRIES: usize = 8;
 
 pub(super) struct Handover {
     link: Rc<Link>,
@@ -52,58 +68,94 @@ impl Handover {
         &self.subject
     }
 
-    /// Says for each copy whether a member has confirmed that it has it.
-    pub(super) async fn offer(&self, copies: &[(Duration, Packed)]) -> Vec<bool> {
+    /// See [`Outlet::offer_copies`](callboard_core::transport::Outlet::offer_copies).
+    pub(super) async fn offer(&self, copies: &[(Duration, Packed)]) -> Vec<Taken> {
         let max_bytes = self.link.client.max_payload();
-        let mut taken = Vec::new();
-        while taken.len() < copies.len() && self.link.is_up() {
-            let (body, count) = encode(&copies[taken.len()..], max_bytes);
-            if count == 0 {
-                taken.push(false);
-            } else if self.send(body).await {
-                taken.resize(taken.len() + count, true);
-            } else {
-                break;
+        let mut answers = Vec::new();
+        while answers.len() < copies.len() && self.link.is_up() {
+            let (offer, count) = encode(&copies[answers.len()..], max_bytes);
+            match self.place(&offer, max_bytes).await {
+                // The first release refuses an offer in parts, and still takes the others.
+                Some(Taken::No) if offer.len() <= max_bytes => break,
+                Some(taken) => answers.resize(answers.len() + count, taken),
+                None => break,
             }
         }
-        taken
+        answers
     }
 
-    async fn send(&self, body: Vec<u8>) -> bool {
-        let request = async {
-            self.link
-                .client
-                .request(self.subject.clone(), body.into())
-                .await
-                .map_err(|error| error.to_string())
-        };
-        let answer = timeout(
-            LAST_WORD,
-            self.link.unless_denied(&[&self.subject], request),
-        )
-        .await;
-        matches!(answer, Ok(Ok(answer)) if answer.payload == TAKEN)
+    /// `None` if no member answers. A silent one may yet take the offer, so it is not made again.
+    async fn place(&self, offer: &Bytes, max_bytes: usize) -> Option<Taken> {
+        for _ in 0..TRIES {
+            match self.send(offer.clone(), max_bytes).await?.payload {
+                answer if answer == TAKEN => return Some(Taken::Saved),
+                answer if answer == UNSAVED => return Some(Taken::InMemory),
+                answer if answer == REFUSED => {}
+                _ => return None,
+            }
+        }
+        Some(Taken::No)
     }
 
-    pub(super) async fn answer(link: &Link, offer: Message, intake: &dyn Intake) {
-        let Some(reply) = offer.reply else {
-            return;
-        };
-        let is_taken = decode(&offer.payload).is_some_and(|copies| intake.adopt(copies));
-        let _ = link
-            .client
-            .publish(reply, if is_taken { TAKEN } else { "refused" }.into())
-            .await;
+    async fn send(&self, mut offer: Bytes, max_bytes: usize) -> Option<Message> {
+        if offer.len() > max_bytes {
+            let length = (offer.len() as u32).to_be_bytes();
+            offer = [&[IN_PARTS], &length[..], &offer].concat().into();
+        }
+        let mut subject = Subject::from(&*self.subject);
+        loop {
+            let part = offer.split_to(max_bytes.min(offer.len()));
+            let request = self.link.client.request(subject.clone(), part);
+            let request = async { request.await.map_err(|error| error.to_string()) };
+            let answer = timeout(PATIENCE, self.link.unless_denied(&[&subject], request)).await;
+            let answer = answer.ok()?.ok()?;
+            if answer.payload != MORE || offer.is_empty() {
+                return Some(answer);
+            }
+            subject = answer.reply?;
+        }
+    }
+
+    /// Answers in a task of its own, since that waits for the disk.
+    pub(super) fn answer(link: &Link, offer: Message, intake: &Arc<dyn Intake>) {
+        let (client, intake) = (link.client.clone(), intake.clone());
+        spawn_local(async move {
+            let (offer, reply) = receive(&client, offer).await?;
+            let answer = match decode(&offer).is_some_and(|copies| intake.adopt(copies)) {
+                true => intake.flush().await.map_or(UNSAVED, |()| TAKEN),
+                false => REFUSED,
+            };
+            client.publish(reply, answer.into()).await.ok()
+        });
     }
 }
 
-/// The first copies that fit, and how many those are.
-fn encode(copies: &[(Duration, Packed)], max_bytes: usize) -> (Vec<u8>, usize) {
-    let mut body = vec![FORMAT];
+/// The whole offer that begins with `first`, and where its answer goes.
+async fn receive(client: &Client, first: Message) -> Option<(Bytes, Subject)> {
+    let mut reply = first.reply?;
+    let Some(mut start) = first.payload.strip_prefix(&[IN_PARTS]) else {
+        return Some((first.payload, reply));
+    };
+    let (length, mut offer) = (start.try_get_u32().ok()? as usize, start.to_vec());
+    let inbox = client.new_inbox();
+    let mut parts = client.subscribe(inbox.clone()).await.ok()?;
+    while offer.len() < length {
+        let asked = client.publish_with_reply(reply, inbox.clone(), MORE.into());
+        asked.await.ok()?;
+        let part = timeout(PATIENCE, parts.next()).await.ok()??;
+        offer.extend_from_slice(&part.payload);
+        reply = part.reply?;
+    }
+    Some((offer.into(), reply))
+}
+
+/// The first copies that fit, or the first alone if it does not, and how many those are.
+fn encode(copies: &[(Duration, Packed)], max_bytes: usize) -> (Bytes, usize) {
+    let mut body = vec![WHOLE];
     let mut count = 0;
     for (delay, copy) in copies {
         let copy = copy.as_bytes();
-        if body.len() + COPY_HEAD + copy.len() > max_bytes {
+        if count > 0 && body.len() + COPY_HEAD + copy.len() > max_bytes {
             break;
         }
         body.put_u64(delay.as_millis() as u64 + 1);
@@ -111,11 +163,11 @@ fn encode(copies: &[(Duration, Packed)], max_bytes: usize) -> (Vec<u8>, usize) {
         body.put_slice(copy);
         count += 1;
     }
-    (body, count)
+    (body.into(), count)
 }
 
 fn decode(body: &[u8]) -> Option<Vec<(Duration, Packed)>> {
-    let mut body = body.strip_prefix(&[FORMAT])?;
+    let mut body = body.strip_prefix(&[WHOLE])?;
     let mut copies = Vec::new();
     while !body.is_empty() {
         let delay = Duration::from_millis(body.try_get_u64().ok()?);

@@ -85,6 +85,7 @@ impl Bench {
                 has_ack_timeouts: self.has_ack_timeouts,
                 faults: self.faults.clone(),
                 record: self.record.clone(),
+                intakes: Arc::default(),
             };
             let (parcels, inbox) = mpsc::unbounded_channel();
             doors.push(Door {

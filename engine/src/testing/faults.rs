@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use callboard_core::after;
+use callboard_core::{after, transport::Delivery};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
@@ -73,6 +73,15 @@ impl Faults {
     /// Whether the test or the seed has asked for it.
     pub(super) fn strikes(&self, fault: Fault, message: &Message) -> bool {
         self.is_asked(fault, message) || self.roll(ODDS) == Some(0) && self.note(fault, message)
+    }
+
+    /// Whether a delivery is made twice. Core never repeats a first delivery, so neither does
+    /// seeded mode.
+    pub(super) fn strikes_twice(&self, delivery: &Delivery, is_kept: bool) -> bool {
+        match is_kept || delivery.attempt > 1 {
+            true => self.strikes(Fault::Duplicate, &delivery.message),
+            false => self.is_asked(Fault::Duplicate, &delivery.message),
+        }
     }
 
     /// In seeded mode, a number below `sides`.

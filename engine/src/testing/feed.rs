@@ -13,7 +13,7 @@ use callboard_core::{
 use futures_util::future::{LocalBoxFuture, join};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, mpsc},
+    sync::{Notify, mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
@@ -60,6 +60,7 @@ impl Feed for RiggedFeed {
             Kind::JetStream(it) => Some(abilities.lease.or(it.ack_wait).unwrap_or(ACK_WAIT)),
             _ => None,
         };
+        (rig.intakes.lock()).insert(plan.name.clone(), port.intake().clone());
         let tap = Arc::new(Tap {
             intake: port.intake().clone(),
             source: plan.source,
@@ -223,11 +224,7 @@ impl Intake for Tap {
                 self.held.lock().lapsing.push(lease);
                 self.lease_lost.notify_one();
             }
-            // Core never repeats a first delivery, so neither does seeded mode.
-            let is_doubled = match self.keeps || attempt > 1 {
-                true => faults.strikes(Fault::Duplicate, message),
-                false => faults.is_asked(Fault::Duplicate, message),
-            };
+            let is_doubled = faults.strikes_twice(&delivery, self.keeps);
             let twin = is_doubled.then(|| self.twin(message, attempt));
             deliveries.push(delivery);
             deliveries.extend(twin);
@@ -263,5 +260,9 @@ impl Intake for Tap {
 
     fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
         self.intake.adopt(copies)
+    }
+
+    fn flush(&self) -> oneshot::Receiver<()> {
+        self.intake.flush()
     }
 }

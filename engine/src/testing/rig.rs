@@ -1,14 +1,15 @@
 //! A layer between the app and a broker, real or not, that records what is sent and makes faults.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_actors::{Change, CopyStore, serve_post};
 use callboard_core::{
     Packed, after,
     publish::{InFlight, Outgoing, Parcel, Receipt, Sender},
-    transport::{Feed, Outlet},
+    transport::{Delivery, Feed, Intake, Outlet, Taken},
 };
 use futures_util::{FutureExt, future::LocalBoxFuture};
+use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot},
     task::spawn_local,
@@ -35,7 +36,11 @@ pub(super) struct Rig {
     pub(super) has_ack_timeouts: bool,
     pub(super) faults: Arc<Faults>,
     pub(super) record: Record,
+    /// By subscription. A Core retry passes no feed, so its duplicate goes here directly.
+    pub(super) intakes: Arc<Mutex<Intakes>>,
 }
+
+type Intakes = HashMap<Arc<str>, Arc<dyn Intake>>;
 
 /// A transport, or a part of one, behind its rig.
 pub(super) struct Rigged<T>(pub(super) T, pub(super) Rig);
@@ -226,8 +231,13 @@ impl Outlet for Rigged<(Rc<dyn Outlet>, Plan)> {
             rig.faults.check_connection()?;
             outlet.publish_copies(copies).await?;
             if let Some(route) = &plan.route {
+                let name = route.retry_handler.as_ref().unwrap_or(&plan.name);
                 for copy in copies {
                     rig.record.published(rig.broker, route.stamp(copy));
+                    let twin = Delivery::of_copy(copy, 0);
+                    if rig.faults.strikes_twice(&twin, false) {
+                        rig.intakes.lock()[name].deliver(vec![twin].into());
+                    }
                 }
             }
             Ok(())
@@ -237,7 +247,7 @@ impl Outlet for Rigged<(Rc<dyn Outlet>, Plan)> {
     fn offer_copies<'a>(
         &'a self,
         copies: &'a [(Duration, Packed)],
-    ) -> LocalBoxFuture<'a, Vec<bool>> {
+    ) -> LocalBoxFuture<'a, Vec<Taken>> {
         let Self((outlet, plan), rig) = self;
         let Some(stand_in) = &rig.stand_in else {
             return outlet.offer_copies(copies);
@@ -247,6 +257,6 @@ impl Outlet for Rigged<(Rc<dyn Outlet>, Plan)> {
             .map(|(wait, copy)| (after(Instant::now(), *wait), copy.clone()));
         let saved = &mut stand_in.storage.lock().copies;
         saved.entry(plan.name.clone()).or_default().extend(timed);
-        Box::pin(async { vec![true; copies.len()] })
+        Box::pin(async { vec![Taken::Saved; copies.len()] })
     }
 }

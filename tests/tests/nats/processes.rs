@@ -27,6 +27,22 @@ async fn start(server: &Server, source: &str, more: &[(&str, &str)]) -> Process 
     process
 }
 
+/// Waits until a copy of this job is in the state folder.
+async fn written(server: &Server, id: u64) {
+    let text = format!("\"id\":{id},");
+    eventually(async || {
+        let files = std::fs::read_dir(server.state.path().join("test"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let is_written = files
+            .filter_map(|file| std::fs::read(file.path()).ok())
+            .any(|bytes| bytes.windows(text.len()).any(|it| it == text.as_bytes()));
+        is_written.then_some(()).ok_or("not written".into())
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn sigterm_and_sigint_finish_the_running_call_and_exit_cleanly() {
     let server = Server::with_jobs().await;
@@ -69,17 +85,7 @@ async fn copies_survive_kill_9() {
         .await;
     service.lines_with(100, &["attempt 1"]).await;
     // The newest copy is in the file, so all are.
-    eventually(async || {
-        let files = std::fs::read_dir(server.state.path().join("test"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let is_written = files
-            .filter_map(|file| std::fs::read(file.path()).ok())
-            .any(|bytes| bytes.windows(8).any(|it| it == b"\"id\":99,"));
-        is_written.then_some(()).ok_or("not written".into())
-    })
-    .await;
+    written(&server, 99).await;
     // One more round trip through the store, so that the write above has been committed.
     server.send("jobs", 100, &[RetryAfter(500), Ack]).await;
     service.line(&["done 100"]).await;
@@ -91,6 +97,24 @@ async fn copies_survive_kill_9() {
         service.line(&[&format!("call {id} attempt 2")]).await;
     }
     service.lines_with(100, &["done"]).await;
+}
+
+#[tokio::test]
+async fn retries_that_are_running_survive_kill_9() {
+    let server = Server::start().await;
+    let mut service = start(&server, "core", &[("WORKERS", "21")]).await;
+    (server.send_all("jobs", 0..20, &[RetryAfter(10), Hang])).await;
+    service.lines_with(20, &["attempt 2"]).await;
+    // Changes are written in order, so this one is the last.
+    server.send("jobs", 99, &[RetryNever]).await;
+    written(&server, 99).await;
+    service.signal("KILL");
+    service.exit().await;
+
+    let service = start(&server, "core", &[("WORKERS", "21")]).await;
+    for id in 0..20 {
+        service.line(&[&format!("call {id} attempt 2")]).await;
+    }
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ const CACHE_LINE: usize = 64;
 #[derive(Debug, Default)]
 pub struct Lot {
     /// For each small message, the lengths of its payload and subject, its number of headers, its
-    /// attempt, whether it is a copy, and the lengths of the headers' names and values. Whole
+    /// attempt, and the lengths of the headers' names and values. Whole
     /// deliveries after the last have no entry.
     lengths: Vec<u16>,
     text: String,
@@ -107,7 +107,6 @@ impl Lot {
                 message.headers.iter(),
                 &message.payload,
                 1,
-                false,
             ))
         {
             self.push(Delivery::new(message, 0, 1));
@@ -123,7 +122,6 @@ impl Lot {
         headers: impl Iterator<Item = (&'a str, &'a str)> + Clone,
         payload: &[u8],
         attempt: u32,
-        is_copy: bool,
     ) -> bool {
         let weight = Message::weight_of(subject, headers.clone(), payload);
         if weight > SMALL || attempt > u16::MAX.into() {
@@ -138,7 +136,6 @@ impl Lot {
             subject.len(),
             headers.clone().count(),
             attempt as usize,
-            is_copy.into(),
         ];
         self.lengths.extend(lengths.map(|it| it as u16));
         self.payloads.extend_from_slice(payload);
@@ -206,11 +203,11 @@ impl Lot {
     #[inline]
     fn next_small(&mut self, mut spare: Arc<Message>, queue: &mut VecDeque<Delivery>) {
         let [at, text_at, payload_at] = &mut self.read;
-        let [payload, subject, headers, attempt, is_copy] =
+        let [payload, subject, headers, attempt] =
             from_fn(|it| usize::from(self.lengths[*at + it]));
-        let headers = &self.lengths[*at + 5..][..headers * 2];
+        let headers = &self.lengths[*at + 4..][..headers * 2];
         let payload = &self.payloads[*payload_at..][..payload];
-        *at += 5 + headers.len();
+        *at += 4 + headers.len();
         *payload_at += payload.len();
         let mut text = |length: usize| {
             *text_at += length;
@@ -236,7 +233,7 @@ impl Lot {
         (self.small, self.small_weight) = (self.small - 1, self.small_weight - weight);
         // Set in place, since the move would wait for these writes.
         let delivery = queue.push_back_mut(Delivery::new(spare, 0, attempt as u32));
-        (delivery.is_local, delivery.is_copy) = (true, is_copy == 1);
+        delivery.is_local = true;
         delivery.weight = if self.is_weighed { weight } else { 0 };
     }
 }

@@ -39,7 +39,8 @@ pub trait Outlet {
     -> LocalBoxFuture<'a, Result<(), String>>;
 
     /// Publishes retry copies, and returns `Ok` once the broker has them. Only called on a feed
-    /// that does not [keep](Abilities::keeps) messages.
+    /// that does not [keep](Abilities::keeps) messages. The caller then runs them itself, so no
+    /// feed may deliver them.
     fn publish_copies<'a>(
         &'a self,
         _copies: &'a [&Packed],
@@ -47,14 +48,25 @@ pub trait Outlet {
         Box::pin(async { Err("this broker takes no retry copies".to_owned()) })
     }
 
-    /// Offers pending copies, each with the time it has left, to another replica. Says for each
-    /// whether one took it. It waits a second at most for each answer.
+    /// Offers pending copies, each with the time it has left, to another replica, and says what
+    /// became of each. The list ends early once no replica takes any more.
     fn offer_copies<'a>(
         &'a self,
-        copies: &'a [(Duration, Packed)],
-    ) -> LocalBoxFuture<'a, Vec<bool>> {
-        Box::pin(async { vec![false; copies.len()] })
+        _copies: &'a [(Duration, Packed)],
+    ) -> LocalBoxFuture<'a, Vec<Taken>> {
+        Box::pin(async { Vec::new() })
     }
+}
+
+/// Whether another replica holds a copy that it was offered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taken {
+    /// None has said so.
+    No,
+    /// One does, and cannot save it.
+    InMemory,
+    /// One has saved it.
+    Saved,
 }
 
 /// One delivery of a message to a subscription.
@@ -67,7 +79,7 @@ pub struct Delivery {
     pub message: Arc<Message>,
     /// Which delivery of it this is, from 1.
     pub attempt: u32,
-    /// How the feed recognises this delivery.
+    /// How the feed recognises this delivery, or for a Core copy the store does.
     #[doc(hidden)]
     pub receipt: u64,
     /// Whether it is a Core copy, whose message the engine has accepted once already.
@@ -108,6 +120,14 @@ impl Delivery {
             weight: 0,
             is_alone: false,
             is_local: false,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn of_copy(copy: &Packed, receipt: u64) -> Self {
+        Self {
+            is_copy: true,
+            ..Self::new(copy.unpack(), receipt, copy.retries().saturating_add(1))
         }
     }
 }

@@ -1,6 +1,9 @@
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
 
 use super::{Concern, Lot, Order};
 use crate::{Message, Packed, prefetch::Prefetch};
@@ -37,6 +40,11 @@ pub trait Intake: Send + Sync {
 
     /// Takes over the pending copies of a replica that is stopping, all or none.
     fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool;
+
+    /// Answers once every pending copy is on disk, and closes with no answer if they cannot be.
+    fn flush(&self) -> oneshot::Receiver<()> {
+        oneshot::channel().1
+    }
 }
 
 /// What a subscription can take.

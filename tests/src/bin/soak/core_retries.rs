@@ -84,8 +84,6 @@ async fn kill_after(load: Duration) -> Result<(usize, Vec<Duration>)> {
             waiting.remove(&number);
         }
     }
-    // A copy that fell due became a Core message again, which is as old as its publication.
     let ages = waiting.into_values().map(|asked| killed - asked);
-    let ages = ages.map(|age| age.checked_sub(CORE_DELAY).unwrap_or(age));
     Ok((deferred, ages.collect()))
 }
