@@ -37,6 +37,7 @@ fn writer(root: &TempDir, instance: &str, intake: Arc<Adopter>, changes: Vec<Cha
         instance: instance.to_owned(),
         state: StateFolder(Some(root.path().to_owned())),
         keeps_copies: true,
+        wait: crate::broker_wait::BrokerWait::new(Duration::ZERO),
     };
     let mut writer = CopyWriter::new(&identity).writer;
     writer.lanes = vec![Lane {
