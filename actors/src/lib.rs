@@ -24,6 +24,7 @@ mod settings;
 mod settler;
 mod shutdown;
 mod since;
+mod standing;
 mod subscription;
 mod summary;
 mod supervisor;

@@ -126,7 +126,8 @@ impl Pending {
         let due = SystemTime::now();
         let changes = deliveries.map(|delivery| {
             let (id, retries) = (self.added, delivery.attempt.saturating_sub(1));
-            let copy = Packed::new(&delivery.message, retries);
+            let copy =
+                Packed::with_history(&delivery.message, retries, delivery.history.as_deref());
             self.added += 1;
             self.started.insert(id, copy.as_bytes().len());
             delivery.receipt = id + 1;

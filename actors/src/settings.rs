@@ -83,6 +83,10 @@ impl Settings {
                 self.breaker.map(|breaker| breaker.failures),
             ),
             (
+                "max_failures",
+                self.policy.max_failures.map(|it| it as usize),
+            ),
+            (
                 "max_attempts",
                 self.policy.max_attempts.map(|it| it as usize),
             ),

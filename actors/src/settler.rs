@@ -18,11 +18,12 @@ use crate::{
     health::Counts,
     letters::Letter,
     mailbox::{Finished, Outcomes},
+    standing::letter_error,
     subscription::Subscription,
     supervisor::Shutdown,
 };
 
-/// The attempt from which health names a message that keeps failing.
+/// The failure from which health names a message that keeps failing.
 const PERSISTENT: u32 = 5;
 
 /// What one round of settling sends on.
@@ -47,7 +48,12 @@ impl Round {
     }
 
     fn copy(&mut self, delivery: Delivery, retries: u32, delay: Duration) {
-        self.copies.add(&delivery.message, retries, delay);
+        self.copies.add(
+            &delivery.message,
+            retries,
+            delivery.history.as_deref(),
+            delay,
+        );
         self.settle(delivery, Verdict::Ack);
     }
 
@@ -93,16 +99,15 @@ impl Subscription {
         }
     }
 
-    fn settle_one(&self, finished: Finished, round: &mut Round) {
+    fn settle_one(&self, mut finished: Finished, round: &mut Round) {
         let Finished {
             delivery, outcome, ..
-        } = &finished;
+        } = &mut finished;
         let mut action = decide(
             outcome,
-            delivery.attempt,
+            || self.record_attempt(delivery, outcome),
             &self.settings.policy,
             &self.abilities,
-            || self.time_left(delivery),
             fastrand::f64,
         );
         if matches!(action, Action::Copy(_)) && !self.has_room_for_copies(round) {
@@ -152,7 +157,7 @@ impl Subscription {
                 return round.copy(delivery, retries, delay);
             }
             Action::DeadLetter(cause) => {
-                return self.give_up(delivery, cause, outcome.error());
+                return self.give_up(delivery, cause, Some(&outcome));
             }
         };
         match verdict {
@@ -212,16 +217,6 @@ impl Subscription {
         self.announce(EventKind::DeadLettered { cause, message });
     }
 
-    pub(crate) fn time_left(&self, delivery: &Delivery) -> Option<Duration> {
-        self.time_left.lock().as_ref()?(&delivery.message)
-    }
-
-    /// Whether the broker would deliver it again if it were handed back.
-    pub(crate) fn can_hand_back(&self, delivery: &Delivery) -> bool {
-        self.abilities.can_hand_back(delivery.attempt)
-            && self.time_left(delivery) != Some(Duration::ZERO)
-    }
-
     fn has_room_for_copies(&self, round: &Round) -> bool {
         self.pending.lock().bytes() + round.copies.bytes() < self.settings.retry_bytes
     }
@@ -260,7 +255,7 @@ impl Subscription {
         self.progress.notify_waiters();
     }
 
-    fn give_up(&self, delivery: Delivery, cause: Cause, error: Option<String>) {
+    fn give_up(&self, delivery: Delivery, cause: Cause, outcome: Option<&Outcome>) {
         let id = delivery
             .message
             .position
@@ -269,7 +264,10 @@ impl Subscription {
         let letter = DeadLetter {
             message: delivery.message.clone(),
             cause,
-            error: one_line(&error.unwrap_or_default(), DeadLetter::MAX_ERROR_BYTES),
+            error: one_line(
+                &letter_error(&delivery, outcome),
+                DeadLetter::MAX_ERROR_BYTES,
+            ),
             app: self.app.clone(),
             handler: self.name.clone(),
             source: self.source.clone(),
@@ -300,12 +298,13 @@ impl Subscription {
         if self.may_log() {
             tracing::warn!(subscription, attempt, "{message} failed: {cause}");
         }
-        if attempt >= PERSISTENT && !matches!(action, Action::DeadLetter(_)) {
+        let failures = delivery.failures();
+        if failures >= PERSISTENT && !matches!(action, Action::DeadLetter(_)) {
             // Past the next attempt, which renews it if it fails too.
-            let wait = self.settings.policy.backoff.delay(attempt, 0.0);
+            let wait = self.settings.policy.backoff.delay(failures, 0.0);
             let until = after(Instant::now(), wait.saturating_add(Duration::from_secs(30)));
             self.failures.lock().named_until = Some(until);
-            let cause = format!("{message} keeps failing ({attempt} attempts): {cause}");
+            let cause = format!("{message} keeps failing ({failures} attempts): {cause}");
             self.set_trouble(Concern::Failures, Some(cause));
         }
         if outcome.is_crash() {

@@ -195,8 +195,27 @@ impl Mount {
         self
     }
 
-    /// The wait before a retry whose delay the handler did not name: a [`Backoff`], or a fixed
-    /// `Duration`.
+    /// Makes a message a dead letter once this many of its attempts have ended in an error,
+    /// `retry()`, a panic or a timeout. A `retry_after`, a hand-back and a deploy do not count.
+    ///
+    /// The count holds across restarts and replicas, at the cost of a write to the broker for each
+    /// failure.
+    pub fn max_failures(&mut self, failures: u32) -> &mut Self {
+        self.plan.settings.policy.max_failures = Some(failures);
+        self
+    }
+
+    /// Makes a message a dead letter instead of retrying it later than `age` after it was published.
+    /// Core does not say when that was, so there it counts from the end of the first attempt.
+    ///
+    /// A message that is older when it arrives still gets one attempt.
+    pub fn give_up_after(&mut self, age: Duration) -> &mut Self {
+        self.plan.settings.policy.give_up_after = Some(age);
+        self
+    }
+
+    /// The wait before a retry whose delay the handler did not name: a [`Backoff`], which
+    /// grows with the message's failures, or a fixed `Duration`.
     pub fn backoff(&mut self, backoff: impl Into<Backoff>) -> &mut Self {
         self.plan.settings.policy.backoff = backoff.into();
         self

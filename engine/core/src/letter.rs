@@ -20,6 +20,10 @@ pub enum Cause {
     LastDelivery,
     /// Its stream drops it, or has dropped it, before it could be delivered again.
     Expired,
+    /// It used up `max_failures`.
+    MaxFailures,
+    /// It could not be retried within `give_up_after`.
+    TooOld,
 }
 
 impl Cause {
@@ -32,6 +36,8 @@ impl Cause {
         Self::RetriesFull,
         Self::LastDelivery,
         Self::Expired,
+        Self::MaxFailures,
+        Self::TooOld,
     ];
 }
 
@@ -45,6 +51,8 @@ impl fmt::Display for Cause {
             Self::RetriesFull => "retries-full",
             Self::LastDelivery => "last-delivery",
             Self::Expired => "expired",
+            Self::MaxFailures => "max-failures",
+            Self::TooOld => "too-old",
         })
     }
 }

@@ -9,6 +9,7 @@ mod context;
 mod dedupe;
 mod handle;
 mod headers;
+mod history;
 mod letter;
 mod message;
 mod middleware;
@@ -34,6 +35,7 @@ pub use context::{Context, Site};
 pub use dedupe::{Dedupe, Handled};
 pub use handle::{Answer, Extract, FromRef, Handle, Reply, State};
 pub use headers::{Headers, MESSAGE_ID_HEADER, RETRY_COUNT_HEADER};
+pub use history::History;
 pub use letter::{Cause, DeadLetter};
 pub use message::{Details, Message, Position};
 pub use middleware::{Layers, Middleware, Next};
@@ -44,7 +46,7 @@ pub use payload::Proto;
 pub use payload::{Encode, Input, Payload, Raw};
 pub use publish::Publisher;
 pub use text::one_line;
-pub use timer_queue::{MAX_DELAY, TimerQueue, after};
+pub use timer_queue::{MAX_DELAY, TimerQueue, after, since_epoch};
 pub use typed_headers::TypedHeaders;
 
 /// The same cases on every run, so that a failure can be repeated.

@@ -3,7 +3,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Message, RETRY_COUNT_HEADER};
+use crate::{History, Message, RETRY_COUNT_HEADER};
+
+/// A header of the packed form alone. Neither the handler nor the broker sees it.
+const HISTORY_HEADER: &str = "x-callboard-history";
 
 /// Copies share an allocation until it has this many bytes.
 const BLOCK: usize = 32 << 10;
@@ -24,13 +27,22 @@ struct Envelope<'a> {
     headers: Vec<(&'a str, &'a str)>,
 }
 
-fn pack(message: &Message, retries: u32, bytes: Vec<u8>) -> Vec<u8> {
-    let is_kept = |(name, _): &(&str, &str)| !name.eq_ignore_ascii_case(RETRY_COUNT_HEADER);
+fn pack(message: &Message, retries: u32, history: Option<&History>, bytes: Vec<u8>) -> Vec<u8> {
+    let is_kept = |(name, _): &(&str, &str)| {
+        !name.eq_ignore_ascii_case(RETRY_COUNT_HEADER) && *name != HISTORY_HEADER
+    };
+    let history = history.map(History::to_json);
+    let history = history.as_deref().map(|json| (HISTORY_HEADER, json));
     let envelope = Envelope {
         retries,
         subject: &message.subject,
         reply: message.reply(),
-        headers: message.headers.iter().filter(is_kept).collect(),
+        headers: message
+            .headers
+            .iter()
+            .filter(is_kept)
+            .chain(history)
+            .collect(),
     };
     let start = postcard::to_extend(&(envelope, message.payload.len()), bytes);
     let mut bytes = start.expect("writing to a Vec cannot fail");
@@ -50,7 +62,16 @@ const CHECKED: &str = "checked when it was made";
 impl Packed {
     /// Packs a message that will say, once unpacked, that it has been retried `retries` times.
     pub fn new(message: &Message, retries: u32) -> Self {
-        Self(pack(message, retries, Vec::new()).into_boxed_slice().into())
+        Self::with_history(message, retries, None)
+    }
+
+    /// The same, for a message with a history.
+    pub fn with_history(message: &Message, retries: u32, history: Option<&History>) -> Self {
+        Self(
+            pack(message, retries, history, Vec::new())
+                .into_boxed_slice()
+                .into(),
+        )
     }
 
     /// Takes back what [`as_bytes`](Self::as_bytes) gave; `None` if the bytes are something else.
@@ -64,7 +85,7 @@ impl Packed {
     }
 
     /// How many times it will say that it has been retried.
-    pub(crate) fn retries(&self) -> u32 {
+    pub fn retries(&self) -> u32 {
         postcard::take_from_bytes(&self.0).expect(CHECKED).0
     }
 
@@ -76,10 +97,19 @@ impl Packed {
 
     /// The message, with [`RETRY_COUNT_HEADER`] set unless its count is zero.
     pub fn unpack(&self) -> Message {
+        self.unpack_with_history().0
+    }
+
+    /// The same, and the message's history.
+    pub fn unpack_with_history(&self) -> (Message, Option<Box<History>>) {
         let (envelope, _, payload) = read(&self.0).expect(CHECKED);
         let mut message = Message::new(envelope.subject, self.0.slice_ref(payload));
+        let mut history = None;
         for (name, value) in envelope.headers {
-            message.headers.append(name.to_owned(), value);
+            match name {
+                HISTORY_HEADER => history = History::from_json(value.as_bytes()).map(Box::new),
+                _ => message.headers.append(name.to_owned(), value),
+            }
         }
         if envelope.retries > 0 {
             message
@@ -89,7 +119,7 @@ impl Packed {
         if let Some(reply) = envelope.reply {
             message.details_mut().reply = Some(reply.to_owned());
         }
-        message
+        (message, history)
     }
 }
 
@@ -106,13 +136,19 @@ pub struct Packer {
 }
 
 impl Packer {
-    /// As [`Packed::new`], for a copy that waits for `delay`.
-    pub fn add(&mut self, message: &Message, retries: u32, delay: Duration) {
+    /// As [`Packed::with_history`], for a copy that waits for `delay`.
+    pub fn add(
+        &mut self,
+        message: &Message,
+        retries: u32,
+        history: Option<&History>,
+        delay: Duration,
+    ) {
         if delay != self.delay || self.block.len() >= BLOCK {
             self.close_block();
         }
         let start = self.block.len();
-        self.block = pack(message, retries, std::mem::take(&mut self.block));
+        self.block = pack(message, retries, history, std::mem::take(&mut self.block));
         self.lengths.push(self.block.len() - start);
         self.delay = delay;
     }
@@ -158,10 +194,35 @@ mod tests {
     }
 
     #[test]
+    fn a_history_travels_unseen_and_cannot_be_forged() {
+        let json = r#"{"failures":2,"last_error":"no","since":7,"deaths":1,"deaths_alone":0}"#;
+        let (history, plain) = (
+            History::from_json(json.as_bytes()).unwrap(),
+            Message::new("a", "x"),
+        );
+        assert_eq!(history.to_json(), json);
+        let packed = Packed::with_history(&plain, 0, Some(&history));
+        assert_eq!(
+            packed.unpack_with_history(),
+            (plain.clone(), Some(history.into()))
+        );
+
+        let forged = plain
+            .clone()
+            .with_headers(Headers::from_iter([(HISTORY_HEADER, json)]));
+        assert_eq!(Packed::new(&forged, 0).unpack_with_history(), (plain, None));
+    }
+
+    #[test]
     fn a_long_wait_holds_no_memory_of_a_short_one() {
         let mut packer = Packer::default();
         for seconds in [1, 1, 3600, 1] {
-            packer.add(&Message::new("a", "x"), 1, Duration::from_secs(seconds));
+            packer.add(
+                &Message::new("a", "x"),
+                1,
+                None,
+                Duration::from_secs(seconds),
+            );
         }
         let copies = packer.finish();
         let is_alone: Vec<_> = copies.iter().map(|(_, it)| it.0.is_unique()).collect();
@@ -178,7 +239,7 @@ mod tests {
             let (mut packer, mut alone) = (Packer::default(), Vec::new());
             for (size, retries, delay) in copies {
                 let (message, delay) = (Message::new("a", vec![size as u8; size]), Duration::from_secs(delay));
-                packer.add(&message, retries, delay);
+                packer.add(&message, retries, None, delay);
                 let packed = Packed::new(&message, retries);
                 prop_assert_eq!(packed.split(), (&[retries as u8, 1, b'a', 0, 0][..], message.payload));
                 alone.push((delay, packed));

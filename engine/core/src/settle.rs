@@ -58,8 +58,25 @@ impl Abilities {
 pub struct Policy {
     /// Deliveries of one message, the first included.
     pub max_attempts: Option<u32>,
+    /// Attempts of one message that fail.
+    pub max_failures: Option<u32>,
+    /// The age past which a message is not retried.
+    pub give_up_after: Option<Duration>,
     /// The wait when the handler names none.
     pub backoff: Backoff,
+}
+
+/// How a message stands after an attempt that did not finish it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    /// Its deliveries, this one included.
+    pub attempts: u32,
+    /// Its failures, this one included.
+    pub failures: u32,
+    /// The time since it was published.
+    pub age: Duration,
+    /// How much longer the broker keeps it, if that is limited.
+    pub time_left: Option<Duration>,
 }
 
 /// What is done with a message after an attempt.
@@ -112,15 +129,13 @@ impl Action {
     }
 }
 
-/// Decides what follows `outcome` on delivery number `attempt`. `time_left` says how much longer
-/// the broker keeps the message, and `chance` gives a random number in `0.0..1.0`.
+/// Decides what follows `outcome`. `chance` gives a random number in `0.0..1.0`.
 #[inline]
 pub fn decide(
     outcome: &Outcome,
-    attempt: u32,
+    standing: impl FnOnce() -> Standing,
     policy: &Policy,
     abilities: &Abilities,
-    time_left: impl FnOnce() -> Option<Duration>,
     chance: impl FnOnce() -> f64,
 ) -> Action {
     let asked = match outcome {
@@ -133,11 +148,34 @@ pub fn decide(
         Outcome::RetryAfter(delay) => Some(*delay),
         Outcome::Retry | Outcome::Failed(_) | Outcome::Panicked(_) | Outcome::TimedOut(_) => None,
     };
+    let standing = standing();
     let caps = [policy.max_attempts, abilities.max_deliveries];
-    if caps.into_iter().flatten().any(|cap| attempt >= cap) {
+    if caps
+        .into_iter()
+        .flatten()
+        .any(|cap| standing.attempts >= cap)
+    {
         return Action::DeadLetter(Cause::MaxAttempts);
     }
-    let mut delay = asked.unwrap_or_else(|| policy.backoff.delay(attempt, chance()));
+    if asked.is_none()
+        && policy
+            .max_failures
+            .is_some_and(|cap| standing.failures >= cap)
+    {
+        return Action::DeadLetter(Cause::MaxFailures);
+    }
+    let mut delay = asked.unwrap_or_else(|| policy.backoff.delay(standing.failures, chance()));
+    if let Some(left) = policy
+        .give_up_after
+        .map(|age| age.saturating_sub(standing.age))
+    {
+        // A backoff may be cut short for a last attempt, and a delay that was asked for may not.
+        // Clocks are read to the millisecond, which must not make room for one more.
+        if left < Duration::from_millis(2) || asked > Some(left) {
+            return Action::DeadLetter(Cause::TooOld);
+        }
+        delay = delay.min(left);
+    }
     if let Some(ack_timeout) = abilities.ack_timeout {
         match outcome {
             Outcome::TimedOut(limit) if *limit >= ack_timeout => return Action::Expire,
@@ -147,7 +185,7 @@ pub fn decide(
         }
     }
     let delay = delay.min(MAX_DELAY);
-    if time_left().is_some_and(|left| delay >= left) {
+    if standing.time_left.is_some_and(|left| delay >= left) {
         Action::DeadLetter(Cause::Expired)
     } else if abilities.keeps {
         Action::Delay(delay)
@@ -163,6 +201,14 @@ mod tests {
     use super::*;
 
     const MINUTE: Duration = Duration::from_secs(60);
+
+    fn after(attempts: u32, failures: u32) -> Standing {
+        Standing {
+            attempts,
+            failures,
+            ..Standing::default()
+        }
+    }
 
     fn duration() -> impl Strategy<Value = Duration> {
         prop_oneof![
@@ -209,7 +255,7 @@ mod tests {
         ) {
             let policy = Policy { max_attempts, ..Policy::default() };
             let cap = max_attempts.into_iter().chain(abilities.max_deliveries).min();
-            let action = decide(&outcome, attempt, &policy, &abilities, || None, || chance);
+            let action = decide(&outcome, || after(attempt, 1), &policy, &abilities, || chance);
             let is_capped = cap.is_some_and(|cap| attempt >= cap);
             prop_assert_eq!(action == Action::DeadLetter(Cause::MaxAttempts), is_capped);
             match action {
@@ -234,7 +280,7 @@ mod tests {
         #[test]
         fn a_final_outcome_ignores_the_attempt(attempt in 1..12_u32, abilities in abilities()) {
             let policy = Policy { max_attempts: Some(3), ..Policy::default() };
-            let action = |outcome| decide(&outcome, attempt, &policy, &abilities, || Some(Duration::ZERO), || 0.0);
+            let action = |outcome| decide(&outcome, || after(attempt, 1), &policy, &abilities, || 0.0);
             prop_assert_eq!(action(Outcome::Ack), Action::Ack);
             prop_assert_eq!(action(Outcome::Dropped), Action::Discard);
             prop_assert_eq!(action(Outcome::Rejected("no".into())), Action::DeadLetter(Cause::Rejected));
@@ -247,15 +293,65 @@ mod tests {
         let action = |left| {
             decide(
                 &outcome,
-                1,
+                || Standing {
+                    time_left: Some(left),
+                    ..after(1, 0)
+                },
                 &policy,
                 &Abilities::KEEPS,
-                || Some(left),
                 || 0.0,
             )
         };
         assert_eq!(action(MINUTE), Action::DeadLetter(Cause::Expired));
         assert_eq!(action(MINUTE * 2), Action::Delay(MINUTE));
+    }
+
+    #[test]
+    fn waiting_counts_toward_neither_the_backoff_nor_max_failures() {
+        let policy = Policy {
+            max_failures: Some(2),
+            ..Policy::default()
+        };
+        let action =
+            |outcome, standing| decide(&outcome, || standing, &policy, &Abilities::KEEPS, || 0.0);
+        assert_eq!(
+            action(Outcome::Retry, after(12, 1)),
+            action(Outcome::Retry, after(1, 1))
+        );
+        assert_eq!(
+            action(Outcome::RetryAfter(MINUTE), after(99, 5)),
+            Action::Delay(MINUTE)
+        );
+        assert_eq!(
+            action(Outcome::Retry, after(13, 2)),
+            Action::DeadLetter(Cause::MaxFailures)
+        );
+    }
+
+    #[test]
+    fn no_retry_is_due_after_give_up_after() {
+        let policy = Policy {
+            give_up_after: Some(MINUTE * 3),
+            backoff: (MINUTE * 2).into(),
+            ..Policy::default()
+        };
+        let action = |outcome, minutes| {
+            let standing = Standing {
+                age: MINUTE * minutes,
+                ..after(1, 1)
+            };
+            decide(&outcome, || standing, &policy, &Abilities::KEEPS, || 0.0)
+        };
+        let too_old = Action::DeadLetter(Cause::TooOld);
+        assert_eq!(action(Outcome::Retry, 0), Action::Delay(MINUTE * 2));
+        assert_eq!(action(Outcome::Retry, 2), Action::Delay(MINUTE));
+        assert_eq!(action(Outcome::Retry, 3), too_old);
+        assert_eq!(
+            action(Outcome::RetryAfter(MINUTE), 2),
+            Action::Delay(MINUTE)
+        );
+        assert_eq!(action(Outcome::RetryAfter(MINUTE * 2), 2), too_old);
+        assert_eq!(action(Outcome::Ack, 9), Action::Ack);
     }
 
     #[test]

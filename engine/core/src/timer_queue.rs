@@ -1,6 +1,6 @@
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use tokio::time::Instant;
@@ -11,6 +11,14 @@ pub const MAX_DELAY: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 /// `now + delay`, for any delay.
 pub fn after(now: Instant, delay: Duration) -> Instant {
     now + delay.min(MAX_DELAY)
+}
+
+/// The time of day, which follows the runtime's clock where a test has made that virtual.
+pub fn since_epoch() -> Duration {
+    let (real, runtime) = (std::time::Instant::now(), Instant::now().into_std());
+    let today = UNIX_EPOCH.elapsed().unwrap_or_default();
+    (today + runtime.saturating_duration_since(real))
+        .saturating_sub(real.saturating_duration_since(runtime))
 }
 
 /// Items that each fall due at some time. Items due together come out in the order they went in.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, iter::repeat_n, sync::Arc, time::Duration};
 
-use callboard_core::{DeadLetter, Message, TimerQueue, after};
+use callboard_core::{DeadLetter, Message, TimerQueue, after, transport::Delivery};
 use foldhash::HashMap;
 use tokio::{
     sync::{Notify, oneshot},
@@ -35,7 +35,7 @@ pub(super) struct Queue {
     also_reads: Option<String>,
     pub(super) ready: Backlog,
     /// Each message with the attempt that it is due for.
-    pub(super) delayed: TimerQueue<(Arc<Message>, u32)>,
+    pub(super) delayed: TimerQueue<Delivery>,
     pub(super) changed: Arc<Notify>,
     /// Whether a reader has found it empty, and so needs to hear of the next message.
     pub(super) is_awaited: bool,
@@ -142,7 +142,7 @@ impl Bus {
             match delay {
                 Some(delay) => queue
                     .delayed
-                    .push(after(Instant::now(), delay), (message.into(), 1)),
+                    .push(after(Instant::now(), delay), Delivery::new(message, 0, 1)),
                 None => queue.ready.push(message),
             }
             if std::mem::take(&mut queue.is_awaited) {

@@ -114,7 +114,7 @@ impl MemoryFeed {
         };
         let now = Instant::now();
         let due = std::iter::from_fn(|| queue.delayed.pop_due(now)).take(room);
-        let due = Vec::from_iter(due.map(|(message, attempt)| Delivery::new(message, 0, attempt)));
+        let due = Vec::from_iter(due);
         let (room, mut lots) = (room - due.len(), vec![due.into()]);
         queue.ready.take(room, &mut lots);
         match queue.ready.len() {
@@ -151,17 +151,18 @@ impl MemoryFeed {
         let now = Instant::now();
         let mut handed_back = Vec::new();
         for Settlement { delivery, verdict } in settlements {
-            let next_attempt = delivery.attempt.saturating_add(1);
+            let counts = verdict != Verdict::HandBack || self.counts_hand_backs;
+            let mut next = Delivery::new(
+                delivery.message,
+                0,
+                delivery.attempt.saturating_add(counts.into()),
+            );
+            next.history = delivery.history;
             match verdict {
                 Verdict::Retry(delay) | Verdict::Redeliver(delay) => {
-                    queue
-                        .delayed
-                        .push(after(now, delay), (delivery.message, next_attempt));
+                    queue.delayed.push(after(now, delay), next)
                 }
-                _ if self.counts_hand_backs => {
-                    handed_back.push(Delivery::new(delivery.message, 0, next_attempt))
-                }
-                _ => handed_back.push(Delivery::new(delivery.message, 0, delivery.attempt)),
+                _ => handed_back.push(next),
             }
         }
         queue.ready.put_back(handed_back);

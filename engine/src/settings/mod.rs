@@ -10,10 +10,12 @@ use crate::{Engine, Error, Mount, Problem, app::Blueprint, human};
 type Setter = fn(&mut Mount, &str) -> Result<(), String>;
 
 #[rustfmt::skip]
-const SETTERS: [(&str, Setter); 5] = [
+const SETTERS: [(&str, Setter); 7] = [
     ("workers", |mount, text| count::<usize>(text).map(|it| _ = mount.workers(it))),
     ("mailbox", |mount, text| count::<usize>(text).map(|it| _ = mount.mailbox(it))),
     ("timeout", |mount, text| human::duration(text).map(|it| _ = mount.timeout(it))),
+    ("max_failures", |mount, text| count::<u32>(text).map(|it| _ = mount.max_failures(it))),
+    ("give_up_after", |mount, text| human::duration(text).map(|it| _ = mount.give_up_after(it))),
     ("max_attempts", |mount, text| count::<u32>(text).map(|it| _ = mount.max_attempts(it))),
     ("rate", |mount, text| human::rate(text).map(|it| mount.plan.settings.rate = it)),
 ];

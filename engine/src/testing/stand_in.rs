@@ -1,14 +1,11 @@
 //! A memory broker in a real one's place, with as much of JetStream's streams as publishers see.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed,
     publish::{InFlight, Outgoing, Receipt, Sender},
+    since_epoch,
 };
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
@@ -189,8 +186,4 @@ impl Stream {
             pending: 0,
         }
     }
-}
-
-fn since_epoch() -> Duration {
-    UNIX_EPOCH.elapsed().unwrap_or_default()
 }

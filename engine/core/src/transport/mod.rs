@@ -15,7 +15,7 @@ pub use self::{
     lot::Lot,
     port::{Demand, Intake, Port, TimeLeft},
 };
-use crate::{DeadLetter, Message, Outcome, Packed, settle::Abilities};
+use crate::{DeadLetter, History, Message, Outcome, Packed, settle::Abilities};
 
 /// One subscription, open at its broker.
 pub trait Feed {
@@ -88,6 +88,11 @@ pub struct Delivery {
     /// Set when the feed already knows that no handler can take it.
     #[doc(hidden)]
     pub defect: Option<Box<Outcome>>,
+    /// What its earlier attempts came to. The engine adds to it before each retry, and the feed
+    /// gives it to the next delivery of the message. With `max_failures` the feed also keeps it at
+    /// the broker, for other replicas and later runs.
+    #[doc(hidden)]
+    pub history: Option<Box<History>>,
     /// The hash of its key, where the subscription keeps keys in order.
     #[doc(hidden)]
     pub key: Option<NonZeroU64>,
@@ -115,6 +120,7 @@ impl Delivery {
             receipt,
             is_copy: false,
             defect: None,
+            history: None,
             key: None,
             arrived: 0,
             weight: 0,
@@ -125,10 +131,17 @@ impl Delivery {
 
     #[doc(hidden)]
     pub fn of_copy(copy: &Packed, receipt: u64) -> Self {
+        let (message, history) = copy.unpack_with_history();
         Self {
             is_copy: true,
-            ..Self::new(copy.unpack(), receipt, copy.retries().saturating_add(1))
+            history,
+            ..Self::new(message, receipt, copy.retries().saturating_add(1))
         }
+    }
+
+    /// How many of the earlier attempts are known to have failed.
+    pub fn failures(&self) -> u32 {
+        self.history.as_ref().map_or(0, |it| it.failures)
     }
 }
 

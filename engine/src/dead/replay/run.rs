@@ -108,6 +108,7 @@ impl Run<'_> {
             .attempts
             .map(NonZero::get)
             .or(settings.policy.max_attempts);
+        (settings.policy.max_failures, settings.policy.give_up_after) = (None, None);
         settings.policy.max_attempts = Some(attempts.unwrap_or(1));
         if let Some(rate) = options.rate {
             settings.rate = Some(Rate {
