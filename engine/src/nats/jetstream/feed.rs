@@ -214,7 +214,7 @@ impl StreamFeed {
             }
         } else if self.pulls.may_open()
             && self.recovery.allows_pulls()
-            && let room @ 1.. = port.room()
+            && let room @ 1.. = port.room().saturating_sub(self.pulls.owed())
         {
             let client = &self.link.client;
             let (reply, body) = self.pulls.open(room, &self.consumer, client.max_payload());

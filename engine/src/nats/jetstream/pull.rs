@@ -1,7 +1,7 @@
-//! The one pull request that a feed has open at a time.
+//! A feed's pull requests, of which the server has one at a time.
 //!
 //! On a cluster, the status that ends a pull can overtake its messages, which wait until the
-//! consumer's replicas have agreed. So a pull is open until all that it was given has arrived.
+//! consumer's replicas have agreed. The next pull may leave meanwhile, for the room that they leave.
 
 use std::time::Duration;
 
@@ -24,6 +24,9 @@ pub(super) struct Pulls {
     inbox: String,
     sent: u64,
     open: Option<Open>,
+    /// Messages that an ended pull was given, and that have not arrived.
+    owed: usize,
+    heard_at: Instant,
     not_before: Instant,
 }
 
@@ -33,7 +36,8 @@ struct Open {
     /// How many of them, and how many bytes, may still come.
     messages: usize,
     bytes: u64,
-    heard_at: Instant,
+    /// Whether it has ended too, while the one before it still owes messages.
+    has_ended: bool,
 }
 
 /// What a status message means for the feed.
@@ -53,6 +57,8 @@ impl Pulls {
             inbox,
             sent: 0,
             open: None,
+            owed: 0,
+            heard_at: Instant::now(),
             not_before: Instant::now(),
         }
     }
@@ -72,6 +78,10 @@ impl Pulls {
 
     pub(super) fn may_open(&self) -> bool {
         self.open.is_none() && Instant::now() >= self.not_before
+    }
+
+    pub(super) fn owed(&self) -> usize {
+        self.owed
     }
 
     /// The reply subject and body of a pull for up to `messages`, within the consumer's limits.
@@ -95,20 +105,31 @@ impl Pulls {
             asked: messages as usize,
             messages: messages as usize,
             bytes,
-            heard_at: Instant::now(),
+            has_ended: false,
         });
+        self.heard_at = Instant::now();
         let body = json!({ "batch": messages, "max_bytes": bytes, "expires": expires, "idle_heartbeat": heartbeat });
         (self.reply(), body.to_string())
     }
 
     /// Counts arrived messages. A pull that is used up ends without a word from the server.
     pub(super) fn delivered(&mut self, messages: usize, bytes: u64) {
+        self.heard_at = Instant::now();
+        let late = self.owed.min(messages);
+        self.owed -= late;
         self.open.take_if(|open| {
-            open.messages = open.messages.saturating_sub(messages);
-            open.bytes = open.bytes.saturating_sub(bytes);
-            open.heard_at = Instant::now();
+            open.messages = open.messages.saturating_sub(messages - late);
+            // A burst is counted whole, so which of its bytes are late is a guess.
+            open.bytes = open.bytes.saturating_sub(if late == 0 { bytes } else { 0 });
             open.messages == 0 || open.bytes == 0
         });
+        self.move_up();
+    }
+
+    fn move_up(&mut self) {
+        if let Some(open) = self.open.take_if(|it| it.has_ended && (self.owed == 0 || it.messages == 0)) {
+            self.owed += open.messages;
+        }
     }
 
     pub(super) fn status(&mut self, message: &Message) -> News {
@@ -117,7 +138,10 @@ impl Pulls {
             return News::Stale;
         };
         if status == StatusCode::IDLE_HEARTBEAT {
-            open.heard_at = Instant::now();
+            // It says nothing of what is owed, which a new leader never sends.
+            if self.owed == 0 {
+                self.heard_at = Instant::now();
+            }
             return News::Served;
         }
         let text = message.description.as_deref().unwrap_or_default();
@@ -130,9 +154,9 @@ impl Pulls {
             _ => false,
         };
         if is_served {
-            open.heard_at = Instant::now();
-            open.messages = open.messages.saturating_sub(unfilled);
-            self.open.take_if(|open| open.messages == 0);
+            (open.messages, open.has_ended) = (open.messages.saturating_sub(unfilled), true);
+            self.heard_at = Instant::now();
+            self.move_up();
             return News::Served;
         }
         self.open = None;
@@ -148,20 +172,22 @@ impl Pulls {
 
     /// When the open pull counts as silent, or the next may be sent after a refusal.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        match &self.open {
-            Some(open) => Some(open.heard_at + SILENCE),
-            None => Some(self.not_before).filter(|time| *time > Instant::now()),
+        match self.is_waiting() {
+            true => Some(self.heard_at + SILENCE),
+            false => Some(self.not_before).filter(|time| *time > Instant::now()),
         }
     }
 
-    /// Gives up a pull whose heartbeats have stopped, and says whether there was one.
-    pub(super) fn abandon_if_silent(&mut self) -> bool {
-        self.open
-            .take_if(|open| open.heard_at.elapsed() >= SILENCE)
-            .is_some()
+    fn is_waiting(&self) -> bool {
+        self.open.is_some() || self.owed > 0
+    }
+
+    /// Whether neither messages nor heartbeats come.
+    pub(super) fn is_silent(&self) -> bool {
+        self.is_waiting() && self.heard_at.elapsed() >= SILENCE
     }
 
     pub(super) fn abandon(&mut self) {
-        self.open = None;
+        (self.open, self.owed) = (None, 0);
     }
 }

@@ -113,7 +113,7 @@ impl StreamFeed {
     }
 
     pub(super) fn ring(&mut self) {
-        if self.pulls.abandon_if_silent() {
+        if self.pulls.is_silent() {
             self.recovery.was_ignored = true;
             self.doubt();
         }
