@@ -68,6 +68,7 @@ impl Child {
             stopping,
             supervisor: supervisor.clone().recipient(),
             events: control.events.clone(),
+            siblings: control.siblings.clone(),
         };
         let (feed, spec) = (mounted.feed, mounted.spec);
         let retry_handler = spec.retry_handler.clone();

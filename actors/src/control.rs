@@ -21,6 +21,7 @@ use crate::{
 pub struct Control {
     pub(crate) supervisor: Addr<Supervisor>,
     pub(crate) subscriptions: Arc<DashMap<Arc<str>, Arc<Subscription>>>,
+    pub(crate) siblings: crate::isolation::Siblings,
     pub(crate) events: Arc<EventLog>,
     pub(crate) verdict: watch::Receiver<Option<Result<(), String>>>,
 }

@@ -280,6 +280,7 @@ fn advice(concern: Concern) -> &'static str {
         Concern::DeadLetters => {
             "make room with `dead replay` or `dead purge`, or let the app write to the store; it keeps trying"
         }
+        Concern::Notes => "let the app make and write to its store for notes",
         Concern::Copies => {
             "check that the app may publish to the retry subject; the copies are kept"
         }

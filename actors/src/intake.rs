@@ -7,8 +7,9 @@ use std::{
 
 use callboard_core::{
     Packed,
-    transport::{Concern, Delivery, Demand, Intake, Lot, TimeLeft},
+    transport::{Concern, Delivery, Demand, Intake, Isolation, Lot, TimeLeft},
 };
+use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
 use crate::{
@@ -139,6 +140,10 @@ impl Intake for Inlet {
 
     fn set_time_left(&self, time_left: TimeLeft) {
         *self.0.time_left.lock() = Some(time_left);
+    }
+
+    fn isolate(&self) -> LocalBoxFuture<'static, Option<Box<dyn Isolation>>> {
+        Box::pin(crate::isolation::isolate(self.0.clone()))
     }
 
     fn count_disconnect(&self, cause: &'static str) {

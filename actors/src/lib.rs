@@ -14,6 +14,7 @@ mod guard;
 mod health;
 mod instance;
 mod intake;
+mod isolation;
 mod job;
 mod letters;
 mod mailbox;

@@ -22,6 +22,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use crate::{
     events::{EventKind, EventLog},
     health::Counts,
+    isolation::Siblings,
     job::Job,
     letters::Letter,
     mailbox::{Gate, Mailbox},
@@ -118,6 +119,7 @@ pub(crate) struct Subscription {
     pub(crate) letters: mpsc::UnboundedSender<Letter>,
     pub(crate) timer: Mutex<Option<Addr<Timer>>>,
     pub(crate) supervisor: Recipient<Shutdown>,
+    pub(crate) siblings: Siblings,
     pub(crate) observer: Option<Observer>,
     events: Arc<EventLog>,
 }
@@ -129,6 +131,7 @@ pub(crate) struct Lines {
     pub(crate) stopping: watch::Receiver<bool>,
     pub(crate) supervisor: Recipient<Shutdown>,
     pub(crate) events: Arc<EventLog>,
+    pub(crate) siblings: Siblings,
 }
 
 impl Subscription {
@@ -189,6 +192,7 @@ impl Subscription {
             supervisor: lines.supervisor,
             observer: config.observer.clone(),
             events: lines.events,
+            siblings: lines.siblings,
             settings,
         }
     }

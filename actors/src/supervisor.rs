@@ -46,9 +46,11 @@ pub struct Config {
 pub fn supervise(mut config: Config, mounts: Vec<Mounted>) -> Control {
     let ctx = Context::new();
     let (stopping, verdict) = (watch::Sender::new(false), watch::Sender::new(None));
+    let subscriptions = Arc::default();
     let control = Control {
         supervisor: ctx.address(),
-        subscriptions: Arc::default(),
+        siblings: crate::isolation::Siblings::new(&subscriptions),
+        subscriptions,
         events: Arc::new(EventLog::new()),
         verdict: verdict.subscribe(),
     };

@@ -7,8 +7,11 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use actix::prelude::*;
-use callboard_core::transport::{Concern, Delivery, Intake, Outlet};
-use tokio::{sync::oneshot, time::Instant};
+use callboard_core::{
+    Outcome,
+    transport::{Concern, Delivery, Intake, Outlet},
+};
+use tokio::{sync::oneshot, task::spawn_local, time::Instant};
 
 use crate::{
     intake::Inlet,
@@ -24,6 +27,8 @@ const BATCH_BYTES: usize = 256 << 10;
 /// When this many fall due together, the next wait a moment for more: waking the threads costs as
 /// much as the copies do.
 const CROWD: usize = 32;
+/// The first of these only makes a copy a suspect, and other calls may have caused any of them.
+const FATAL_DEATHS: u32 = 4;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Timer {
@@ -147,9 +152,37 @@ impl Batch {
             return (holder.pending.lock()).release(copies.drain(..).map(|(_, copy)| copy));
         }
         let mut pending = holder.pending.lock();
-        let deliveries = Vec::from_iter(copies.drain(..).map(|(_, copy)| pending.start(copy)));
+        let mut deliveries = Vec::from_iter(copies.drain(..).map(|(_, copy)| pending.start(copy)));
         drop(pending);
+        let is_suspect = |it: &mut Delivery| it.history.as_ref().is_some_and(|it| it.deaths > 0);
+        for suspect in deliveries.extract_if(.., is_suspect) {
+            spawn_local(run_suspect(holder.clone(), suspect));
+        }
         Inlet(holder.clone()).deliver(deliveries.into());
+    }
+}
+
+/// Runs a copy that may have killed the process, once that run is noted on disk. With a cap, one that
+/// has done so too often is given up on.
+async fn run_suspect(holder: Arc<Subscription>, mut suspect: Delivery) {
+    let policy = &holder.settings.policy;
+    let history = suspect.history.get_or_insert_default();
+    if history.deaths >= FATAL_DEATHS && policy.max_attempts.or(policy.max_failures).is_some() {
+        suspect.defect = Some(Box::new(Outcome::KilledProcess(history.deaths)));
+    } else {
+        history.deaths = history.deaths.saturating_add(1);
+        let flushed = {
+            let (mut pending, earlier) = (holder.pending.lock(), suspect.receipt);
+            pending.keep([&mut suspect].into_iter());
+            pending.finish([earlier].into_iter());
+            pending.flush()
+        };
+        let _ = flushed.await;
+        // Whatever is made of it from here on shows that the process has survived.
+        suspect.history.get_or_insert_default().deaths = 0;
+    }
+    if !holder.is_stopping() {
+        Inlet(holder).deliver(vec![suspect].into());
     }
 }
 

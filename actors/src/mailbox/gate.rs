@@ -12,6 +12,8 @@ use crate::settings::{Settings, Workers};
 
 pub(crate) struct Gate {
     pub(crate) is_paused: bool,
+    /// Another subscription runs a suspect alone.
+    pub(crate) is_held: bool,
     /// No worker has come free for so long that fetching more would only hoard it.
     pub(crate) is_stalled: bool,
     /// Shutdown has begun, so no batch will grow.
@@ -40,6 +42,7 @@ impl Gate {
     pub(crate) fn new(settings: &Settings) -> Self {
         let mut gate = Self {
             is_paused: false,
+            is_held: false,
             is_stalled: false,
             is_closing: false,
             max_queued: settings.mailbox,
@@ -89,14 +92,15 @@ impl Gate {
 
     /// Whether a queue that does not move is only doing as it is told.
     pub(crate) fn is_holding_back(&self, now: Instant) -> bool {
-        self.breaker_is_open()
+        self.is_held
+            || self.breaker_is_open()
             || self.batch_due.is_some_and(|due| due > now)
             || self.rate.as_ref().is_some_and(|rate| rate.opens_at() > now)
     }
 
     #[inline]
     pub(super) fn opening(&mut self, ready: usize, is_alone: bool) -> Opening {
-        if self.is_paused {
+        if self.is_paused || self.is_held {
             Opening::Never
         } else if self.is_untimed() {
             Opening::Now

@@ -126,7 +126,7 @@ pub enum Outcome {
     TimedOut(Duration),
     /// The payload could not be read, for this reason. The handler was not called.
     Undecodable(String),
-    /// The process died during each of this many runs of the message alone. The handler was not
+    /// The process died during each of this many runs of the message. The handler was not
     /// called again.
     KilledProcess(u32),
     /// Its stream dropped it while it waited for a retry. The handler was not called again.
@@ -144,7 +144,7 @@ impl Outcome {
             Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
             Self::TimedOut(limit) => Some(format!("the handler timed out after {limit:?}")),
             Self::KilledProcess(runs) => Some(format!(
-                "the process died during each of {runs} runs of this message alone"
+                "the process died during each of {runs} runs of this message"
             )),
             Self::Expired => Some("the stream dropped it while it waited for a retry".to_owned()),
         }

@@ -21,12 +21,6 @@ impl<'a> Account<'a> {
         limit(&self.info["limits"], name)
     }
 
-    pub(super) fn uses_disk(&self) -> bool {
-        ["storage", "reserved_storage"]
-            .iter()
-            .any(|it| limit(&self.info, it).is_some())
-    }
-
     /// Why the stream could not be made, as far as that shows without trying.
     pub(super) async fn refuses_stream(
         &self,

@@ -61,6 +61,11 @@ impl ApiError {
         matches!(self, Self::Denied(_))
     }
 
+    /// Whether asking again would get the same answer.
+    pub(super) fn is_lasting(&self) -> bool {
+        self.is_denied() || matches!(self, Self::Refused(code, _) if !UNAVAILABLE.contains(code))
+    }
+
     /// Whether this account has no JetStream here.
     pub(super) fn is_absent(&self) -> bool {
         matches!(
@@ -148,13 +153,17 @@ impl Api {
         }
     }
 
+    /// Whether there should be a JetStream to answer.
+    pub(super) fn is_expected(&self) -> bool {
+        self.reach != Reach::Local || self.link.client.server_info().jetstream
+    }
+
     fn is_passing(&self, error: &ApiError) -> bool {
-        let is_expected = || self.reach != Reach::Local || self.link.client.server_info().jetstream;
         match error {
             ApiError::Denied(_) => false,
             ApiError::Refused(code, _) => UNAVAILABLE.contains(code),
-            ApiError::Unserved => self.link.has_peers.get() && is_expected(),
-            ApiError::Failed(_) => !self.link.is_up() || is_expected(),
+            ApiError::Unserved => self.link.has_peers.get() && self.is_expected(),
+            ApiError::Failed(_) => !self.link.is_up() || self.is_expected(),
         }
     }
 
@@ -261,6 +270,19 @@ impl Api {
     ) -> Result<Option<Value>, ApiError> {
         let operation = format!("STREAM.MSG.GET.{stream}");
         let request = json!({ "seq": sequence, "next_by_subj": subject });
+        self.find(&operation, &request, NO_MESSAGE_FOUND).await
+    }
+
+    /// The last message on `subject`.
+    pub(super) async fn last_message(
+        &self,
+        stream: &str,
+        subject: &str,
+    ) -> Result<Option<Value>, ApiError> {
+        let (operation, request) = (
+            format!("STREAM.MSG.GET.{stream}"),
+            json!({ "last_by_subj": subject }),
+        );
         self.find(&operation, &request, NO_MESSAGE_FOUND).await
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 
 use super::{
     api::{Api, ApiError, limit, texts},
-    streams::{self, WhenFull},
+    streams::{self, Content},
 };
 use crate::{StreamSettings, subject};
 
@@ -24,6 +24,8 @@ pub(super) struct LetterStream {
     making: Mutex<()>,
     /// Which prefix it stores, once it is known to exist.
     found: Cell<Option<usize>>,
+    /// Whether this user may not look at it.
+    is_hidden: Cell<bool>,
 }
 
 /// Matches the subject that ends in `rest`, under either prefix.
@@ -64,7 +66,13 @@ impl LetterStream {
             prefixes: prefixes.map(|domain| format!("_CALLBOARD.dead.{app}{domain}")),
             making: Mutex::new(()),
             found: Cell::new(None),
+            is_hidden: Cell::new(false),
         }
+    }
+
+    /// How the subjects of another stream of the app's begin, which the same permission covers.
+    pub(super) fn sibling_prefix(&self, name: &str) -> String {
+        format!("{}~{name}", self.prefixes[0])
     }
 
     /// What a new stream stores.
@@ -84,11 +92,17 @@ impl LetterStream {
         headers: HeaderMap,
         payload: Bytes,
     ) -> Result<u64, ApiError> {
-        self.provide().await?;
-        let receipt = self
-            .api
-            .request(&self.subject(rest), headers, payload)
-            .await;
+        let is_seen = self.provide().await?;
+        let send = async || {
+            self.api
+                .request(&self.subject(rest), headers.clone(), payload.clone())
+                .await
+        };
+        let mut receipt = send().await;
+        if !is_seen && matches!(receipt, Err(ApiError::Unserved | ApiError::Denied(_))) {
+            self.found.set(Some(1));
+            receipt = send().await;
+        }
         let sequence = receipt.and_then(|it| it["seq"].as_u64().ok_or(ApiError::Unserved));
         if matches!(sequence, Err(ApiError::Unserved | ApiError::Failed(_))) {
             // It may have been deleted.
@@ -97,32 +111,35 @@ impl LetterStream {
         sequence
     }
 
-    async fn provide(&self) -> Result<(), ApiError> {
+    /// Makes the stream if need be. Says whether its subjects are known, and not guessed.
+    pub(super) async fn provide(&self) -> Result<bool, ApiError> {
         let _alone = self.making.lock().await;
         if self.found.get().is_some() {
-            return Ok(());
+            return Ok(!self.is_hidden.get());
         }
-        let prefix = match self.api.stream(&self.name).await {
+        let info = self.api.stream(&self.name).await;
+        self.is_hidden
+            .set(info.as_ref().is_err_and(ApiError::is_denied));
+        let prefix = match info {
             Ok(Some(info)) => self.adopt(&info["config"]).await?,
             Ok(None) => {
                 let (name, subjects) = (&self.name, self.subjects());
-                // When it is full it refuses new letters, whose sources are then kept.
                 streams::create(
                     &self.api,
                     name,
                     &[&subjects],
                     &self.settings,
-                    WhenFull::Refuses,
+                    Content::Letters,
                 )
                 .await?;
                 0
             }
             // An operator may have made it for a user who may only publish.
-            Err(error) if error.is_denied() => 1,
+            Err(error) if error.is_denied() => 0,
             Err(error) => return Err(error),
         };
         self.found.set(Some(prefix));
-        Ok(())
+        Ok(!self.is_hidden.get())
     }
 
     /// What is wrong with an existing stream of this name.

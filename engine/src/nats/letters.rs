@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::{
     api::{Api, ApiError, MESSAGE_TOO_LARGE},
     letter_stream::{LetterStream, letters_of, loses_letters},
+    notes::NoteStore,
     servers::ServerWatch,
     wire,
 };
@@ -33,6 +34,7 @@ pub(super) struct LetterStore {
     pub(super) api: Api,
     /// The default store.
     pub(super) stream: Rc<LetterStream>,
+    pub(super) notes: Rc<NoteStore>,
     pub(super) identity: Rc<Identity>,
     pub(super) servers: ServerWatch,
     retained: RefCell<HashMap<String, (Instant, bool)>>,
@@ -51,11 +53,13 @@ enum Named<'a> {
 
 impl LetterStore {
     pub(super) fn new(stream: LetterStream) -> Self {
+        let stream = Rc::new(stream);
         Self {
+            notes: Rc::new(NoteStore::new(stream.clone())),
             servers: ServerWatch::new(stream.api.link.clone()),
             api: stream.api.clone(),
             identity: stream.api.identity.clone(),
-            stream: Rc::new(stream),
+            stream,
             retained: RefCell::default(),
             parts: RefCell::default(),
         }
@@ -129,36 +133,39 @@ impl LetterStore {
         let Some(destination) = destination else {
             return Ok(NOT_STORED);
         };
-        let is_retained = self.is_retained(destination).await;
-        if is_retained == Some(false) {
-            return Ok(Named::NotStored {
-                listeners: Some(destination),
-            });
-        }
+        let is_known = match self.is_retained(destination).await {
+            Ok(true) => true,
+            Ok(false) => {
+                let listeners = Some(destination);
+                return Ok(Named::NotStored { listeners });
+            }
+            // For a user who may not look, a receipt has to do.
+            Err(error) if error.is_denied() => false,
+            Err(_) => return Ok(NOT_STORED),
+        };
         let (headers, payload) = self.fit(letter).await?;
         match self.api.request(destination, headers, payload).await {
             Ok(receipt) if receipt["seq"].is_u64() => Ok(Named::Stored),
             Err(error) if error.is(MESSAGE_TOO_LARGE) => Ok(NOT_STORED),
             Err(ApiError::Unserved) => Ok(NOT_STORED),
             Err(error @ ApiError::Refused(..)) => Err(format!("{destination:?}: {error}")),
-            Err(error) if is_retained.is_some() => Err(format!("{destination:?}: {error}")),
+            Err(error) if is_known => Err(format!("{destination:?}: {error}")),
             // No stream was known to be there, and none has confirmed.
             Ok(_) | Err(_) => Ok(NOT_STORED),
         }
     }
 
-    /// `None` if the server will not say.
-    async fn is_retained(&self, subject: &str) -> Option<bool> {
+    async fn is_retained(&self, subject: &str) -> Result<bool, ApiError> {
         let known = self.retained.borrow().get(subject).copied();
         if let Some((_, is_retained)) = known.filter(|(since, _)| since.elapsed() < REMEMBER) {
-            return Some(is_retained);
+            return Ok(is_retained);
         }
-        let stream = self.api.stream_for(subject).await.ok()?;
+        let stream = self.api.stream_for(subject).await?;
         let is_retained = stream.is_some_and(|(_, it)| loses_letters(&it["config"]).is_none());
         self.retained
             .borrow_mut()
             .insert(subject.to_owned(), (Instant::now(), is_retained));
-        Some(is_retained)
+        Ok(is_retained)
     }
 
     async fn store_by_default(&self, letter: &DeadLetter) -> Result<(), String> {

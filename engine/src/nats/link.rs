@@ -2,6 +2,8 @@
 
 use std::{
     cell::{Cell, RefCell},
+    error::Error,
+    io,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -38,8 +40,7 @@ pub(super) struct Condition {
     pub(super) is_up: bool,
     /// Rises with each new connection. What was sent on an earlier one may never have arrived.
     pub(super) connection: u64,
-    /// Whether the connection before this one ended with no reason given, while the broker stayed
-    /// up. A cut link does that, and so does a message that the client cannot parse.
+    /// Whether the connection before this one ended with no reason given. A cut link does that, and so does a message that the client cannot parse.
     pub(super) follows_unexplained_end: bool,
 }
 
@@ -122,7 +123,9 @@ pub(super) fn is_passing(error: &ConnectError) -> bool {
     // Expired and revoked credentials come as errors of input.
     let text = error.to_string().to_lowercase();
     let is_of_credentials = text.contains("authentication") && !text.contains("timeout");
-    matches!(error.kind(), Dns | Io | TimedOut) && !is_of_credentials
+    let io = error.source().and_then(|it| it.downcast_ref::<io::Error>());
+    let is_of_tls = io.is_some_and(|it| it.kind() == io::ErrorKind::InvalidData);
+    matches!(error.kind(), Dns | Io | TimedOut) && !is_of_credentials && !is_of_tls
 }
 
 impl Link {

@@ -11,6 +11,7 @@ mod letters;
 mod link;
 mod lock;
 mod monitor;
+mod notes;
 mod receipts;
 mod refusals;
 mod resends;
@@ -345,14 +346,12 @@ impl Connection for NatsConnection {
     ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
         Box::pin(async {
             subject::check_literal(destination).map_err(|fault| format!("the subject {fault}"))?;
-            // Whatever went wrong, replies then find out for themselves.
-            Ok(self
-                .sender
-                .shared
-                .is_streamed(destination)
-                .await
-                .ok()
-                .flatten())
+            match self.sender.shared.is_streamed(destination).await {
+                // Without JetStream, a subscriber of `>` turns "no responders" into silence.
+                Err(_) if !self.api.is_expected() => Ok(Some(false)),
+                answer => answer
+                    .map_err(|error| format!("cannot tell whether a stream stores it: {error}")),
+            }
         })
     }
 

@@ -148,11 +148,10 @@ impl Monitor {
             let server_id = std::mem::replace(&mut self.server_id, meet_server(link));
             let is_cluster = link.client.server_info().cluster.is_some();
             let has_stayed_up = server_id == self.server_id || is_cluster;
-            self.follows_unexplained_end =
-                end == End::Closed && has_stayed_up && since.elapsed() < AT_ONCE;
+            self.follows_unexplained_end = end == End::Closed;
             // Every subscription is made again, and refused again if it still is.
             report(link, Concern::Permission, None, |_| true);
-            if self.follows_unexplained_end {
+            if end == End::Closed && has_stayed_up && since.elapsed() < AT_ONCE {
                 self.shown_until = Some(Instant::now() + SHOWN);
                 let cause = format!(
                     "the connection to {} was closed while the broker stayed up, and what it was \

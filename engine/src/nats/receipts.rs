@@ -21,7 +21,7 @@ use super::{
     resends::Waiting,
     sender::Shared,
     trips::Trip,
-    unseen::{ANSWER_TIME, Need},
+    unseen::{ANSWER_TIME, Need, Sign},
 };
 
 /// How long a message waits for its stream to have a leader. An election starts within 9 s.
@@ -114,7 +114,8 @@ impl Batch {
 
     pub(super) async fn receipts(mut self, trip: Option<Trip>) -> Receipts {
         if self.inbox.is_some() {
-            let is_asking = |it: &Fate| matches!(it, Fate::Awaits(Need::Either { .. }, _));
+            let is_asking =
+                |it: &Fate| matches!(it, Fate::Awaits(Need::Either { is_likely: false }, _));
             let limit = if self.fates.iter().any(is_asking) {
                 ANSWER_TIME
             } else {
@@ -153,7 +154,7 @@ impl Batch {
                     .of(&subject)
                     .map_or_else(|| received.clone(), Err);
                 if need != Need::Server && receipt.is_ok() {
-                    self.shared.unseen.learn(&subject, false);
+                    self.shared.unseen.learn(&subject, Sign::Silence);
                 }
                 receipt
             }
@@ -177,8 +178,9 @@ impl Batch {
                             && let Fate::Awaits(need, subject) = fate
                             && let Some(known) = read(&answer, *need)
                         {
-                            if *need != Need::Stream && answer.status.is_none() {
-                                self.shared.unseen.learn(subject, true);
+                            if *need != Need::Stream {
+                                let is_unheard = answer.status == Some(StatusCode::NO_RESPONDERS);
+                                self.shared.unseen.learn(subject, if is_unheard { Sign::NoListener } else { Sign::Receipt });
                             }
                             *fate = known;
                             open -= 1;

@@ -48,6 +48,9 @@ impl NatsConnection {
         while let Some(more) = reviews.next().await {
             report.add(more);
         }
+        report
+            .general()
+            .unchecked("the limits on the account's connections and subscriptions");
         if !self.api.link.is_own {
             report
                 .general()
@@ -68,6 +71,9 @@ impl NatsConnection {
         let fault = match api.stream(name).await {
             Ok(Some(info)) => {
                 notes.problems(self.too_few_replicas(&info["config"], plans).await);
+                if info["config"]["storage"] == "memory" {
+                    notes.unchecked(format!("whether letters are replayed before a restart empties stream {name}, which is in memory"));
+                }
                 let fault = stream.fault(&info["config"]).or(streams::refuses(&info));
                 fault.map(|fault| format!("it {fault}"))
             }
@@ -213,7 +219,8 @@ pub(super) async fn reply(api: &Api, address: &Address, depth: Depth, notes: &mu
         Ok(None) if !api.is_one_of_several() => None,
         _ => {
             notes.unchecked(format!(
-                "whether a stream stores the replies on {subject:?}; none can be seen from here"
+                "whether a stream stores the replies on {subject:?}; none can be seen from here, \
+                 so a reply that nothing hears is retried. `Destination::subject` or `::stream` settles it"
             ));
             None
         }

@@ -6,10 +6,7 @@ use callboard_core::MAX_DELAY;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    account::Account,
-    api::{Api, ApiError, limit},
-};
+use super::api::{Api, ApiError, limit};
 use crate::{Retention, Storage, StreamSettings};
 
 pub(super) const REPLICAS: u8 = 3;
@@ -32,12 +29,15 @@ const TOO_MUCH: [u64; 9] = [
 /// A cluster that has just started may not know all of its servers yet.
 const PEERS_WAIT: Duration = Duration::from_secs(3);
 
-/// What a stream does at its size limit.
+/// What a stream is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum WhenFull {
-    /// It drops its oldest messages, and so gets no limit unless it must.
-    Drops,
-    Refuses,
+pub(super) enum Content {
+    /// When full it drops the oldest, so it gets no size unless it must.
+    Source,
+    /// When full it refuses new ones, whose sources are then kept.
+    Letters,
+    /// It keeps the last on each subject.
+    Notes,
 }
 
 pub(super) fn nanos(duration: Duration) -> u64 {
@@ -50,13 +50,13 @@ pub(super) async fn create(
     name: &str,
     subjects: &[&str],
     settings: &StreamSettings,
-    when_full: WhenFull,
+    content: Content,
 ) -> Result<(), ApiError> {
     let (start, mut first_refusal) = (Instant::now(), None);
-    for mut config in candidates(settings, when_full) {
+    for mut config in candidates(settings, content) {
         // A disk that is merely full is no reason to keep anything in memory for good.
         let falls_back = config["storage"] == "memory" && settings.storage.is_none();
-        if falls_back && Account::of(api).await.uses_disk() {
+        if falls_back && may_have_disk(api).await {
             break;
         }
         config["subjects"] = subjects.into();
@@ -71,7 +71,7 @@ pub(super) async fn create(
                     // A single server's one replica is no news.
                     let is_news = api.link.has_peers.get()
                         || config["storage"] == "memory"
-                        || (when_full == WhenFull::Drops && limit(&config, "max_bytes").is_some());
+                        || (content == Content::Source && limit(&config, "max_bytes").is_some());
                     if let Some(refusal) = first_refusal.filter(|_| is_news) {
                         tracing::warn!(
                             "stream {name:?} is made as {config}, since the server refused more: {refusal}"
@@ -87,20 +87,29 @@ pub(super) async fn create(
     Err(first_refusal.expect("there is always a candidate"))
 }
 
+async fn may_have_disk(api: &Api) -> bool {
+    let Ok(list) = api.call("STREAM.LIST", &Value::Null).await else {
+        return true;
+    };
+    let mut streams = list["streams"].as_array().into_iter().flatten();
+    streams.any(|it| it["config"]["storage"] == "file")
+}
+
 /// The same code stands for peers that lack storage.
 fn lacks_peers(error: &ApiError) -> bool {
     error.is(NO_PEERS) && !error.to_string().contains("insufficient")
 }
 
 /// The configurations that `settings` leaves open, from the safest on.
-fn candidates(settings: &StreamSettings, when_full: WhenFull) -> Vec<Value> {
+fn candidates(settings: &StreamSettings, content: Content) -> Vec<Value> {
     let storages = settings
         .storage
         .map_or(vec![Storage::File, Storage::Memory], |it| vec![it]);
     let replicas = (settings.replicas).map_or(1..=REPLICAS, |it| it..=it);
     let sizes: Vec<i64> = match settings.max_bytes {
         Some(size) => vec![size as i64],
-        None if when_full == WhenFull::Refuses => SIZES.into(),
+        None if content == Content::Letters => SIZES.into(),
+        None if content == Content::Notes => SIZES.map(|it| it / 8).into(),
         // Of a round allowance, that leaves some for the letters.
         None => [-1].into_iter().chain(SIZES.map(|it| it / 4 * 3)).collect(),
     };
@@ -113,7 +122,8 @@ fn candidates(settings: &StreamSettings, when_full: WhenFull) -> Vec<Value> {
                     "num_replicas": replicas,
                     "max_bytes": size,
                     "max_age": settings.max_age.map_or(0, nanos),
-                    "discard": if when_full == WhenFull::Drops { "old" } else { "new" },
+                    "discard": if content == Content::Letters { "new" } else { "old" },
+                    "max_msgs_per_subject": if content == Content::Notes { 1 } else { -1 },
                     "retention": retention(settings),
                 })
             }));
@@ -122,7 +132,7 @@ fn candidates(settings: &StreamSettings, when_full: WhenFull) -> Vec<Value> {
     all
 }
 
-pub(super) fn retention(settings: &StreamSettings) -> &'static str {
+fn retention(settings: &StreamSettings) -> &'static str {
     match settings.retention {
         Retention::Limits => "limits",
         Retention::Interest => "interest",

@@ -8,7 +8,7 @@ use std::{cell::RefCell, collections::HashMap, time::Duration};
 
 use tokio::time::Instant;
 
-/// How long a stream has to show itself.
+/// How long a stream that is not likely has to show itself.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// How often one batch asks again, in case a stream has come.
 const ASK_EVERY: Duration = Duration::from_secs(30);
@@ -16,11 +16,18 @@ const ASK_EVERY: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Unseen(RefCell<HashMap<String, Known>>);
 
-#[derive(Clone, Copy)]
-enum Known {
-    Nothing { is_likely: bool },
-    Stream,
-    Subscribers { until: Instant },
+struct Known {
+    is_likely: bool,
+    is_stream: bool,
+    /// When to ask again, while subscribers take the messages in silence.
+    ask_at: Option<Instant>,
+}
+
+/// What came of asking for a receipt.
+pub(super) enum Sign {
+    Receipt,
+    Silence,
+    NoListener,
 }
 
 /// What confirms a message.
@@ -37,30 +44,34 @@ pub(super) enum Need {
 impl Unseen {
     /// `is_likely` unless the server has said that it has no such stream, and has no domain.
     pub(super) fn add(&self, subject: &str, is_likely: bool) {
-        (self.0.borrow_mut()).insert(subject.to_owned(), Known::Nothing { is_likely });
+        let known = Known {
+            is_likely,
+            is_stream: false,
+            ask_at: None,
+        };
+        self.0.borrow_mut().insert(subject.to_owned(), known);
     }
 
     /// For the next batch on `subject`.
     pub(super) fn need(&self, subject: &str) -> Need {
         match self.0.borrow_mut().get_mut(subject) {
-            Some(Known::Stream) => Need::Stream,
-            Some(&mut Known::Nothing { is_likely }) => Need::Either { is_likely },
-            Some(Known::Subscribers { until }) if *until <= Instant::now() => {
-                *until = Instant::now() + ASK_EVERY;
-                Need::Either { is_likely: false }
+            Some(known) if known.is_stream => Need::Stream,
+            Some(known) if known.ask_at.is_none_or(|it| it <= Instant::now()) => {
+                known.ask_at = known.ask_at.map(|_| Instant::now() + ASK_EVERY);
+                Need::Either {
+                    is_likely: known.is_likely,
+                }
             }
             _ => Need::Server,
         }
     }
 
-    pub(super) fn learn(&self, subject: &str, is_stream: bool) {
-        match self.0.borrow_mut().get_mut(subject) {
-            None | Some(Known::Stream) => {}
-            Some(known) if is_stream => *known = Known::Stream,
-            Some(known) => {
-                *known = Known::Subscribers {
-                    until: Instant::now() + ASK_EVERY,
-                }
+    pub(super) fn learn(&self, subject: &str, sign: Sign) {
+        if let Some(known) = self.0.borrow_mut().get_mut(subject) {
+            match sign {
+                Sign::Receipt => known.is_stream = true,
+                Sign::Silence => known.ask_at = Some(Instant::now() + ASK_EVERY),
+                Sign::NoListener => known.ask_at = None,
             }
         }
     }

@@ -54,6 +54,11 @@ pub(super) trait Orphan: Send {
     /// Whether it may have held more than can be read.
     fn is_damaged(&self) -> bool;
 
+    /// Whether its instance is known to have ended without a shutdown.
+    fn was_killed(&self) -> bool {
+        false
+    }
+
     /// Deletes it if it is undamaged and holds nothing.
     fn close(self: Box<Self>) -> io::Result<()>;
 }

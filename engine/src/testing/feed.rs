@@ -6,8 +6,8 @@ use callboard_core::{
     Packed, after,
     settle::Abilities,
     transport::{
-        Concern, Delivery, Demand, Feed, Intake, Lot, Order, Outlet, Port, Settlement, TimeLeft,
-        Verdict,
+        Concern, Delivery, Demand, Feed, Intake, Isolation, Lot, Order, Outlet, Port, Settlement,
+        TimeLeft, Verdict,
     },
 };
 use futures_util::future::{LocalBoxFuture, join};
@@ -248,6 +248,10 @@ impl Intake for Tap {
 
     fn set_time_left(&self, time_left: TimeLeft) {
         self.intake.set_time_left(time_left);
+    }
+
+    fn isolate(&self) -> LocalBoxFuture<'static, Option<Box<dyn Isolation>>> {
+        self.intake.isolate()
     }
 
     fn count_disconnect(&self, cause: &'static str) {

@@ -12,6 +12,8 @@ async fn start(
     source: impl Into<Source>,
 ) -> Result<RunningApp, Error> {
     let engine = Engine::new(AppInfo::new("test", "1")).in_memory_only();
+    // Nothing here passes with time, so nothing may be waited for.
+    let engine = engine.broker_wait(std::time::Duration::MAX);
     engine
         .with_broker(broker, |b| _ = b.include(handler.on(source)))
         .start()

@@ -93,6 +93,18 @@ async fn each_missing_permission_is_found() {
 }
 
 #[tokio::test]
+async fn also_for_a_stream_that_is_yet_to_be_made() {
+    let (server, broker) = Server::restricted(r#"{ publish: { deny: "$JS.ACK.>" } }"#).await;
+    let source = JetStreamSubject::new("new", "NEW")
+        .durable("new")
+        .create_stream();
+    let app = server
+        .engine()
+        .with_broker(broker, |b| _ = b.include(Scripted::default().on(source)));
+    assert_finds(&app.check().await, &["$JS.ACK.NEW.new"]);
+}
+
+#[tokio::test]
 async fn what_it_may_not_look_at_is_listed() {
     let (server, broker) = Server::restricted(r#"{ publish: { deny: "$JS.API.STREAM.>" } }"#).await;
     let report = check(&server, broker, |_| {}).await;

@@ -104,11 +104,17 @@ async fn a_wider_filter_that_would_skip_stored_messages_is_refused() {
         let error = start(&server, &handler, wider).await.unwrap_err();
         assert_mentions(error, &["skip stored messages on \"jobs.us\""]);
     }
-    server.store("jobs.asia", 3, &[]).await;
+    server.store("jobs.africa", 9, &[]).await;
+    let error = start(&server, &handler, &["jobs.eu", "jobs.africa"]).await;
+    assert_mentions(error.unwrap_err(), &["skip stored messages"]);
+
+    // What lies beyond its next message has not been passed.
+    server.store("jobs.eu", 3, &[]).await;
+    server.store("jobs.asia", 4, &[]).await;
     let _app = start(&server, &handler, &["jobs.eu", "jobs.asia"])
         .await
         .unwrap();
-    assert_eq!(handler.wait_for(2).await[1].id, 3);
+    assert_eq!(handler.wait_for(3).await[2].id, 4);
 }
 
 #[tokio::test]

@@ -82,6 +82,40 @@ async fn a_waiting_retry_that_newer_messages_push_out_is_a_letter() {
 }
 
 #[tokio::test]
+async fn a_retry_that_is_due_and_not_pulled_in_time_is_a_letter() {
+    let server = stream_with(
+        Server::start().await,
+        json!({ "max_age": 6_000_000_000_u64 }),
+    )
+    .await;
+    let app = server
+        .run(|b| _ = b.include(Scripted::default().on(Server::jobs())).mailbox(1))
+        .await;
+    server.store("jobs", 1, &[RetryAfter(3000)]).await;
+    server.send_all("jobs", 2..9, &[Gate]).await;
+    assert_expired(&server, &app, &Job::bytes(1, &[RetryAfter(3000)])).await;
+}
+
+#[tokio::test]
+async fn a_replicated_work_queue_that_drains_is_not_reported() {
+    let server = cluster_with(json!({ "retention": "workqueue" })).await;
+    server.send_all("jobs", 0..20_000, &[Sleep(10)]).await;
+    server.filled("JOBS", 20_000).await;
+    let app = server
+        .run(|b| {
+            _ = b
+                .include(Scripted::default().on(Server::jobs()))
+                .workers(64)
+        })
+        .await;
+    health(&app, |it| {
+        assert!(!it.causes.concat().contains("drop"), "{:?}", it.causes);
+        it.counts.acked == 20_000
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_retry_that_another_replica_handles_is_no_letter() {
     let server = stream_with(
         Server::start().await,

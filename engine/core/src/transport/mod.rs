@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 pub use self::{
     lot::Lot,
-    port::{Demand, Intake, Port, TimeLeft},
+    port::{Demand, Intake, Isolation, Port, TimeLeft},
 };
 use crate::{DeadLetter, History, Message, Outcome, Packed, settle::Abilities};
 
@@ -206,6 +206,8 @@ pub enum Concern {
     Interruption,
     /// Dead letters cannot be stored.
     DeadLetters,
+    /// Notes on messages cannot be kept at the broker.
+    Notes,
     /// Retry copies cannot be published.
     Copies,
     /// Pending retries cannot be saved.

@@ -1,5 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::LocalBoxFuture;
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
@@ -10,6 +11,12 @@ use crate::{Message, Packed, prefetch::Prefetch};
 
 /// How much longer the broker can deliver a message, if its age is limited.
 pub type TimeLeft = Arc<dyn Fn(&Message) -> Option<Duration> + Send + Sync>;
+
+/// While it lives, no other subscription of the app starts a call.
+pub trait Isolation {
+    /// Whether no call runs in the whole app, and none waits in the subscription that has this.
+    fn is_quiet(&self) -> bool;
+}
 
 /// The receiving side of a subscription.
 pub trait Intake: Send + Sync {
@@ -30,6 +37,11 @@ pub trait Intake: Send + Sync {
 
     /// Says how long the broker keeps messages, so that none is left to it for longer.
     fn set_time_left(&self, _time_left: TimeLeft) {}
+
+    /// Holds back the app's other subscriptions, once no other is doing that.
+    fn isolate(&self) -> LocalBoxFuture<'static, Option<Box<dyn Isolation>>> {
+        Box::pin(async { None })
+    }
 
     /// Counts a lost connection under a word for its cause.
     fn count_disconnect(&self, _cause: &'static str) {}

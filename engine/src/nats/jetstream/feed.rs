@@ -15,18 +15,19 @@ use callboard_core::{
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use tokio::{
     task::unconstrained,
-    time::{Instant, MissedTickBehavior, interval, sleep},
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 
 use self::recovery::Recovery;
 use super::{
+    admission::Admission,
     consumer::{Consumer, filters},
+    histories::{Histories, Notes},
     inquiry::{self, Answer, Inquiry},
     leases::{Leases, Stamp, ack_prefix, place},
     pull::{News, Pulls},
     retention::Retention,
     settlements::Settlements,
-    trial::Trials,
     unparsable::Findings,
 };
 use crate::{
@@ -35,7 +36,7 @@ use crate::{
     nats::{
         api::Api,
         letters::LetterStore,
-        link::Link,
+        link::{LAST_WORD, Link},
         wire::{self, Reader},
     },
 };
@@ -46,7 +47,6 @@ pub(in crate::nats) struct StreamFeed {
     side_api: Api,
     consumer: Consumer,
     outlet: Rc<StreamOutlet>,
-    cap: Option<u32>,
     /// The source, if the durable may deliver more than that names.
     narrower: Option<JetStreamSubject>,
     inbox: Subscriber,
@@ -55,7 +55,8 @@ pub(in crate::nats) struct StreamFeed {
     leases: Leases,
     settlements: Settlements,
     retention: Retention,
-    trials: Trials,
+    histories: Histories,
+    admission: Admission,
     /// Requests that run beside the loop, so that leases are renewed meanwhile.
     requests: FuturesUnordered<LocalBoxFuture<'static, Response>>,
     inquiry: Inquiry,
@@ -71,8 +72,6 @@ enum Response {
     Inquired(Answer),
     Rehearsed(Result<(), String>),
     Searched(Findings),
-    ReadyForTrial(Delivery),
-    Done,
 }
 
 struct StreamOutlet {
@@ -98,9 +97,15 @@ impl StreamFeed {
         let subscribe = subscribe.map(|it| it.map_err(|error| error.to_string()));
         let inbox = link.confirmed(&[&subject], None, subscribe).await?;
         let is_wider = consumer.stream_info.is_null() && filters::of(consumer.config()) == [">"];
+        let counts_failures = plan.settings.policy.max_failures.is_some();
+        let notes = Notes::new(
+            letters.notes.clone(),
+            &consumer.stream,
+            &consumer.name,
+            counts_failures,
+        );
         Ok(Self {
             side_api: api.clone(),
-            cap: plan.settings.policy.max_attempts,
             narrower: is_wider.then(|| source.clone()),
             inbox,
             reader: Reader::default(),
@@ -108,7 +113,8 @@ impl StreamFeed {
             leases: Leases::default(),
             settlements: Settlements::new(consumer.ack_prefix(), consumer.lease()),
             retention: Retention::new(&consumer, plan.settings.retry_bytes),
-            trials: Trials::new(letters.stream.clone(), consumer.name.clone()),
+            histories: Histories::default(),
+            admission: Admission::new(notes, link.clone(), plan),
             outlet: Rc::new(StreamOutlet {
                 letters,
                 dead_letter: plan.dead_letter.clone(),
@@ -128,6 +134,7 @@ impl StreamFeed {
         let intake = port.intake().clone();
         let (mut condition, mut denials) = (self.link.condition(), self.link.denials.subscribe());
         (self.link).keep_informed(intake.clone(), vec![self.pulls.subscription()], true);
+        self.admission.notes.intake.replace(Some(intake.clone()));
         let stream = Some(self.consumer.stream_info.clone());
         self.retention.learn(stream, &self.consumer, &*intake);
         intake.report(Concern::Flow, self.consumer.pause());
@@ -161,12 +168,12 @@ impl StreamFeed {
                     Response::Inquired(answer) => self.inquired(answer, &mut port).await,
                     Response::Rehearsed(result) => self.rehearsed(result, &port),
                     Response::Searched(findings) => self.searched(findings, &mut port),
-                    Response::ReadyForTrial(delivery) if !self.is_stopping => {
-                        self.trials.is_delivered = true;
-                        port.deliver(vec![delivery]);
-                    }
-                    Response::ReadyForTrial(_) | Response::Done => {}
                 },
+                Some(step) = self.admission.steps.next() => {
+                    let (suspect, settlement) = self.admission.take_step(step);
+                    port.deliver(Vec::from_iter(suspect));
+                    settlement.into_iter().for_each(|it| self.tell(it, Instant::now()));
+                }
                 () = &mut alarm => self.ring(),
                 order = port.next_order() => match order {
                     Order::Settle(settlements) => self.settle(settlements).await,
@@ -175,6 +182,7 @@ impl StreamFeed {
                         self.is_stopping = true;
                         self.link.quiesce([&mut self.inbox]).await;
                         self.receive(None, &mut port, &mut batch);
+                        port.deliver(self.admission.stop());
                     }
                     Order::Close => return self.close().await,
                 },
@@ -188,31 +196,16 @@ impl StreamFeed {
         }
     }
 
-    /// Pulls what there is room for, or starts a trial once nothing else is in the way.
+    /// Passes on what has waited, and pulls what there is room for.
     async fn fetch(&mut self, port: &mut Port) {
-        if self.is_stopping || !self.link.is_up() {
+        if self.is_stopping {
             return;
         }
-        let is_alone =
-            self.trials.is_busy() && port.unsettled() <= port.intake().demand().set_aside;
-        // Its message is parked behind a retry, or waits for its letter, and so is not running.
-        if is_alone && self.trials.is_delivered {
-            self.end_trial(None);
-        }
-        if !self.trials.is_busy() {
-            port.deliver(&mut self.trials.bystanders);
-        }
-        if self.trials.is_busy() {
-            if is_alone && let Some(trial) = self.trials.begin() {
-                // The trial may end the process, so the server must first have all that ran before.
-                let (outgoing, link) = (self.settlements.take_all(), self.link.clone());
-                self.send(outgoing).await;
-                self.request(async move {
-                    let _ = link.round_trip().await;
-                    Response::ReadyForTrial(trial.await)
-                });
-            }
-        } else if self.pulls.may_open()
+        let admitted = self.admission.advance(port.intake());
+        port.deliver(admitted);
+        if self.link.is_up()
+            && !self.admission.is_busy()
+            && self.pulls.may_open()
             && self.recovery.allows_pulls()
             && let room @ 1.. = port.room().saturating_sub(self.pulls.owed())
         {
@@ -251,27 +244,32 @@ impl StreamFeed {
             bytes += arrived.length as u64;
             let place = place(stamp.position);
             self.received = self.received.max(place.0);
+            if let Position::Stream {
+                consumer_sequence, ..
+            } = stamp.position
+            {
+                self.retention.count(consumer_sequence, 1);
+            }
+            let mut history = None;
             if stamp.deliveries > 1 {
                 let comes_again = max_deliveries.is_none_or(|it| u64::from(stamp.deliveries) < it);
                 if self.settlements.defers(place, &ack_subject, comes_again) {
                     return;
                 }
                 self.retention.release(place.0);
+                history = self.histories.take(place);
             }
             let message = self.reader.read(arrived, stamp.position);
             if !self.leases.take(stamp.position, ack_subject) {
                 return;
             }
             let mut delivery = Delivery::new(message, 0, stamp.deliveries);
+            delivery.history = history;
             if (self.narrower.as_ref()).is_some_and(|it| !it.reads(&delivery.message.subject)) {
                 let reason = "the durable has no filter, and the source does not name this subject";
                 delivery.defect = Some(Box::new(Outcome::Undecodable(reason.to_owned())));
             }
-            match self.cap.is_some_and(|cap| stamp.deliveries > cap) {
-                true => self.trials.waiting.push_back(delivery),
-                false if self.trials.is_busy() => self.trials.bystanders.push(delivery),
-                false => batch.push(delivery),
-            }
+            self.admission.add(delivery, batch);
         });
         for (messages_before, bytes_before, status) in statuses {
             self.count(messages_before, bytes_before, port);
@@ -306,24 +304,27 @@ impl StreamFeed {
 
     async fn settle(&mut self, settlements: Vec<Settlement>) {
         let now = Instant::now();
-        for Settlement { delivery, verdict } in settlements {
-            let position = delivery.message.position;
-            if let Some(subject) = self.leases.end(position) {
-                self.settlements.add(place(position), subject, verdict, now);
+        for settlement in settlements {
+            if let Some(settlement) = self.admission.settle(settlement) {
+                self.tell(settlement, now);
             }
-            if let Verdict::Retry(delay) = verdict {
-                self.retention.watch(&delivery, delay);
-            }
-            self.end_trial(Some(position));
-            spares::keep(delivery.message);
         }
         self.flush(now).await;
     }
 
-    fn end_trial(&mut self, message: Option<Position>) {
-        if let Some(clearing) = self.trials.end(message) {
-            self.request(clearing.map(|()| Response::Done));
+    #[inline]
+    fn tell(&mut self, Settlement { delivery, verdict }: Settlement, now: Instant) {
+        let position = delivery.message.position;
+        if let Some(subject) = self.leases.end(position) {
+            self.settlements.add(place(position), subject, verdict, now);
         }
+        if verdict != Verdict::Ack {
+            self.histories.keep(&delivery, verdict);
+        }
+        if let Verdict::Retry(delay) = verdict {
+            self.retention.watch(&delivery, delay);
+        }
+        spares::keep(delivery.message);
     }
 
     async fn flush(&mut self, now: Instant) {
@@ -344,26 +345,21 @@ impl StreamFeed {
     }
 
     async fn close(mut self) {
+        let last_notes = async {
+            while let Some(settlement) = self.admission.next_last().await {
+                self.tell(settlement, Instant::now());
+            }
+        };
+        let _ = timeout(LAST_WORD, last_notes).await;
         self.leases
             .end_all()
             .for_each(|it| self.settlements.hand_back(it));
         let outgoing = self.settlements.take_all();
         self.send(outgoing).await;
-        let (mut requests, trial) = (take(&mut self.requests), self.trials.end(None));
-        let clear_trials = async {
-            while requests.next().await.is_some() {}
-            // A trial that was noted and never run must not count as a death.
-            if let Some(clearing) = trial {
-                clearing.await;
-            }
-        };
-        let finish = async {
-            match self.consumer.is_durable {
-                true => self.confirm().await,
-                false => self.consumer.delete().await,
-            }
-        };
-        tokio::join!(clear_trials, finish);
+        match self.consumer.is_durable {
+            true => self.confirm().await,
+            false => self.consumer.delete().await,
+        }
     }
 }
 

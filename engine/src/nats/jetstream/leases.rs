@@ -93,6 +93,10 @@ impl Leases {
         aged.map(|lease| lease.ack_subject.clone())
     }
 
+    pub(super) fn has(&self, position: Position) -> bool {
+        self.0.contains_key(&place(position))
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

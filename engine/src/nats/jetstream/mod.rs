@@ -1,7 +1,9 @@
 //! Reading a JetStream stream.
 
+mod admission;
 mod consumer;
 mod feed;
+mod histories;
 mod inquiry;
 mod leases;
 mod pull;

@@ -127,7 +127,10 @@ impl Pulls {
     }
 
     fn move_up(&mut self) {
-        if let Some(open) = self.open.take_if(|it| it.has_ended && (self.owed == 0 || it.messages == 0)) {
+        if let Some(open) = self
+            .open
+            .take_if(|it| it.has_ended && (self.owed == 0 || it.messages == 0))
+        {
             self.owed += open.messages;
         }
     }

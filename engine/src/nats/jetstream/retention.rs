@@ -1,8 +1,8 @@
 //! What a stream's limits do to messages that are not yet handled.
 //!
 //! An age limit is known beforehand, so a retry that it would cut short becomes a dead letter at
-//! once. Other limits strike at any time. Under those, the feed keeps a copy of each message that
-//! waits for a retry, to make the letter from.
+//! once. Other limits strike at any time, and a retry that is due may not be pulled in time. So the
+//! feed keeps a copy of each waiting message that is at risk, to make the letter from.
 
 use std::{
     collections::BTreeMap,
@@ -28,6 +28,8 @@ use crate::nats::api::limit;
 
 /// How late a retry may be.
 const MARGIN: Duration = Duration::from_millis(250);
+/// A retry that falls due within this of its expiry is at risk from a pause or a backlog.
+const NEAR: Duration = Duration::from_secs(3600);
 /// How long health shows that messages were dropped.
 const SHOWN: Duration = Duration::from_secs(60);
 
@@ -38,6 +40,11 @@ pub(super) struct Retention {
     dropped: u64,
     waiting: BTreeMap<u64, Waiting>,
     room: usize,
+    time_left: TimeLeft,
+    /// The consumer sequence up to which every delivery is accounted for.
+    deliveries: u64,
+    /// When one of them was last found to have gone to another replica.
+    shared_at: Option<Instant>,
 }
 
 struct Waiting {
@@ -53,6 +60,7 @@ struct Sample {
     delivered: u64,
     deliveries: u64,
     backlog: u64,
+    unacknowledged: u64,
 }
 
 impl Sample {
@@ -60,7 +68,8 @@ impl Sample {
         Some(Self {
             first: stream["state"]["first_seq"].as_u64()?.max(1),
             delivered: consumer.delivered(),
-            deliveries: consumer.info["delivered"]["consumer_seq"].as_u64()?,
+            deliveries: consumer.deliveries(),
+            unacknowledged: consumer.unacknowledged(),
             backlog: consumer.backlog(),
         })
     }
@@ -71,7 +80,11 @@ impl Sample {
             return 0;
         }
         let deliveries = self.deliveries.saturating_sub(then.deliveries);
-        let vanished = then.backlog.saturating_sub(deliveries + self.backlog);
+        // A delivery leaves the backlog at once, and is counted only once the replicas have agreed.
+        let uncounted = self.unacknowledged;
+        let vanished = then
+            .backlog
+            .saturating_sub(deliveries + uncounted + self.backlog);
         let passed =
             (self.first - 1).saturating_sub(then.delivered.max(then.first - 1) + deliveries);
         vanished.max(if reads_all { passed } else { 0 })
@@ -118,6 +131,9 @@ impl Retention {
             dropped: 0,
             waiting: BTreeMap::new(),
             room,
+            time_left: time_left(&consumer.stream_info),
+            deliveries: consumer.deliveries(),
+            shared_at: None,
         }
     }
 
@@ -144,7 +160,7 @@ impl Retention {
         let cause = match then.zip(now) {
             None => overtaken_before(consumer),
             Some((then, now)) => match now.dropped_since(&then, reads_all(&stream, consumer)) {
-                0 => (now.is_overtaken_since(&then) && self.dropped == 0).then(|| {
+                0 => (now.is_overtaken_since(&then) && self.dropped == 0 && stream["config"]["retention"] == "limits").then(|| {
                     format!("stream {source:?} is dropping messages ahead of consumer {name:?}, which has a backlog; those on its subjects are lost")
                 }),
                 count => {
@@ -160,13 +176,15 @@ impl Retention {
             self.shown_until = Some(Instant::now() + SHOWN);
             intake.report(Concern::Retention, cause);
         }
-        intake.set_time_left(time_left(&stream));
+        self.time_left = time_left(&stream);
+        intake.set_time_left(self.time_left.clone());
         (self.stream, self.sample) = (stream, now);
     }
 
     /// The consumer is another one.
     pub(super) fn forget(&mut self, consumer: &Consumer) {
         self.sample = Sample::of(&self.stream, consumer);
+        self.deliveries = consumer.deliveries();
         self.take_where(|_, _| true);
     }
 
@@ -186,6 +204,9 @@ impl Retention {
             .any(|it| limit(config, it).is_some());
         let may_drop =
             config.is_null() || (is_limited && config["discard"] == "old") || self.drops_between();
+        let may_drop = may_drop
+            || (self.time_left)(&delivery.message)
+                .is_some_and(|left| left.saturating_sub(delay) < NEAR);
         let sequence = place(delivery.message.position).0;
         self.release(sequence);
         let Some(room) = self
@@ -199,12 +220,23 @@ impl Retention {
         let mut message = Message::clone(&delivery.message);
         // A payload keeps all of its read buffer alive.
         message.payload = Bytes::copy_from_slice(&message.payload);
+        let mut copy = Delivery::new(message, 0, delivery.attempt);
+        copy.history.clone_from(&delivery.history);
         let waiting = Waiting {
             due: after(Instant::now(), delay),
-            delivery: Delivery::new(message, 0, delivery.attempt),
+            delivery: copy,
             is_looked_for: false,
         };
         self.waiting.insert(sequence, waiting);
+    }
+
+    /// Notes that the consumer has made `deliveries`, of which `own` are new and came to this feed.
+    #[inline]
+    pub(super) fn count(&mut self, deliveries: u64, own: u64) {
+        if deliveries > self.deliveries + own {
+            self.shared_at = Some(Instant::now());
+        }
+        self.deliveries = self.deliveries.max(deliveries);
     }
 
     /// The message has come again.
@@ -233,18 +265,20 @@ impl Retention {
         mut missing: Vec<u64>,
     ) -> Vec<Delivery> {
         missing.sort_unstable();
-        let (now, first) = (Instant::now(), self.sample.map_or(0, |it| it.first));
-        let keeps_handled = self.stream["config"]["retention"] == "limits";
-        // Past its due time another replica may have handled it, and so have had it removed.
-        let mut dropped = self.take_where(|sequence, it| match it.due > now {
-            true => {
-                sequence < first
-                    || sequence <= consumer.ack_floor
-                    || missing.binary_search(&sequence).is_ok()
-            }
-            false => sequence < first && keeps_handled,
-        });
-        self.take_where(|_, it| it.due <= now);
+        let first = self.sample.map_or(0, |it| it.first);
+        // Redeliveries come first, so a replica that has pulled since has it, and may be done with it.
+        let shared_at = self.shared_at;
+        self.take_where(|_, it| shared_at >= Some(it.due));
+        // To a user who cannot see the stream, it shows in the ack floor alone.
+        let floor = if self.stream.is_null() {
+            consumer.ack_floor
+        } else {
+            0
+        };
+        let is_gone = |sequence, _: &_| {
+            sequence < first || sequence <= floor || missing.binary_search(&sequence).is_ok()
+        };
+        let mut dropped = self.take_where(is_gone);
         (dropped.iter_mut()).for_each(|it| it.defect = Some(Box::new(Outcome::Expired)));
         dropped
     }

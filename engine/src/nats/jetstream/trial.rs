@@ -1,112 +1,89 @@
 //! Finding the message that kills the process.
 //!
-//! A delivery count also rises while a message only waits in a mailbox, or runs beside the one that
-//! kills the process. So a message that arrives over its cap is run alone, and each such run is
-//! noted at the server first. Notes that were never cleared are runs that the process did not survive.
+//! A delivery count also rises with hand-backs, and with each death of the process for all that it
+//! held. So a message that is well over its cap only has its runs noted at the server. A note that
+//! was never cleared is a run that the process did not survive, and makes the message a suspect.
+//!
+//! A suspect starts while no other call of the app runs, and is alone for a second. Only a death in
+//! that time counts against it. Each death outside it makes the next such time four times as long.
 
-use std::{collections::VecDeque, rc::Rc};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
-use async_nats::HeaderMap;
-use bytes::Bytes;
-use callboard_core::{Outcome, Position, transport::Delivery};
-use serde_json::{Value, json};
-
-use crate::nats::{
-    api::ApiError,
-    letter_stream::{LetterStream, pattern},
+use callboard_core::{
+    History,
+    transport::{Delivery, Intake, Isolation},
+};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{sleep, timeout},
 };
 
-/// More than one, since a single death could be another subscription's doing, or an operator's.
-const FATAL_RUNS: u64 = 2;
+use super::{
+    histories::Notes,
+    leases::{Place, place},
+};
 
-pub(super) struct Trials {
-    store: Rc<LetterStream>,
-    consumer: String,
-    pub(super) waiting: VecDeque<Delivery>,
-    /// What came after them, which waits so as to keep its order.
-    pub(super) bystanders: Vec<Delivery>,
-    /// The message that is running alone, and how the subject of its notes ends.
-    current: Option<(Position, String)>,
-    /// Whether that message has reached the mailbox.
-    pub(super) is_delivered: bool,
+/// More than one, since a single death could be an operator's doing.
+pub(super) const FATAL_RUNS: u32 = 2;
+
+/// A suspect's run, from when it may start.
+pub(super) struct Trial {
+    pub(super) place: Place,
+    /// The note for a death that does not count against it.
+    shared: History,
+    /// While the other calls wait.
+    isolation: Option<Box<dyn Isolation>>,
+    limit: Duration,
+    notes: Rc<Notes>,
 }
 
-impl Trials {
-    pub(super) fn new(store: Rc<LetterStream>, consumer: String) -> Self {
-        Self {
-            store,
-            consumer,
-            waiting: VecDeque::new(),
-            bystanders: Vec::new(),
-            current: None,
-            is_delivered: false,
-        }
-    }
-
-    /// Whether other messages must stay away.
-    pub(super) fn is_busy(&self) -> bool {
-        self.current.is_some() || !self.waiting.is_empty()
-    }
-
-    /// The next message to run alone, with a defect if it has had its runs.
-    pub(super) fn begin(&mut self) -> Option<impl Future<Output = Delivery> + use<>> {
-        if self.current.is_some() {
-            return None;
-        }
-        let mut delivery = self.waiting.pop_front()?;
-        let position = delivery.message.position;
-        let id = position
-            .id()
-            .expect("every JetStream message has a position");
-        let subject = format!("trial.{}.{id}", self.consumer);
-        self.current = Some((position, subject.clone()));
-        let store = self.store.clone();
-        Some(async move {
-            match note(&store, &subject).await {
-                Ok(deaths) if deaths >= FATAL_RUNS => {
-                    delivery.defect = Some(Box::new(Outcome::KilledProcess(deaths as u32)))
+impl Trial {
+    /// Waits for the other calls to end, and notes the run.
+    pub(super) async fn begin(
+        suspect: &Delivery,
+        notes: Rc<Notes>,
+        intake: Arc<dyn Intake>,
+        mut is_stopping: watch::Receiver<bool>,
+    ) -> Self {
+        let mut shared = suspect.history.as_deref().cloned().unwrap_or_default();
+        let inconclusive = shared.deaths.saturating_sub(shared.deaths_alone + 1);
+        let limit = Duration::from_secs(4_u64.pow(inconclusive.min(4)));
+        shared.deaths = shared.deaths.saturating_add(1);
+        let isolate = async {
+            let isolation = intake.isolate().await?;
+            let quiet = async {
+                while !isolation.is_quiet() {
+                    sleep(Duration::from_millis(5)).await;
                 }
-                Ok(_) => {}
-                // With no evidence against it, it runs.
-                Err(cause) => tracing::warn!(
-                    "cannot note the run of {}: {cause}",
-                    delivery.message.label()
-                ),
-            }
-            delivery
-        })
+            };
+            timeout(limit, quiet).await.ok().map(|()| isolation)
+        };
+        let isolation = tokio::select! {
+            isolation = isolate => isolation,
+            _ = is_stopping.wait_for(|it| *it) => None,
+        };
+        let mut note = shared.clone();
+        note.deaths_alone += u32::from(isolation.is_some());
+        let place = place(suspect.message.position);
+        let is_noted = notes.write(place, note).await;
+        Self {
+            place,
+            shared,
+            isolation: isolation.filter(|_| is_noted),
+            limit,
+            notes,
+        }
     }
 
-    /// Ends the current trial if it is of this message, or with `None` of any. The future clears
-    /// its notes.
-    pub(super) fn end(
-        &mut self,
-        message: Option<Position>,
-    ) -> Option<impl Future<Output = ()> + use<>> {
-        let (_, subject) = self
-            .current
-            .take_if(|(current, _)| message.is_none_or(|it| it == *current))?;
-        self.is_delivered = false;
-        let store = self.store.clone();
-        Some(async move {
-            let _ = store
-                .api
-                .call(
-                    &format!("STREAM.PURGE.{}", store.name),
-                    &json!({ "filter": pattern(&subject) }),
-                )
-                .await;
-        })
+    /// Lets the other calls go on, once `settled` closes or the time is up. The note must have
+    /// changed by then, or their deaths would count against the suspect.
+    pub(super) async fn run(self, mut settled: oneshot::Receiver<()>) {
+        if self.isolation.is_none() || timeout(self.limit, &mut settled).await.is_ok() {
+            return;
+        }
+        match self.notes.is_open(self.place) {
+            true => _ = self.notes.write(self.place, self.shared).await,
+            false => _ = settled.await,
+        }
     }
-}
-
-/// Notes one more run, and returns how many were noted before.
-async fn note(store: &LetterStream, subject: &str) -> Result<u64, ApiError> {
-    store.keep(subject, HeaderMap::new(), Bytes::new()).await?;
-    let counts = store.api.counts(&store.name, &pattern(subject)).await?;
-    Ok(counts
-        .values()
-        .filter_map(Value::as_u64)
-        .sum::<u64>()
-        .saturating_sub(1))
 }

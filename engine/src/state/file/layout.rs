@@ -1,8 +1,8 @@
 //! The bytes of a `*.copies` file in format 2. Numbers are big-endian, and checksums are CRC-32C.
 //!
 //! It begins with two equal pages of 4,096 bytes, so that either can be lost. Each has the text
-//! `callboard copies`, the format (one byte), whether the file was ever found damaged (one), a
-//! random salt (four), the least length that the file must have (eight), the checksum of all that
+//! `callboard copies`, the format (one byte), flags (one: 1 if the file was ever found damaged,
+//! and 2 if it was closed), a random salt (four), the least length that the file must have (eight), the checksum of all that
 //! (four), and zeros.
 //!
 //! Records follow. Each has its kind (one byte), its subscription's number in this file (two), a
@@ -44,6 +44,8 @@ const CHUNK: u64 = 1 << 20;
 #[derive(Clone, Copy)]
 pub(super) struct Header {
     pub(super) is_damaged: bool,
+    /// Whether its instance ended in order.
+    pub(super) is_closed: bool,
     pub(super) salt: u32,
     /// Tells a file that was cut short from one whose last write was.
     pub(super) length: u64,
@@ -64,9 +66,10 @@ impl Header {
 
     fn decode(page: &[u8]) -> Option<(u8, Self)> {
         let mut fields = page.get(..HEADER_BYTES)?.strip_prefix(MAGIC)?;
-        let format = fields.get_u8();
+        let (format, flags) = (fields.get_u8(), fields.get_u8());
         let header = Self {
-            is_damaged: fields.get_u8() != 0,
+            is_damaged: flags & 1 != 0,
+            is_closed: flags & 2 != 0,
             salt: fields.get_u32(),
             length: fields.get_u64(),
         };
@@ -74,7 +77,8 @@ impl Header {
     }
 
     pub(super) fn write(&self, mut file: &File) -> io::Result<()> {
-        let mut bytes = [MAGIC, &[FORMAT, self.is_damaged.into()]].concat();
+        let flags = u8::from(self.is_damaged) | u8::from(self.is_closed) << 1;
+        let mut bytes = [MAGIC, &[FORMAT, flags]].concat();
         bytes.put_u32(self.salt);
         bytes.put_u64(self.length);
         bytes.put_u32(crc32c(&bytes));

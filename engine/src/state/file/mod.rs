@@ -62,6 +62,7 @@ impl CopyFile {
         let file = super::create(&path.with_extension(DRAFT_EXTENSION))?;
         let header = Header {
             is_damaged: false,
+            is_closed: false,
             // Not from `fastrand`, which an app may have seeded.
             salt: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32,
             length: FIRST_RECORD,
@@ -169,6 +170,12 @@ impl CopyFile {
         Ok(())
     }
 
+    /// Notes that its instance ends in order.
+    pub(super) fn sign_off(&mut self) -> io::Result<()> {
+        self.header.is_closed = true;
+        self.header.write(&self.file)
+    }
+
     fn clear(&mut self) -> io::Result<()> {
         let header = Header {
             length: FIRST_RECORD,
@@ -233,6 +240,10 @@ impl Orphan for CopyFile {
 
     fn is_damaged(&self) -> bool {
         self.header.is_damaged
+    }
+
+    fn was_killed(&self) -> bool {
+        !self.header.is_closed
     }
 
     fn close(mut self: Box<Self>) -> io::Result<()> {

@@ -9,7 +9,7 @@ use std::{
 
 use callboard_actors::Change;
 
-use super::Writer;
+use super::{Writer, suspect};
 use crate::state::{
     file::{DAMAGED_EXTENSION, EXTENSION},
     orphan::{self, Label, Orphan, Result, Saved},
@@ -118,12 +118,12 @@ impl Writer {
                     continue;
                 }
             };
-            let mut place = 0;
+            let (suspect, mut place) = (suspect::find(&*file, its_lane)?, 0);
             while let Some(copies) = file.read(its_lane, &mut place)? {
                 if copies.is_empty() {
                     continue;
                 }
-                let Some(removals) = self.take_over(lane, copies) else {
+                let Some(removals) = self.take_over(lane, copies, suspect) else {
                     // It is full or stopping. A later search, or the next instance, goes on.
                     self.passed_over.insert(path.to_owned(), Until::Room(lane));
                     return Ok(());
@@ -163,11 +163,19 @@ impl Writer {
     }
 
     /// Schedules copies and tries to save them. Returns what then removes them from their old file.
-    fn take_over(&mut self, lane: usize, copies: Vec<Saved>) -> Option<Vec<Change>> {
+    fn take_over(
+        &mut self,
+        lane: usize,
+        copies: Vec<Saved>,
+        suspect: Option<u64>,
+    ) -> Option<Vec<Change>> {
         let removals = copies.iter().map(|it| Change::removal(it.id, &it.copy));
         let (removals, now) = (removals.collect(), SystemTime::now());
         let wait = |due: SystemTime| due.duration_since(now).unwrap_or_default().max(LEAST_WAIT);
-        let copies = copies.into_iter().map(|it| (wait(it.due), it.copy));
+        let copies = copies.into_iter().map(|it| match Some(it.id) == suspect {
+            true => suspect::mark(&it.copy, wait(it.due)),
+            false => (wait(it.due), it.copy),
+        });
         self.lanes[lane].intake.adopt(copies.collect()).then(|| {
             self.take_all();
             self.save();

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod scrub;
+mod suspect;
 #[cfg(test)]
 mod tests;
 
@@ -227,11 +228,11 @@ impl Writer {
         let mut lost = changes
             .filter(|it| matches!(it, Change::Add { .. }))
             .count();
-        if let Some(file) = self.file.take() {
+        if let Some(mut file) = self.file.take() {
             if file.is_deleted() {
                 lost += file.lanes().iter().map(|(.., count)| count).sum::<usize>();
             }
-            if let Err(error) = Box::new(file).close() {
+            if let Err(error) = file.sign_off().and(Box::new(file).close()) {
                 tracing::warn!("{}", self.folder.explain(error));
             }
         }

@@ -78,11 +78,6 @@ pub(super) async fn may_change(
         0 => 0..0,
         _ => number("/ack_floor/stream_seq") + 1..u64::MAX,
     };
-    let passed = match source.start {
-        Start::Earliest => 1..number("/delivered/stream_seq") + 1,
-        Start::Sequence(start) => start..number("/delivered/stream_seq") + 1,
-        Start::Latest | Start::Time(_) => 0..0,
-    };
     let search = Search {
         api,
         stream: &source.stream,
@@ -93,6 +88,17 @@ pub(super) async fn may_change(
                 "drop unhandled messages on {subject:?}; read those too with `.and_subject(..)`, or"
             )));
         }
+        let first = match source.start {
+            Start::Latest => return Ok(None),
+            Start::Sequence(start) => start,
+            Start::Earliest | Start::Time(_) => 1,
+        };
+        // An idle consumer passes over others' messages, which its description does not show.
+        let (delivered, mut next) = (number("/delivered/stream_seq"), u64::MAX);
+        for filter in old.iter().filter(|_| !added.is_empty()) {
+            next = next.min(search.next(filter, delivered + 1).await?.unwrap_or(next));
+        }
+        let passed = first..next;
         let skipped = search.find(&added, &old, passed).await?;
         Ok(skipped.map(|subject| format!("skip stored messages on {subject:?};")))
     };
@@ -117,6 +123,11 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
+    async fn next(&self, subject: &str, from: u64) -> Result<Option<u64>, ApiError> {
+        let found = self.api.message(self.stream, subject, from).await?;
+        Ok(found.and_then(|it| it["message"]["seq"].as_u64()))
+    }
+
     /// A subject that has a message among `sequences`, and matches `patterns` but not `except`.
     async fn find(
         &self,
@@ -139,11 +150,7 @@ impl Search<'_> {
                 }
             }
             for subject in subjects {
-                let found = self
-                    .api
-                    .message(self.stream, &subject, sequences.start)
-                    .await?;
-                let sequence = found.and_then(|it| it["message"]["seq"].as_u64());
+                let sequence = self.next(&subject, sequences.start).await?;
                 if sequence.is_some_and(|it| sequences.contains(&it)) {
                     return Ok(Some(subject));
                 }

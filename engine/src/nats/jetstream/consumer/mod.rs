@@ -16,7 +16,7 @@ use crate::{
     mount::Plan,
     nats::{
         api::{Api, ApiError, MAX_ACK_PENDING_TOO_HIGH, limit},
-        streams::{self, WhenFull, nanos},
+        streams::{self, Content, nanos},
     },
     source::Start,
 };
@@ -51,7 +51,7 @@ impl Consumer {
         let mut stream_info = config::stream(&api, source).await?;
         if let (None, Some(settings)) = (&stream_info, &source.creates) {
             let subjects = subjects_read(stream, siblings);
-            let made = streams::create(&api, stream, &subjects, settings, WhenFull::Drops).await;
+            let made = streams::create(&api, stream, &subjects, settings, Content::Source).await;
             made.map_err(|error| format!("cannot create stream {stream:?}: {error}"))?;
             stream_info = config::stream(&api, source).await?;
         }
@@ -177,8 +177,9 @@ impl Consumer {
         Ok(())
     }
 
-    pub(super) fn learn(&mut self, info: Value) {
-        let is_same = info["created"] == self.info["created"];
+    /// Says whether it is still the same consumer.
+    pub(super) fn learn(&mut self, info: Value) -> bool {
+        let is_same = is_same(&info, &self.info);
         self.info = info;
         // A consumer that has settled nothing yet may report zero, wherever it started.
         let delivered = self.info["delivered"]["stream_seq"]
@@ -192,6 +193,7 @@ impl Consumer {
             is_same.then_some(self.ack_floor),
         ];
         self.ack_floor = floors.into_iter().max().flatten().unwrap_or(0);
+        is_same
     }
 
     /// Makes a deleted consumer again with the settings that it had. It starts after the last ack
@@ -200,7 +202,7 @@ impl Consumer {
         let stream = self.api.stream(&self.stream).await;
         let stream = (stream.map_err(|error| error.to_string())?)
             .ok_or_else(|| format!("stream {:?} has been deleted; create it again", self.stream))?;
-        let is_same_stream = stream["created"] == self.stream_info["created"];
+        let is_same_stream = is_same(&stream, &self.stream_info);
         // A work queue holds only what is unfinished, and allows no other start.
         let resumes = is_same_stream && stream["config"]["retention"] != "workqueue";
         let start = if resumes { self.ack_floor + 1 } else { 1 };
@@ -261,6 +263,11 @@ impl Consumer {
     /// The last stream sequence that it has delivered or passed over.
     pub(super) fn delivered(&self) -> u64 {
         self.info["delivered"]["stream_seq"].as_u64().unwrap_or(0)
+    }
+
+    /// How many deliveries it has made, to all replicas.
+    pub(super) fn deliveries(&self) -> u64 {
+        self.info["delivered"]["consumer_seq"].as_u64().unwrap_or(0)
     }
 
     /// It changes when the consumer gets another leader.
@@ -325,4 +332,14 @@ impl Consumer {
             link.confirmed(&[&pull, &ack], None, send).await
         }
     }
+}
+
+/// Whether two descriptions are of one stream or consumer. After its first restart, a 2.10 server
+/// gives the time at which it stored one, which is a moment after it made it.
+fn is_same(one: &Value, other: &Value) -> bool {
+    let created = |it: &Value| it["created"].as_str()?.parse::<jiff::Timestamp>().ok();
+    let apart = created(one)
+        .zip(created(other))
+        .map(|(a, b)| a.duration_since(b).unsigned_abs());
+    apart.is_some_and(|it| it < Duration::from_millis(20))
 }

@@ -25,6 +25,9 @@ pub(in crate::nats) async fn review(
 ) -> Result<(), String> {
     let name = &source.stream;
     let Some(stream) = config::stream(api, source).await? else {
+        if depth == Depth::Start {
+            return Ok(());
+        }
         let subjects = config::subjects_read(name, siblings);
         let settings = source.creates.clone().unwrap_or_default();
         let refusal = Account::of(api)
@@ -33,6 +36,8 @@ pub(in crate::nats) async fn review(
             .await;
         notes.problems(refusal.map(|it| format!("stream {name:?} cannot be made: {it}")));
         notes.unchecked(format!("whether the servers have room for stream {name:?}"));
+        let consumer = Consumer::new(api.clone(), source, Value::Null);
+        permissions(&consumer, source, true, notes).await;
         return Ok(());
     };
     if stream.is_null() {
@@ -59,8 +64,19 @@ pub(in crate::nats) async fn review(
             .await?
             .is_some()
     };
+    permissions(&consumer, source, needs_change, notes).await;
+    Ok(())
+}
+
+async fn permissions(
+    consumer: &Consumer,
+    source: &JetStreamSubject,
+    needs_change: bool,
+    notes: &mut Notes<'_>,
+) {
+    let (api, name) = (&consumer.api, &consumer.stream);
     if !api.link.is_own {
-        return Ok(());
+        return;
     }
     if needs_change {
         let mut config = json!({});
@@ -74,7 +90,6 @@ pub(in crate::nats) async fn review(
             "a message that the client cannot parse could not be found: {cause}"
         ));
     }
-    Ok(())
 }
 
 /// Settings with which it runs, and may lose or hold up messages.

@@ -1,8 +1,8 @@
 //! How a feed notices that its consumer does not serve it, says why, and carries on.
 
-use std::{mem::take, time::Duration};
+use std::{collections::BTreeSet, mem::take, time::Duration};
 
-use callboard_core::transport::{Concern, Delivery, Port};
+use callboard_core::transport::{Concern, Delivery, Port, Verdict};
 use futures_util::FutureExt;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
@@ -12,7 +12,7 @@ use crate::nats::{
     api::STREAM_NOT_FOUND,
     jetstream::{
         inquiry::Answer,
-        leases::place,
+        leases::{Place, place},
         settlements::ack_subject,
         unparsable::{Findings, Suspicion},
     },
@@ -38,7 +38,11 @@ pub(super) struct Recovery {
     was_ignored: bool,
     /// Whether the server denies pulls or acknowledgements.
     is_denied: bool,
+    /// Whether health shows what an inquiry found, which the next may find to be over.
+    shows_inquiry: bool,
     suspicion: Suspicion,
+    /// Above the ack floor, the messages that searches have found.
+    unparsable: BTreeSet<Place>,
     /// The ack floor when a search last failed, how often that happened there, and why.
     failed_searches: (u64, u32, String),
 }
@@ -51,7 +55,9 @@ impl Recovery {
             awaits_inquiry: false,
             was_ignored: false,
             is_denied: false,
+            shows_inquiry: false,
             suspicion: Suspicion::default(),
+            unparsable: BTreeSet::new(),
             failed_searches: Default::default(),
         }
     }
@@ -155,6 +161,7 @@ impl StreamFeed {
         // While messages come, a slow answer is no trouble; while the link is down, it is told already.
         if !has_delivered && self.link.is_up() && !self.recovery.is_denied {
             let cause = format!("consumer {name:?} is not being served: {fault}");
+            self.recovery.shows_inquiry = true;
             port.intake().report(Concern::Subscription, Some(cause));
         }
     }
@@ -162,12 +169,8 @@ impl StreamFeed {
     /// Takes in a description of the consumer, and repeats settlements if they may have been lost.
     /// Says whether it has a quorum.
     fn learn(&mut self, info: Value) -> bool {
-        let (created, leadership) = (
-            self.consumer.info["created"].clone(),
-            self.consumer.leadership(),
-        );
-        self.consumer.learn(info);
-        if self.consumer.info["created"] != created {
+        let leadership = self.consumer.leadership();
+        if !self.consumer.learn(info) {
             self.forget();
         }
         self.recovery.is_disturbed |= self.consumer.leadership() != leadership
@@ -205,9 +208,13 @@ impl StreamFeed {
         self.settlements.is_crowded = self.consumer.unacknowledged() > CROWD;
         intake.set_backlog(self.consumer.backlog());
         intake.report(Concern::Flow, self.hindrance(has_delivered));
-        if let Some(cause) = self.crowded_out() {
-            intake.report(Concern::Subscription, Some(cause));
+        let cause = self.crowded_out();
+        let was_shown = std::mem::replace(&mut self.recovery.shows_inquiry, cause.is_some());
+        if (was_shown || cause.is_some()) && !self.recovery.is_denied {
+            intake.report(Concern::Subscription, cause);
         }
+        self.retention.count(self.consumer.deliveries(), 0);
+        self.histories.trim(self.consumer.ack_floor);
         self.retention.learn(stream, &self.consumer, &*intake);
         let dropped = self.retention.take_dropped(&self.consumer, missing);
         if !self.is_stopping {
@@ -222,6 +229,7 @@ impl StreamFeed {
     async fn recreate(&mut self, port: &Port) -> Result<(), String> {
         let (stream, name) = (self.consumer.stream.clone(), self.consumer.name.clone());
         let cause = format!("consumer {name:?} has been deleted");
+        (self.recovery.shows_inquiry, self.inquiry.is_urgent) = (true, true);
         port.intake().report(Concern::Subscription, Some(cause));
         let start = self.consumer.recreate().await?;
         tracing::error!(
@@ -289,10 +297,22 @@ impl StreamFeed {
     }
 
     fn take_unparsable(&mut self, mut found: Vec<Delivery>, port: &mut Port) {
+        let floor = self.consumer.ack_floor;
+        self.recovery
+            .unparsable
+            .retain(|(sequence, _)| *sequence > floor);
         found.retain(|delivery| {
             let position = delivery.message.position;
+            // While the floor is held below it, later searches find it again.
             let subject = ack_subject(&self.settlements.prefix, place(position).0);
-            self.leases.take(position, subject)
+            if self.recovery.unparsable.insert(place(position)) {
+                return self.leases.take(position, subject);
+            }
+            // Its settlement may have been lost.
+            if !self.leases.has(position) {
+                (self.settlements).add(place(position), subject, Verdict::Ack, Instant::now());
+            }
+            false
         });
         if let Some(first) = found.first() {
             let message = first.message.label();
