@@ -306,7 +306,7 @@ impl Api {
             .call("STREAM.NAMES", &json!({ "subject": subject }))
             .await
         {
-            Err(error) if error.is_absent() => Ok(None),
+            Err(error) if error.is_absent() && !self.is_passing(&error) => Ok(None),
             answer => Ok(answer?["streams"][0].as_str().map(str::to_owned)),
         }
     }

@@ -24,8 +24,9 @@ use super::{
     unseen::{ANSWER_TIME, Need, Sign},
 };
 
-/// How long a message waits for its stream to have a leader. An election starts within 9 s.
-const ELECTION: Duration = Duration::from_secs(15);
+/// How long a message waits for its stream to have a leader. An election starts within 9 s, and
+/// after a split vote so does the next.
+pub(super) const ELECTION: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_millis(100);
 const NO_STREAM: &str = "no stream stores that subject";
 
@@ -122,7 +123,15 @@ impl Batch {
                 PATIENCE
             };
             let _ = timeout_at(self.start + limit, self.await_streams()).await;
-            let _ = timeout_at(self.start + ELECTION, self.resend()).await;
+            if (timeout_at(self.start + ELECTION, self.resend()).await).is_err() {
+                for fate in &mut self.fates {
+                    if let Fate::Unavailable(cause) = fate
+                        && cause == NO_STREAM
+                    {
+                        *cause += &format!(", or it has had no leader for {ELECTION:?}");
+                    }
+                }
+            }
             self.waiting = None;
         }
         let link = &self.shared.api.link;

@@ -38,6 +38,11 @@ fn app() -> impl App {
         other => panic!("no source {other}"),
     };
     Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        if env::var("OTHERS").is_ok() {
+            let source = JetStreamSubject::new("others", "OTHERS").durable("workers");
+            let others = subscriber(source.ack_wait(ms(1000)), Printing).build();
+            b.include(others).name("others").max_attempts(1);
+        }
         let mount = b.include(subscriber(source, Printing).build());
         mount
             .name("jobs")

@@ -1,5 +1,6 @@
 //! One set of promises, run against every transport.
 
+mod failures;
 mod live;
 mod promises;
 mod tuning;
@@ -28,6 +29,11 @@ macro_rules! conform {
                 the_longest_delay_just_waits,
                 a_paused_subscription_loses_nothing,
                 shutdown_lets_a_running_call_finish,
+            }
+            conform! { @tests failures $world:
+                waits_raise_neither_the_backoff_nor_an_alarm,
+                max_failures_counts_only_failures,
+                give_up_after_ends_the_waiting_and_keeps_the_last_error,
             }
             conform! { @tests tuning $world:
                 a_key_waits_for_its_retry_and_other_keys_do_not,

@@ -207,7 +207,10 @@ async fn copies_for_the_mount_on_out_retry_survive_a_kill() {
     let app = start(&server, state.path(), |b| mount(&new, b)).await;
     health(&app, |it| it.counts.acked == 20).await;
     app.shutdown().await.unwrap();
-    assert_eq!(new.calls(), each(0..20, &[2]));
+    // The earliest is a suspect of the kill, and lets the others pass.
+    let mut calls = new.calls();
+    calls.sort();
+    assert_eq!(calls, each(0..20, &[2]));
     assert_eq!(asker.calls(), each(0..20, &[1]));
 }
 

@@ -4,7 +4,7 @@ use callboard_tests::{Process, Server, Step::*, assert_mentions, eventually, ms}
 
 const SERVICE: &str = env!("CARGO_BIN_EXE_service");
 
-fn spawn(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
+pub fn spawn(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
     let (url, state) = (server.url(), server.state.path().to_str().unwrap());
     Process::spawn(
         SERVICE,
@@ -21,14 +21,14 @@ fn spawn(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
     )
 }
 
-async fn start(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
+pub async fn start(server: &Server, source: &str, more: &[(&str, &str)]) -> Process {
     let process = spawn(server, source, more);
     process.line(&["started"]).await;
     process
 }
 
 /// Waits until a copy of this job is in the state folder.
-async fn written(server: &Server, id: u64) {
+pub async fn written(server: &Server, id: u64) {
     let text = format!("\"id\":{id},");
     eventually(async || {
         let files = std::fs::read_dir(server.state.path().join("test"))
@@ -115,51 +115,6 @@ async fn retries_that_are_running_survive_kill_9() {
     for id in 0..20 {
         service.line(&[&format!("call {id} attempt 2")]).await;
     }
-}
-
-#[tokio::test]
-async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_are_handled() {
-    let server = Server::with_jobs().await;
-    server.send_all("jobs", 0..4, &[Sleep(200)]).await;
-    server.send("jobs", 4, &[Abort]).await;
-    server.send_all("jobs", 5..10, &[Sleep(200)]).await;
-
-    let (mut lines, mut deaths) = (Vec::new(), 0);
-    loop {
-        let mut service = spawn(
-            &server,
-            "jetstream",
-            &[
-                ("WORKERS", "10"),
-                ("MAX_ATTEMPTS", "3"),
-                ("ACK_WAIT", "1000"),
-            ],
-        );
-        let survives = tokio::select! {
-            _ = server.settled(10) => true,
-            _ = service.exit() => false,
-        };
-        if survives {
-            service.terminate().await;
-        }
-        lines.extend(service.lines());
-        if survives {
-            break;
-        }
-        deaths += 1;
-    }
-    assert!((5..10).contains(&deaths), "{deaths} deaths");
-    assert!(
-        (0..10).all(|id| lines.contains(&format!("done {id}")) == (id != 4)),
-        "{lines:#?}"
-    );
-    let [letter] = &server.stored(Server::DEFAULT_STORE).await[..] else {
-        panic!("not one letter")
-    };
-    assert_eq!(
-        (letter.fact("cause"), letter.fact("position")),
-        ("killed-process", "5")
-    );
 }
 
 #[tokio::test]

@@ -10,12 +10,10 @@ use callboard_core::{
 use tokio::time::{Instant, sleep};
 
 use super::leases::{Place, place};
-use crate::nats::{api::ApiError, notes::NoteStore};
+use crate::nats::{api::ApiError, notes::NoteStore, receipts::ELECTION};
 
 /// How long past its due time a retry is expected here. Another replica may have finished it.
 const GRACE: Duration = Duration::from_secs(600);
-/// How long a note waits for its stream to have a leader.
-const ELECTION: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Histories(BTreeMap<Place, (Instant, Box<History>)>);

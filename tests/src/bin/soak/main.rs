@@ -7,6 +7,7 @@ mod core_retries;
 mod faults;
 mod jetstream;
 mod journal;
+mod lateness;
 mod publisher;
 mod replica;
 mod service;
@@ -74,6 +75,8 @@ enum Mode {
     Pulsar,
     /// The oldest pending retry that kill -9 loses must be under 200 ms old
     Core,
+    /// On one replica, a JetStream retry must come under 250 ms late
+    Lateness,
 }
 
 #[tokio::main]
@@ -100,6 +103,7 @@ async fn run(options: Options) -> Result<()> {
                 Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
                 Mode::Cluster => storm::run(Broker::cluster().await, &options).await,
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
+                Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,
             }
         };

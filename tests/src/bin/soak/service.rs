@@ -121,7 +121,7 @@ pub async fn serve(orders: Orders) -> Result<()> {
         Mode::Core => {
             engine.with_broker(NatsBroker::new(orders.url), |b| _ = b.include(defer_once))
         }
-        Mode::JetStream | Mode::Cluster => {
+        Mode::JetStream | Mode::Cluster | Mode::Lateness => {
             let source = Server::jobs().ack_wait(ms(3000));
             engine.with_broker(NatsBroker::new(orders.url), unreliable(source.into()))
         }
