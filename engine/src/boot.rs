@@ -199,7 +199,7 @@ pub(crate) async fn boot(
         #[cfg(feature = "admin")]
         info: info.clone(),
         #[cfg(feature = "admin")]
-        admin_address: admin.as_ref().map(|server| server.address),
+        admin: admin.as_ref().map(|server| server.port.clone()),
     };
     #[cfg(feature = "admin")]
     if let Some(server) = admin {

@@ -19,7 +19,7 @@ pub(crate) struct View {
     #[cfg(feature = "admin")]
     pub(crate) info: crate::AppInfo,
     #[cfg(feature = "admin")]
-    pub(crate) admin_address: Option<std::net::SocketAddr>,
+    pub(crate) admin: Option<crate::admin::Port>,
 }
 
 impl Drop for Owner {
@@ -72,7 +72,7 @@ impl RunningApp {
     }
 
     /// Stops intake, lets running handlers finish, hands back or saves the rest, and returns once
-    /// the brokers have confirmed.
+    /// the brokers have confirmed and the admin port is closed.
     pub async fn shutdown(&self) -> Result<(), Error> {
         self.control().begin_shutdown();
         self.stopped().await
@@ -86,7 +86,12 @@ impl RunningApp {
 
     /// Waits until the app has stopped, without asking it to.
     pub async fn stopped(&self) -> Result<(), Error> {
-        self.control().stopped().await.map_err(Error::Stopped)
+        let verdict = self.control().stopped().await;
+        #[cfg(feature = "admin")]
+        if let Some(port) = &self.view().admin {
+            port.closed().await;
+        }
+        verdict.map_err(Error::Stopped)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod connections;
 mod letters;
 mod page;
 mod report;
@@ -23,6 +24,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::watch;
 
+pub(crate) use self::server::Port;
 use self::{access::Token, server::Server};
 use crate::{Engine, Error, Problem, Replay, RunningApp, running::View};
 
@@ -61,7 +63,7 @@ impl RunningApp {
 
     /// Where the [admin endpoint](Engine::admin) listens, if the app has one.
     pub fn admin_address(&self) -> Option<SocketAddr> {
-        self.view().admin_address
+        self.view().admin.as_ref().map(|port| port.address)
     }
 }
 

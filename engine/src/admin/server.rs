@@ -3,30 +3,47 @@
 use std::{
     io,
     net::{SocketAddr, TcpListener},
+    sync::Arc,
     thread,
 };
 
 use axum::{
     Router,
-    http::{HeaderValue, StatusCode, header},
+    http::StatusCode,
     middleware::{from_fn_with_state, map_response},
-    response::Response,
     routing::{any, get},
 };
+use callboard_actors::Control;
 use tokio::sync::{oneshot, watch};
 
 use super::{
     Refusal,
     access::{self, Token},
+    connections::{Routes, accept},
     router,
 };
 use crate::running::View;
 
 /// Dropping it before [`serve`](Self::serve) closes the port.
 pub(crate) struct Server {
-    pub(crate) address: SocketAddr,
-    started: Option<oneshot::Sender<View>>,
+    pub(crate) port: Port,
+    token: Option<Token>,
+    routes: Routes,
+    started: Option<oneshot::Sender<Control>>,
     thread: Option<thread::JoinHandle<()>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Port {
+    pub(super) address: SocketAddr,
+    /// Its sender is dropped after the last socket.
+    is_open: watch::Receiver<()>,
+}
+
+impl Port {
+    pub(crate) async fn closed(&self) {
+        let _ = self.is_open.clone().changed().await;
+    }
 }
 
 impl Server {
@@ -38,19 +55,14 @@ impl Server {
     ) -> io::Result<Self> {
         let listener = TcpListener::bind(addresses)?;
         listener.set_nonblocking(true)?;
-        let (address, (started, app)) = (listener.local_addr()?, oneshot::channel::<View>());
+        let (address, (started, app)) = (listener.local_addr()?, oneshot::channel::<Control>());
+        let routes: Routes = Arc::new(starting(token.clone(), cause).into());
+        let (served, (while_open, is_open)) = (routes.clone(), watch::channel(()));
         let serve = async move {
-            let listen = || tokio::net::TcpListener::from_std(listener.try_clone()?);
-            let app = tokio::select! {
-                result = axum::serve(listen()?, starting(token.clone(), cause)) => return result,
-                app = app => app,
-            };
-            let Ok(app) = app else {
-                return Ok(());
-            };
+            let stopped = async { app.await.ok()?.stopped().await.ok() };
             tokio::select! {
-                result = axum::serve(listen()?, router(app.clone(), token)) => result,
-                _ = app.control.stopped() => Ok(()),
+                never = accept(tokio::net::TcpListener::from_std(listener)?, served) => match never {},
+                _ = stopped => Ok(()),
             }
         };
         let run = move || {
@@ -60,21 +72,25 @@ impl Server {
             if let Err(error) = runtime.and_then(|it| it.block_on(serve)) {
                 tracing::error!("the admin endpoint failed: {error}");
             }
+            drop(while_open);
         };
         let thread = thread::Builder::new()
             .name("callboard-admin".into())
             .spawn(run)?;
         Ok(Self {
-            address,
+            port: Port { address, is_open },
+            token,
+            routes,
             started: Some(started),
             thread: Some(thread),
         })
     }
 
     pub(crate) fn serve(mut self, app: View) {
-        tracing::info!("the console is at http://{}/console", self.address);
+        *self.routes.lock() = router(app.clone(), self.token.take());
+        tracing::info!("the console is at http://{}/console", self.port.address);
         self.thread = None;
-        drop(self.started.take().map(|started| started.send(app)));
+        drop(self.started.take().map(|started| started.send(app.control)));
     }
 }
 
@@ -105,11 +121,4 @@ fn starting(token: Option<Token>, cause: watch::Receiver<String>) -> Router {
         .route_layer(guard(true))
         .fallback_service(any(refuse).layer(guard(false)))
         .layer(map_response(access::harden))
-        .layer(map_response(close))
-}
-
-/// A connection that was kept open would never reach the running app's routes.
-async fn close(mut response: Response) -> Response {
-    (response.headers_mut()).insert(header::CONNECTION, HeaderValue::from_static("close"));
-    response
 }
