@@ -16,7 +16,7 @@ use crate::{
     consumer::Consumer,
     control::Control,
     events::EventKind,
-    guard::panic_text,
+    panics::panic_text,
     intake::Inlet,
     letters::Letters,
     subscription::{Lines, Subscription},

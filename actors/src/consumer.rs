@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     crew::Crew,
-    guard::catch,
+    panics::catch,
     mailbox::{Mailbox, Outcomes, Step},
     subscription::Subscription,
     supervisor::{Lifeline, Stop},

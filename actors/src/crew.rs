@@ -76,19 +76,6 @@ impl Crew {
             let done = outcomes.filter(|(index, _)| *ending.outcome.of(*index) == Outcome::Ack);
             done.for_each(|(_, delivery)| handled.lock().end(&delivery.message, true));
         }
-        if let [Outcome::Panicked(text)] = ending.outcome.outcomes()
-            && let size @ 2.. = reached().count()
-            && self.subscription.may_log()
-        {
-            let (subscription, text) = (
-                &*self.subscription.name,
-                callboard_core::one_line(text, 512),
-            );
-            tracing::warn!(
-                subscription,
-                "a batch of {size} panicked, so each runs again alone: {text}"
-            );
-        }
     }
 
     #[inline]

@@ -1,9 +1,6 @@
 //! Runs users' code so that neither a panic nor a hang gets past it.
 
 use std::{
-    any::Any,
-    mem,
-    panic::{AssertUnwindSafe, catch_unwind},
     pin::{Pin, pin},
     task::{Context, Poll, ready},
     time::Duration,
@@ -12,36 +9,23 @@ use std::{
 use callboard_core::{HandlerOutcome, Outcome};
 use tokio::time::{Sleep, sleep_until};
 
-use crate::since::{Pass, Since};
-
-/// Calls `f`, and turns a panic into its text.
-#[inline]
-pub(crate) fn catch<T>(f: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(f)).map_err(panic_text)
-}
-
-#[cold]
-pub(crate) fn panic_text(panic: Box<dyn Any + Send>) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(panic.downcast_ref::<&str>().copied());
-    let text = text.unwrap_or("(not text)").to_owned();
-    // The value that was thrown may itself panic when dropped.
-    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(panic))) {
-        mem::forget(second);
-    }
-    text
-}
+use crate::{
+    panics::{Panic, catch},
+    since::{Pass, Since},
+};
 
 /// One worker's time limit. The timer stays set from call to call and is moved only when it fires,
 /// so a call that ends in time costs no timer work.
 pub(crate) struct Guard {
     limit: Option<Duration>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// What ended the last call, until it is taken to be logged.
+    pub(crate) panic: Option<Box<Panic>>,
 }
 
 impl Guard {
     pub(crate) fn new(limit: Option<Duration>) -> Self {
-        Self { limit, timer: None }
+        Self { limit, timer: None, panic: None }
     }
 
     /// Polls `call` until it returns, panics or reaches the limit. Sets `since` when it first has to wait.
@@ -53,10 +37,10 @@ impl Guard {
         pass: &Pass,
         cx: &mut Context<'_>,
     ) -> Poll<HandlerOutcome> {
-        match catch_unwind(AssertUnwindSafe(|| call.poll(cx))) {
+        match catch(|| call.poll(cx)) {
             Ok(Poll::Pending) => self.poll_limit(since.get_or_insert_with(|| pass.since()), cx),
             Ok(ready) => ready,
-            Err(panic) => Poll::Ready(Outcome::Panicked(panic_text(panic)).into()),
+            Err(panic) => Poll::Ready(Outcome::Panicked(self.panic.insert(panic).text.clone()).into()),
         }
     }
 
@@ -99,7 +83,7 @@ impl<F: Future> Cancellable<'_, F> {
 impl<F> Drop for Cancellable<'_, F> {
     #[inline]
     fn drop(&mut self) {
-        // The call already has its outcome, and the panic hook has reported this one.
+        // The call already has its outcome, so this one is only logged.
         let _ = catch(|| self.0.set(None));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-use crate::guard::catch;
+use crate::panics::catch;
 
 /// A handler value, and how to make a fresh one after a crash, if there is a way.
 pub struct Instance<H> {

@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use crate::{
     crew::Crew,
-    guard::{Cancellable, Guard, catch},
+    guard::{Cancellable, Guard},
+    panics::catch,
     instance::Instance,
     mailbox::{Call, Ending, reached},
     subscription::Subscription,
@@ -121,6 +122,9 @@ where
                 };
                 if outcome.outcomes().iter().any(Outcome::is_crash) {
                     loan.discard();
+                    if let Some(mut panic) = guard.panic.take() {
+                        subscription.log_panic(&mut panic, reached(call.deliveries(), early));
+                    }
                 }
                 if !crew.exchange(&mut call, &mut ending) {
                     return;
@@ -155,7 +159,10 @@ fn decode<T: Payload>(
         match catch(|| T::decode(&one.message, &subscription.codec).map(|item| items.push(item))) {
             Ok(Ok(())) => {}
             Ok(Err(reason)) => early.push((index, Outcome::Undecodable(reason))),
-            Err(text) => early.push((index, Outcome::Panicked(text))),
+            Err(mut panic) => {
+                subscription.log_panic(&mut panic, [one]);
+                early.push((index, Outcome::Panicked(panic.text.clone())));
+            }
         }
     }
 }

@@ -18,6 +18,7 @@ mod isolation;
 mod job;
 mod letters;
 mod mailbox;
+pub mod panics;
 mod pending;
 mod post;
 mod replies;

@@ -295,7 +295,8 @@ impl Subscription {
         let message = delivery.message.label();
         let cause = one_line(&outcome.error().unwrap_or_default(), 512);
         counts.failures += 1;
-        if self.may_log() {
+        // A panic was logged where it was caught, with its place.
+        if !matches!(outcome, Outcome::Panicked(_)) && self.may_log() {
             tracing::warn!(subscription, attempt, "{message} failed: {cause}");
         }
         let failures = delivery.failures();

@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use crate::subscription::Subscription;
 
-const INTERVAL: Duration = Duration::from_secs(10);
+pub(crate) const INTERVAL: Duration = Duration::from_secs(10);
 /// Failures logged one by one in each interval.
-const LINES_PER_INTERVAL: u64 = 10;
+pub(crate) const LINES_PER_INTERVAL: u64 = 10;
 
 /// What the summary needs to know of recent failures.
 #[derive(Default)]

@@ -3,7 +3,7 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_actors::{
-    Config, Control, Mounted, Observer, ReplyRoute, Spec, Threads, serve_post, spawn_system,
+    Config, Control, Mounted, Observer, ReplyRoute, Spec, Threads, panics, serve_post, spawn_system,
     supervise,
 };
 use callboard_core::{Publisher, publish::Directory};
@@ -89,6 +89,10 @@ pub(crate) async fn boot(
     started: &mut Option<Control>,
 ) -> Result<RunningApp, Error> {
     let identity = blueprint.identity();
+    panics::install_hook();
+    if observer.is_some() {
+        panics::print_panics();
+    }
     let Blueprint {
         info,
         brokers,

@@ -6,13 +6,12 @@
 use std::{
     cell::RefCell,
     future::poll_fn,
-    panic::AssertUnwindSafe,
     rc::{Rc, Weak},
     task::{Context, Poll, Waker},
-    thread,
 };
 
 use actix::{Actor, Addr};
+use callboard_actors::panics::{Panic, catch};
 use foldhash::HashMap;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::task::{self, JoinHandle};
@@ -22,26 +21,32 @@ thread_local! {
     static LIVES: RefCell<HashMap<task::Id, Weak<RefCell<Life>>>> = RefCell::default();
 }
 
+type End = Result<(), Box<Panic>>;
+
 struct Life {
-    actor: Option<LocalBoxFuture<'static, thread::Result<()>>>,
+    actor: Option<LocalBoxFuture<'static, ()>>,
     id: task::Id,
     task: Waker,
 }
 
 impl Life {
     /// How the actor ended, if it has just now.
-    fn poll(&mut self) -> Option<thread::Result<()>> {
+    fn poll(&mut self) -> Option<End> {
         let cx = &mut Context::from_waker(&self.task);
-        let Poll::Ready(end) = self.actor.as_mut()?.poll_unpin(cx) else {
+        let actor = self.actor.as_mut()?;
+        let polled = catch(|| actor.poll_unpin(cx));
+        if matches!(polled, Ok(Poll::Pending)) {
             return None;
-        };
-        self.actor = None;
-        Some(end)
+        }
+        // Its `stopped` and its `Drop` may panic too.
+        let dropped = catch(|| drop(self.actor.take()));
+        Some(polled.and(dropped))
     }
 }
 
 impl Drop for Life {
     fn drop(&mut self) {
+        let _ = catch(|| drop(self.actor.take()));
         let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id));
     }
 }
@@ -49,7 +54,7 @@ impl Drop for Life {
 /// An actor that ends when this is dropped.
 pub(super) struct Running<A: Actor> {
     pub(super) address: Addr<A>,
-    task: JoinHandle<thread::Result<()>>,
+    task: JoinHandle<End>,
 }
 
 impl<A: Actor<Context = actix::Context<A>>> Running<A> {
@@ -59,26 +64,32 @@ impl<A: Actor<Context = actix::Context<A>>> Running<A> {
         let address = actor.address();
         let task = task::spawn_local(async {
             let life = Rc::new(RefCell::new(Life {
-                actor: Some(AssertUnwindSafe(actor).catch_unwind().boxed_local()),
+                actor: Some(actor.boxed_local()),
                 id: task::id(),
                 task: poll_fn(|cx| cx.waker().clone().into()).await,
             }));
             LIVES.with_borrow_mut(|lives| lives.insert(task::id(), Rc::downgrade(&life)));
-            poll_fn(|_| life.borrow_mut().poll().map_or(Poll::Pending, Poll::Ready)).await
+            let mut end =
+                poll_fn(|_| life.borrow_mut().poll().map_or(Poll::Pending, Poll::Ready)).await;
+            // No call may be waiting to hear of it.
+            if let Err(panic) = &mut end {
+                panic.log();
+            }
+            end
         });
         Self { address, task }
     }
 
     /// Lets the actor handle what it has been sent, if it is on this thread. Fails if that panics.
     #[inline]
-    pub(super) fn hurry(&self) -> thread::Result<()> {
+    pub(super) fn hurry(&self) -> End {
         let life = LIVES.with_borrow(|lives| lives.get(&self.task.id())?.upgrade());
         life.and_then(|life| life.borrow_mut().poll())
             .unwrap_or(Ok(()))
     }
 
     /// Ends it, and returns what it panicked with, if it did.
-    pub(super) async fn end(mut self) -> thread::Result<()> {
+    pub(super) async fn end(mut self) -> End {
         self.task.abort();
         (&mut self.task).await.unwrap_or(Ok(()))
     }
