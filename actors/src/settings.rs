@@ -8,7 +8,7 @@ use callboard_core::{
     settle::Policy,
 };
 
-const MAX_THREADS: usize = 1024;
+use crate::Limit;
 
 /// How many calls run at once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,55 +71,40 @@ impl Settings {
 
     /// Each value that cannot work, with its fix.
     pub fn mistakes(&self) -> Vec<String> {
+        let cap = |cap: Option<u32>| cap.map(|it| it as usize);
         let counts = [
-            ("threads", self.threads),
-            ("mailbox", self.mailbox),
-            ("mailbox_bytes", self.mailbox_bytes),
-            ("batch", self.batch),
-            ("retry_bytes", Some(self.retry_bytes)),
-            ("rate_limit", self.rate.map(|rate| rate.messages as usize)),
-            (
-                "circuit_breaker",
-                self.breaker.map(|breaker| breaker.failures),
-            ),
-            (
-                "max_failures",
-                self.policy.max_failures.map(|it| it as usize),
-            ),
-            (
-                "max_attempts",
-                self.policy.max_attempts.map(|it| it as usize),
-            ),
+            (Limit::THREADS, self.threads),
+            (Limit::MAILBOX, self.mailbox),
+            (Limit::MAILBOX_BYTES, self.mailbox_bytes),
+            (Limit::BATCH, self.batch),
+            (Limit::RETRY_BYTES, Some(self.retry_bytes)),
+            (Limit::BREAKER, self.breaker.map(|it| it.failures)),
+            (Limit::MAX_FAILURES, cap(self.policy.max_failures)),
+            (Limit::MAX_ATTEMPTS, cap(self.policy.max_attempts)),
         ];
-        let zeroes = counts
-            .into_iter()
-            .map(|(setting, count)| zero(setting, count?));
+        let counts = counts.map(|(limit, count)| limit.mistake(count?));
         let others = [
+            self.rate.and_then(Limit::rate_mistake),
             self.workers.as_ref().and_then(Workers::mistake),
             self.timeout
                 .filter(Duration::is_zero)
                 .map(|_| "timeout(0) cancels every call; use a longer one".into()),
-            self.threads
-                .filter(|it| *it > MAX_THREADS)
-                .map(|it| format!("threads({it}) is too many; use {MAX_THREADS} at most")),
         ];
-        zeroes.chain(others).flatten().collect()
+        counts.into_iter().chain(others).flatten().collect()
     }
 }
 
 impl Workers {
     pub(crate) fn mistake(&self) -> Option<String> {
         match self {
-            Self::Fixed(workers) => zero("workers", *workers),
-            Self::Auto(range) => (range.is_empty() || *range.start() == 0).then(|| {
-                format!("workers_auto({range:?}) needs a range that rises from 1 or more")
-            }),
+            Self::Fixed(workers) => Limit::WORKERS.mistake(*workers),
+            Self::Auto(range) if range.is_empty() || *range.start() == 0 => Some(format!(
+                "workers_auto({range:?}) needs a range that rises from 1 or more"
+            )),
+            Self::Auto(range) => (Limit::WORKERS.mistake(*range.end()))
+                .map(|mistake| format!("workers_auto({range:?}) goes too far: {mistake}")),
         }
     }
-}
-
-pub(crate) fn zero(setting: &str, count: usize) -> Option<String> {
-    (count == 0).then(|| format!("{setting}(0) lets nothing run; use 1 or more"))
 }
 
 impl Default for Settings {

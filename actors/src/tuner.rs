@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use callboard_core::{pace::Rate, transport::Order};
 
-use crate::{SubscriptionHealth, Workers, mailbox::Gate, subscription::Subscription};
+use crate::{Limit, SubscriptionHealth, Workers, mailbox::Gate, subscription::Subscription};
 
 /// Reads and changes one running subscription. No change loses, repeats or reorders a message.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub enum TuneError {
         /// The names that there are.
         known: Vec<String>,
     },
-    /// The value would let nothing run.
+    /// The value would let nothing run, or is past its limit.
     #[error("{0}")]
     Value(String),
 }
@@ -58,7 +58,7 @@ impl Tuner {
 
     /// Sets how many messages may wait. When lowering it, those that wait already stay.
     pub fn set_mailbox(&self, messages: usize) -> Result<(), TuneError> {
-        self.change(crate::settings::zero("mailbox", messages), |gate| {
+        self.change(Limit::MAILBOX.mistake(messages), |gate| {
             gate.max_queued = Some(messages)
         })
     }
@@ -66,7 +66,7 @@ impl Tuner {
     /// Starts calls for at most `messages` in each `per`.
     pub fn set_rate_limit(&self, messages: u32, per: Duration) -> Result<(), TuneError> {
         self.change(
-            crate::settings::zero("rate_limit", messages as usize),
+            Limit::rate_mistake(Rate { messages, per }),
             |gate| gate.set_rate(Some(Rate { messages, per })),
         )
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use callboard_actors::Limit;
 use jiff::{Span, SpanRelativeTo};
 
 use crate::Rate;
@@ -21,12 +22,12 @@ pub(crate) fn rate(text: &str) -> Result<Option<Rate>, String> {
     if text.trim().eq_ignore_ascii_case("none") {
         return Ok(None);
     }
-    let rate = text.split_once('/').and_then(|(messages, per)| {
-        let messages = messages.trim().parse().ok().filter(|it| *it > 0)?;
-        let per = duration(per).or_else(|_| duration(&format!("1{}", per.trim())));
-        let per = per.ok().filter(|it| !it.is_zero())?;
-        Some(Rate { messages, per })
-    });
     let help = || format!("{text:?} is no rate; write one like \"100/s\", \"5/10m\" or \"none\"");
-    rate.map(Some).ok_or_else(help)
+    let (messages, per) = text.split_once('/').ok_or_else(help)?;
+    let per = duration(per).or_else(|_| duration(&format!("1{}", per.trim())));
+    let per = per.map_err(|_| help())?;
+    let no_rate = |mistake| format!("{text:?} is no rate: {mistake}");
+    let messages = Limit::RATE.parse(messages).map_err(no_rate)? as u32;
+    let rate = Rate { messages, per };
+    Limit::rate_mistake(rate).map_or(Ok(Some(rate)), |it| Err(no_rate(it)))
 }

@@ -2,6 +2,8 @@
 
 use std::{num::NonZero, time::SystemTime};
 
+#[cfg(all(feature = "admin", feature = "macros"))]
+use callboard_actors::Limit;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use serde::Deserialize;
 
@@ -114,18 +116,24 @@ impl From<Pace> for ReplayOptions {
     }
 }
 
+// The counts take any value, so that a wrong one is refused with its limit and not by the parser.
 #[cfg(feature = "admin")]
 #[derive(Deserialize, serde::Serialize)]
 #[cfg_attr(feature = "macros", derive(clap::Args), group(required = true))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {
     /// Calls at once
-    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT"))]
-    pub(crate) workers: Option<NonZero<usize>>,
+    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", value_parser = count(Limit::WORKERS)))]
+    pub(crate) workers: Option<serde_json::Value>,
     /// Messages that may wait for a worker
-    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT"))]
-    pub(crate) mailbox: Option<NonZero<usize>>,
+    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", value_parser = count(Limit::MAILBOX)))]
+    pub(crate) mailbox: Option<serde_json::Value>,
     /// A rate limit such as 100/s, or none
     #[cfg_attr(feature = "macros", arg(long))]
     pub(crate) rate: Option<String>,
+}
+
+#[cfg(all(feature = "admin", feature = "macros"))]
+fn count(limit: Limit) -> impl Fn(&str) -> Result<serde_json::Value, String> + Clone {
+    move |text| limit.parse(text).map(Into::into)
 }

@@ -9,6 +9,7 @@ use axum::{
     response::IntoResponse,
     routing::{get, post},
 };
+use callboard_actors::Limit;
 use serde_json::Value;
 
 use super::{Admin, App, Refusal, report};
@@ -63,23 +64,24 @@ async fn tune(
     Json(tuning): Json<Tuning>,
 ) -> Result<Json<Value>, Refusal> {
     let tuner = admin.app.control.tuner(&name)?;
-    // First, as it is the one value that can still be refused.
-    match tuning
-        .rate
-        .as_deref()
-        .map(human::rate)
-        .transpose()
-        .map_err(TuneError::Value)?
-    {
+    // All are checked first, so that a refused request changes nothing.
+    let count = |limit: Limit, value: Option<Value>| {
+        let count = value.map(|it| limit.parse(&it.to_string()));
+        count.transpose().map_err(TuneError::Value)
+    };
+    let workers = count(Limit::WORKERS, tuning.workers)?;
+    let mailbox = count(Limit::MAILBOX, tuning.mailbox)?;
+    let rate = tuning.rate.as_deref().map(human::rate);
+    match rate.transpose().map_err(TuneError::Value)? {
         Some(Some(rate)) => tuner.set_rate_limit(rate.messages, rate.per)?,
         Some(None) => tuner.remove_rate_limit(),
         None => {}
     }
-    if let Some(workers) = tuning.workers {
-        tuner.set_workers(workers.get())?;
+    if let Some(workers) = workers {
+        tuner.set_workers(workers)?;
     }
-    if let Some(mailbox) = tuning.mailbox {
-        tuner.set_mailbox(mailbox.get())?;
+    if let Some(mailbox) = mailbox {
+        tuner.set_mailbox(mailbox)?;
     }
     Ok(Json(report::subscription(&tuner.snapshot())))
 }

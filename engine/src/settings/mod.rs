@@ -2,7 +2,9 @@
 
 mod sources;
 
-use std::{num::NonZero, path::Path, str::FromStr};
+use std::path::Path;
+
+use callboard_actors::Limit;
 
 use self::sources::Entry;
 use crate::{Engine, Error, Mount, Problem, app::Blueprint, human};
@@ -11,12 +13,12 @@ type Setter = fn(&mut Mount, &str) -> Result<(), String>;
 
 #[rustfmt::skip]
 const SETTERS: [(&str, Setter); 7] = [
-    ("workers", |mount, text| count::<usize>(text).map(|it| _ = mount.workers(it))),
-    ("mailbox", |mount, text| count::<usize>(text).map(|it| _ = mount.mailbox(it))),
+    ("workers", |mount, text| Limit::WORKERS.parse(text).map(|it| _ = mount.workers(it))),
+    ("mailbox", |mount, text| Limit::MAILBOX.parse(text).map(|it| _ = mount.mailbox(it))),
     ("timeout", |mount, text| human::duration(text).map(|it| _ = mount.timeout(it))),
-    ("max_failures", |mount, text| count::<u32>(text).map(|it| _ = mount.max_failures(it))),
+    ("max_failures", |mount, text| Limit::MAX_FAILURES.parse(text).map(|it| _ = mount.max_failures(it as u32))),
     ("give_up_after", |mount, text| human::duration(text).map(|it| _ = mount.give_up_after(it))),
-    ("max_attempts", |mount, text| count::<u32>(text).map(|it| _ = mount.max_attempts(it))),
+    ("max_attempts", |mount, text| Limit::MAX_ATTEMPTS.parse(text).map(|it| _ = mount.max_attempts(it as u32))),
     ("rate", |mount, text| human::rate(text).map(|it| mount.plan.settings.rate = it)),
 ];
 
@@ -91,13 +93,6 @@ fn apply(app: &mut Blueprint, Entry { path, value, .. }: &Entry) -> Result<(), S
     )?;
     let (_, set) = SETTERS[pick("key", key, &SETTERS.map(|(key, _)| key))?];
     set(mounts[mount], value()?)
-}
-
-fn count<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
-    let count = NonZero::<u64>::from_str(text.trim())
-        .ok()
-        .and_then(|it| it.get().try_into().ok());
-    count.ok_or_else(|| format!("{text:?} is no count; write a whole number from 1"))
 }
 
 /// Which of `known` is meant. Case and punctuation need not match, since a variable's name cannot.

@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path};
 
-use toml::{Table, Value};
+use toml::de::{DeTable, DeValue};
 
 const PREFIX: &str = "CALLBOARD__";
 
@@ -25,26 +25,30 @@ pub(super) fn file(path: &Path) -> Result<Vec<Entry>, String> {
         .filter(|text| !text.contains('\0'));
     let text =
         text.ok_or_else(|| format!("{name} is not UTF-8, as TOML must be; save it as UTF-8"))?;
-    let table = text.parse::<Table>().map_err(|error| {
+    // Not a `Table`, which refuses a huge number before its setting's limit can be named.
+    let table = DeTable::parse(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);
         let line = 1 + bytes.iter().take(start).filter(|it| **it == b'\n').count();
         format!("{name}, line {line}: {}", error.message())
     })?;
     let mut entries = Vec::new();
-    flatten(&name, &[], table, &mut entries);
+    flatten(&name, &[], table.into_inner(), &mut entries);
     Ok(entries)
 }
 
-fn flatten(file: &str, outer: &[String], table: Table, entries: &mut Vec<Entry>) {
+fn flatten(file: &str, outer: &[String], table: DeTable<'_>, entries: &mut Vec<Entry>) {
     for (key, value) in table {
-        let path = [outer, &[key]].concat();
-        let value = match value {
-            Value::Table(inner) => {
+        let path = [outer, &[key.into_inner().into_owned()]].concat();
+        let value = match value.into_inner() {
+            DeValue::Table(inner) => {
                 flatten(file, &path, inner, entries);
                 continue;
             }
-            Value::String(text) => Some(text),
-            Value::Integer(number) => Some(number.to_string()),
+            DeValue::String(text) => Some(text.into_owned()),
+            DeValue::Integer(number) => Some(
+                i128::from_str_radix(number.as_str(), number.radix())
+                    .map_or_else(|_| number.to_string(), |it| it.to_string()),
+            ),
             _ => None,
         };
         let origin = format!("{file}: {}", path.join(".").escape_debug());
