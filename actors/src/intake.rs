@@ -78,11 +78,24 @@ impl Inlet {
     }
 }
 
+/// A payload keeps its read buffer alive, and with it the neighbours that a full mailbox has dropped.
+fn copy_payloads(lot: &mut Lot) {
+    for delivery in lot.whole_mut() {
+        if let Some(message) = Arc::get_mut(&mut delivery.message) {
+            message.payload = message.payload.to_vec().into();
+        }
+    }
+}
+
 impl Intake for Inlet {
     fn deliver(&self, mut lot: Lot) {
         let subscription = &self.0;
         subscription.free_spent();
-        subscription.counts.lock().received += lot.len() as u64;
+        let has_dropped = {
+            let mut counts = subscription.counts.lock();
+            counts.received += lot.len() as u64;
+            counts.dropped > 0
+        };
         subscription.unsettled.fetch_add(lot.len(), Relaxed);
         if let Some(vigil) = subscription
             .vigil
@@ -108,6 +121,9 @@ impl Intake for Inlet {
             let unsaved = deliveries.iter_mut().filter(|it| is_unsaved(it));
             subscription.pending.lock().keep(unsaved);
             lot = deliveries.into();
+        }
+        if has_dropped {
+            copy_payloads(&mut lot);
         }
         let weight = lot.weigh();
         let refused = subscription.with_mailbox(|mailbox| self.admit(mailbox, lot, weight));

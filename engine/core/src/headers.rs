@@ -52,6 +52,15 @@ impl Headers {
             .push((name.into(), value.into()));
     }
 
+    /// Makes room for exactly `count` more. A list that grows by itself can hold twice its weight.
+    #[doc(hidden)]
+    #[inline]
+    pub fn reserve(&mut self, count: usize) {
+        if count > 0 {
+            self.0.get_or_insert_default().reserve_exact(count);
+        }
+    }
+
     /// Sets a header's only value.
     pub fn insert(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<String>) {
         let name = name.into();

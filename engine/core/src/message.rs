@@ -10,7 +10,8 @@ use crate::{Headers, MESSAGE_ID_HEADER, one_line};
 
 /// Roughly what allocations add to the bytes that they hold.
 const PER_MESSAGE: usize = 192;
-const PER_HEADER: usize = 96;
+/// Its place in the list, and the allocator's least for its name and for its value.
+const PER_HEADER: usize = 48 + 2 * 32;
 
 /// A message as a broker carries it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +47,14 @@ pub struct Details {
     pub event_time: Option<u64>,
     /// Whether the producer sent no value, as opposed to an empty one.
     pub null_value: bool,
+}
+
+impl Details {
+    fn weight(&self) -> usize {
+        let texts = [&self.reply, &self.key].into_iter().flatten();
+        let ordering_key = self.ordering_key.as_ref().map_or(0, Bytes::len);
+        PER_MESSAGE + texts.map(String::len).sum::<usize>() + ordering_key
+    }
 }
 
 /// A message's place at the broker. Every delivery of one message has an equal one.
@@ -139,7 +148,7 @@ impl Message {
     /// Roughly the memory that it takes, in bytes.
     #[inline]
     pub fn weight(&self) -> usize {
-        let details = self.details.as_ref().map_or(0, |_| PER_MESSAGE);
+        let details = self.details.as_ref().map_or(0, |it| it.weight());
         Self::weight_of(&self.subject, self.headers.iter(), &self.payload) + details
     }
 

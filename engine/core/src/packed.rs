@@ -105,6 +105,7 @@ impl Packed {
         let (envelope, _, payload) = read(&self.0).expect(CHECKED);
         let mut message = Message::new(envelope.subject, self.0.slice_ref(payload));
         let mut history = None;
+        (message.headers).reserve(envelope.headers.len() + usize::from(envelope.retries > 0));
         for (name, value) in envelope.headers {
             match name {
                 HISTORY_HEADER => history = History::from_json(value.as_bytes()).map(Box::new),

@@ -15,9 +15,10 @@ use callboard_core::{
     transport::{Feed, Lot, Order, Outlet, Port, Taken},
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
-use tokio::task::unconstrained;
+use tokio::{sync::Mutex, task::unconstrained};
 
 use super::{
+    bursts::Bursts,
     handover::Handover,
     letters::LetterStore,
     link::Link,
@@ -36,6 +37,7 @@ pub(super) struct CoreFeed {
     copies: Option<Subscriber>,
     offers: Option<Subscriber>,
     reader: Reader,
+    bursts: Bursts,
 }
 
 struct CoreOutlet {
@@ -45,6 +47,8 @@ struct CoreOutlet {
     letters: Rc<LetterStore>,
     dead_letter: Option<String>,
     handover: Option<Handover>,
+    /// Held while the client has copies with large headers, so that it has one batch of them.
+    large_headers: Mutex<()>,
 }
 
 impl CoreFeed {
@@ -94,8 +98,10 @@ impl CoreFeed {
             letters,
             dead_letter: plan.dead_letter.clone(),
             handover,
+            large_headers: Mutex::default(),
         };
         Ok(Self {
+            bursts: Bursts::new(&outlet.link.client),
             outlet: Rc::new(outlet),
             messages,
             copies,
@@ -120,8 +126,8 @@ impl CoreFeed {
                     Order::Close => return,
                 },
                 Some(offer) = next(&mut self.offers) => Handover::answer(&outlet.link, offer, port.intake()),
-                Some(first) = next(&mut self.copies) => self.receive(Some(first), true, &mut port, &mut batch),
-                Some(first) = self.messages.next() => self.receive(Some(first), false, &mut port, &mut batch),
+                Some(first) = self.bursts.first(self.copies.as_mut()) => self.receive(Some(first), true, &mut port, &mut batch),
+                Some(first) = self.bursts.first(Some(&mut self.messages)) => self.receive(Some(first), false, &mut port, &mut batch),
             }
         }
         drop(self);
@@ -143,6 +149,10 @@ impl CoreFeed {
             .unwrap_or(&mut self.messages);
         wire::for_each_arrived(first, subscriber, |arrived| {
             let route = &self.outlet.route;
+            let has_large_headers = wire::has_large_headers(arrived);
+            if has_large_headers {
+                self.bursts.shorten();
+            }
             let parts = (&*arrived.subject, &*arrived.payload);
             let is_done = match (&arrived.reply, &arrived.headers) {
                 (Some(_), _) => false,
@@ -156,12 +166,13 @@ impl CoreFeed {
                 let message = self.reader.read(arrived, Position::Nowhere);
                 (route.accept(message, are_copies).into_iter()).for_each(|it| batch.push(it));
             }
-            if batch.len() == CHUNK {
+            if batch.len() == CHUNK || has_large_headers {
                 port.deliver(batch.take());
             }
         });
         port.deliver(batch.take());
         self.reader.end_burst(&self.outlet.link.client);
+        self.bursts.end();
     }
 
     async fn stop(&mut self, port: &mut Port, batch: &mut Lot) {
@@ -221,6 +232,11 @@ impl CoreOutlet {
         let (client, route) = (&self.link.client, &self.route);
         let mut writer = Writer::default();
         let mut copies: Vec<_> = copies.iter().map(|it| (*it, it.split())).collect();
+        let is_large = |(_, (envelope, _)): &(_, (&[u8], _))| envelope.len() > wire::LARGE_HEADERS;
+        let turn = match copies.iter().any(is_large) {
+            true => Some(self.large_headers.lock().await),
+            false => None,
+        };
         // Making a copy's headers costs several times as much as cloning its neighbour's.
         for alike in copies.chunk_by_mut(|(_, (one, _)), (_, (other, _))| one == other) {
             let mut model = route.stamp(alike[0].0);
@@ -235,6 +251,9 @@ impl CoreOutlet {
                 let sent = client.publish_message(message).await;
                 sent.map_err(|error| error.to_string())?;
             }
+        }
+        if turn.is_some() {
+            client.flush().await.map_err(|error| error.to_string())?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod account;
 mod answers;
 mod api;
+mod bursts;
 mod core_feed;
 mod handover;
 mod jetstream;

@@ -18,6 +18,9 @@ use crate::copies::OWNER;
 /// The client reads into buffers of this size, and a payload keeps all of its buffer alive.
 const READ_BUFFER: usize = 64 * 1024;
 
+/// Headers of this size cost too much to be held twice, or by many messages in the client.
+pub(super) const LARGE_HEADERS: usize = 1024;
+
 /// Converts arriving messages. A run of messages on one subject shares its text.
 #[derive(Default)]
 pub(super) struct Reader {
@@ -46,6 +49,7 @@ impl Reader {
     ) -> Arc<Message> {
         const FRAMING: usize = 16;
         self.own_bytes += (message.length + FRAMING) as u64;
+        let has_large_headers = has_large_headers(message);
         spares::make(|read| {
             if *read.subject != *message.subject {
                 if *self.subject != *message.subject {
@@ -55,11 +59,15 @@ impl Reader {
             }
             read.position = position;
             std::mem::swap(&mut read.payload, &mut message.payload);
-            if self.shares_buffers && read.payload.len() < READ_BUFFER / 2 {
+            // The headers' own bytes are in the payload's buffer too.
+            if has_large_headers || (self.shares_buffers && read.payload.len() < READ_BUFFER / 2) {
                 read.payload = Bytes::copy_from_slice(&read.payload);
             }
             if let Some(reply) = message.reply.take() {
                 read.details_mut().reply = Some(reply.into_string());
+            }
+            if let Some(map) = &message.headers {
+                (read.headers).reserve(map.iter().map(|(_, values)| values.len()).sum());
             }
             for (name, value) in headers(message) {
                 let name = own(name).map_or_else(|| name.to_owned().into(), Cow::Borrowed);
@@ -67,6 +75,11 @@ impl Reader {
             }
         })
     }
+}
+
+#[inline]
+pub(super) fn has_large_headers(message: &async_nats::Message) -> bool {
+    message.length.saturating_sub(message.payload.len()) > LARGE_HEADERS
 }
 
 #[inline]

@@ -10,6 +10,7 @@ pub(super) const PATIENCE: u32 = 60;
 const AT_ONCE: usize = 4;
 /// What a waiting chunk takes besides its payload, roughly.
 const OVERHEAD: usize = 1024;
+const PER_PROPERTY: usize = 160;
 
 #[derive(Default)]
 pub(super) struct Chunks {
@@ -52,7 +53,9 @@ impl Chunks {
             }
             return Vec::new();
         }
-        let weight = chunk.payload.len() + prost::Message::encoded_len(metadata) + OVERHEAD;
+        // The metadata is held as it came, and decoded.
+        let decoded = chunk.head_bytes + metadata.properties.len() * PER_PROPERTY;
+        let weight = chunk.payload.len() + chunk.head_bytes + decoded + OVERHEAD;
         message.bytes += weight;
         self.bytes += weight;
         message.parts.insert(index, chunk);

@@ -65,6 +65,8 @@ pub(super) struct Entry {
     pub(super) redeliveries: u32,
     pub(super) metadata: MessageMetadata,
     pub(super) payload: Bytes,
+    /// What comes before the payload in its allocation.
+    pub(super) head_bytes: usize,
     /// Why it cannot be read, if that is known before it is unpacked.
     pub(super) defect: Option<String>,
 }
@@ -84,6 +86,7 @@ impl Entry {
             redeliveries,
             metadata: MessageMetadata::default(),
             payload: bytes,
+            head_bytes: 0,
             defect: None,
         };
         let (body, is_intact) = frame::verify(&entry.payload);
@@ -98,19 +101,20 @@ impl Entry {
             entry.defect = Some("its metadata is malformed".to_owned());
             return entry;
         }
-        let start = entry.payload.len() - payload.len();
-        bytes::Buf::advance(&mut entry.payload, start);
+        entry.head_bytes = entry.payload.len() - payload.len();
+        bytes::Buf::advance(&mut entry.payload, entry.head_bytes);
         entry.defect = (!is_intact).then(|| "its checksum is wrong".to_owned());
         entry
     }
 
     /// Gives each message with its index to `each`. After an error, those given do not count.
+    /// Returns the memory that their payloads keep alive besides themselves.
     pub(super) fn unpack(
         &self,
         origin: &Origin,
         max_bytes: usize,
         mut each: impl FnMut(usize, Arc<Message>),
-    ) -> Result<(), String> {
+    ) -> Result<usize, String> {
         if let Some(defect) = &self.defect {
             return Err(defect.clone());
         }
@@ -123,12 +127,13 @@ impl Entry {
                 0,
                 self.message(origin, -1, &mut self.own_metadata(), payload),
             );
-            return Ok(());
+            return Ok(self.head_bytes);
         };
         if !(1..=1 << MEMBER_BITS).contains(&count) {
             return Err(format!("it claims to be a batch of {count}"));
         }
         let (mut rest, mut metadata_bytes) = (&payload[..], 0);
+        let mut others = self.head_bytes + payload.len();
         for index in 0..count {
             let malformed = || format!("message {index} of its batch of {count} is malformed");
             let (metadata, after) = frame::sized(rest).ok_or_else(malformed)?;
@@ -142,6 +147,7 @@ impl Entry {
             let (body, after) = after.split_at_checked(size).ok_or_else(malformed)?;
             rest = after;
             if !member.compacted_out() {
+                others -= size;
                 let message = self.message(origin, index, &mut member, payload.slice_ref(body));
                 each(index as usize, message);
             }
@@ -149,7 +155,7 @@ impl Entry {
         if !rest.is_empty() {
             return Err(format!("it holds more than its batch of {count}"));
         }
-        Ok(())
+        Ok(others)
     }
 
     /// The entry as it came, for a dead letter.
@@ -204,6 +210,7 @@ impl Entry {
             if !Arc::ptr_eq(&message.subject, &origin.subject) {
                 message.subject = origin.subject.clone();
             }
+            message.headers.reserve(metadata.properties.len());
             for KeyValue { key, value } in metadata.properties.drain(..) {
                 message.headers.append(key, value);
             }

@@ -31,6 +31,8 @@ const SLOT_BITS: u32 = 30;
 pub(super) const MAX_SESSIONS: usize = 1 << (64 - SLOT_BITS - MEMBER_BITS);
 /// How many entries are remembered after they went back to the broker, maybe for another replica.
 const MAX_MEMOS: usize = 4096;
+/// Metadata up to this size is not worth a copy of the payload.
+const SMALL_HEAD: usize = 256;
 const IDS_PER_COMMAND: usize = 4096;
 /// How long a batch's finished messages wait for the rest, to be acknowledged with it. A process that
 /// dies meanwhile has them run again.
@@ -75,6 +77,8 @@ struct Open {
     /// A bit for each unfinished message of a batch, which is the broker's `ack_set`.
     unfinished_bits: Vec<i64>,
     batch_size: Option<i32>,
+    /// Whether a payload of it keeps much more alive than itself.
+    shares_memory: bool,
     has_advanced: bool,
     unfinished: u32,
     /// Of the unfinished: those with the engine, and those that wait for their `ack_timeout`.
@@ -182,6 +186,7 @@ impl Session {
             let attempt = attempt.saturating_add(*reruns);
             out.push(Delivery::new(message, receipt | index as u64, attempt));
         });
+        let shared = *unpacked.as_ref().unwrap_or(&entry.head_bytes);
         if let Err(reason) = unpacked {
             let message = entry.raw(&self.origin);
             (batch_size, weight) = (None, message.weight());
@@ -193,6 +198,7 @@ impl Session {
         }
 
         let count = (out.len() - start) as u32;
+        weight += shared;
         self.out_bytes += weight;
         let open = self.open.vacant_entry().insert(Open {
             id: entry.id,
@@ -200,6 +206,7 @@ impl Session {
             redeliveries,
             unfinished_bits,
             batch_size,
+            shares_memory: batch_size.is_some() || shared > SMALL_HEAD,
             has_advanced: false,
             unfinished: count,
             out: count,
@@ -247,12 +254,11 @@ impl Session {
     fn hold(&mut self, mut delivery: Delivery, is_expiring: bool, due: Instant) {
         let open = &mut self.open[place(&delivery).0];
         open.expiring += u32::from(is_expiring);
-        if open.batch_size.is_some() {
-            // A slice would keep the whole batch in memory.
+        if open.shares_memory {
             let message = Arc::make_mut(&mut delivery.message);
             message.payload = Bytes::copy_from_slice(&message.payload);
         }
-        self.waiting_bytes += delivery.message.weight();
+        self.waiting_bytes += waiting_weight(&delivery);
         let waiting = Waiting {
             delivery,
             is_expiring,
@@ -325,7 +331,7 @@ impl Session {
     pub(super) fn wake(&mut self, now: Instant, out: &mut Vec<Delivery>) {
         while let Some(waiting) = self.waiting.pop_due(now) {
             let mut delivery = waiting.delivery;
-            let (slot, weight) = (place(&delivery).0, delivery.message.weight());
+            let (slot, weight) = (place(&delivery).0, waiting_weight(&delivery));
             let open = &mut self.open[slot];
             self.waiting_bytes -= weight;
             if waiting.is_expiring {
@@ -452,6 +458,11 @@ impl Open {
             ..self.id.into()
         })
     }
+}
+
+fn waiting_weight(delivery: &Delivery) -> usize {
+    let history = delivery.history.as_deref();
+    delivery.message.weight() + history.map_or(0, |it| size_of_val(it) + it.last_error.capacity())
 }
 
 /// A delivery's slot, and its index in that slot's entry.

@@ -154,6 +154,11 @@ impl Lot {
         self.whole.iter()
     }
 
+    /// The same, to change.
+    pub fn whole_mut(&mut self) -> impl Iterator<Item = &mut Delivery> {
+        self.whole.iter_mut()
+    }
+
     /// Has each delivery carry its [`weight`](Delivery::weight), and returns their sum.
     pub fn weigh(&mut self) -> usize {
         self.is_weighed = true;

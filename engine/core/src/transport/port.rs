@@ -6,8 +6,8 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Concern, Lot, Order};
-use crate::{Message, Packed, prefetch::Prefetch};
+use super::{Concern, Delivery, Lot, Order};
+use crate::{Message, Packed, Position, prefetch::Prefetch};
 
 /// How much longer the broker can deliver a message, if its age is limited.
 pub type TimeLeft = Arc<dyn Fn(&Message) -> Option<Duration> + Send + Sync>;
@@ -85,6 +85,8 @@ pub struct Port {
     unsettled: usize,
     finished: usize,
     typical_weight: usize,
+    /// See [`stream_bytes`].
+    unsettled_bytes: usize,
     overdue: usize,
     stopped: bool,
 }
@@ -100,6 +102,7 @@ impl Port {
             unsettled: 0,
             finished: 0,
             typical_weight: 1,
+            unsettled_bytes: 0,
             overdue: 0,
             stopped: false,
         }
@@ -119,6 +122,7 @@ impl Port {
         // It rises at once and falls slowly, since guessing low is what costs memory.
         self.typical_weight = heaviest.max(self.typical_weight - self.typical_weight / 4);
         self.unsettled += lot.len();
+        self.unsettled_bytes += stream_bytes(lot.whole());
         self.overdue = self.overdue.saturating_sub(lot.len());
         self.intake.deliver(lot);
     }
@@ -129,6 +133,11 @@ impl Port {
         match &order {
             Order::Settle(settlements) => {
                 self.unsettled = self.unsettled.saturating_sub(settlements.len());
+                let bytes = stream_bytes(settlements.iter().map(|it| &it.delivery));
+                self.unsettled_bytes = match self.unsettled {
+                    0 => 0,
+                    _ => self.unsettled_bytes.saturating_sub(bytes),
+                };
                 let handled = settlements
                     .iter()
                     .filter(|s| s.verdict != super::Verdict::HandBack);
@@ -157,7 +166,10 @@ impl Port {
             .workers
             .saturating_add(ahead)
             .saturating_add(demand.set_aside);
-        let affordable = (demand.max_bytes / self.typical_weight).max(1);
+        let affordable = match self.unsettled_bytes < demand.max_bytes {
+            true => (demand.max_bytes / self.typical_weight).max(1),
+            false => 0,
+        };
         let room = wanted.min(affordable).saturating_sub(self.unsettled);
         let spare = ahead.min(affordable.saturating_sub(demand.workers));
         self.overdue = self.overdue.max(self.intake.take_overdue());
@@ -173,4 +185,12 @@ impl Port {
     pub fn slow_start(&mut self) {
         self.prefetch = Prefetch::new(Instant::now());
     }
+}
+
+/// What a stream's messages weigh. The typical weight is a sample that fades, and so misses a few
+/// heavy ones among many. The other brokers' feeds and mailboxes count for themselves.
+fn stream_bytes<'a>(deliveries: impl Iterator<Item = &'a Delivery>) -> usize {
+    let messages = deliveries.map(|it| &it.message);
+    let messages = messages.take_while(|it| matches!(it.position, Position::Stream { .. }));
+    messages.map(|it| it.weight()).sum()
 }
