@@ -5,7 +5,7 @@ use std::{collections::VecDeque, pin::pin, rc::Rc, time::Duration};
 
 use callboard_core::{
     settle::Abilities,
-    transport::{Concern, Delivery, Feed, Order, Outlet, Port},
+    transport::{Concern, Delivery, Feed, Order, Outlet, Port, Settlement},
 };
 use foldhash::HashMap;
 use futures_util::{
@@ -27,6 +27,7 @@ use super::{
     fault::{Fault, patiently, pause},
     letters::LetterOutlet,
     link::{Attachment, Incoming},
+    notes::Notes,
     pool::Pool,
     reader::Reader,
     session::{MAX_SESSIONS, Rules, Session},
@@ -57,6 +58,7 @@ pub(super) struct PulsarFeed {
     /// Entries that wait for memory. No link is read meanwhile.
     inbox: VecDeque<Incoming>,
     ready: Vec<Delivery>,
+    notes: Notes,
     errands: FuturesUnordered<LocalBoxFuture<'static, Errand>>,
     /// How often in a row discovery has failed, and why.
     discovery: (u32, Option<Fault>),
@@ -96,6 +98,7 @@ impl PulsarFeed {
             arrivals,
             inbox: VecDeque::new(),
             ready: Vec::new(),
+            notes: Notes::new(connection, plan, source),
             errands: FuturesUnordered::new(),
             discovery: (0, None),
             rules: rules(plan, source),
@@ -152,13 +155,11 @@ impl PulsarFeed {
                     self.finish(errand, &port);
                     self.review(&port);
                 }
+                Some(retries) = self.notes.next() => self.settle(retries),
                 order = port.next_order() => match order {
                     Order::Settle(settlements) => {
-                        let now = Instant::now();
-                        for settlement in settlements {
-                            let reader = &mut self.readers[Session::number_of(&settlement.delivery)];
-                            reader.session.settle(settlement, now);
-                        }
+                        let settlements = self.notes.record(settlements);
+                        self.settle(settlements);
                     }
                     Order::Recheck => {}
                     Order::StopIntake(_done) => self.is_stopping = true,
@@ -167,12 +168,22 @@ impl PulsarFeed {
                 Some(arrivals) = self.arrivals.recv(), if self.inbox.is_empty() => {
                     if arrivals.is_empty() {
                         self.review(&port);
+                    } else {
+                        self.notes.catch_up();
                     }
                     self.inbox = arrivals.into();
                 }
                 () = &mut alarm => {}
                 () = async {}, if has_more => {}
             }
+        }
+    }
+
+    fn settle(&mut self, settlements: Vec<Settlement>) {
+        let now = Instant::now();
+        for settlement in settlements {
+            let reader = &mut self.readers[Session::number_of(&settlement.delivery)];
+            reader.session.settle(settlement, now);
         }
     }
 
@@ -194,9 +205,10 @@ impl PulsarFeed {
                 reader.session.wake(now, &mut self.ready);
             }
             let has_room_for_retries = self.waiting_bytes() < self.max_waiting_bytes;
-            if has_room_for_retries && !self.inbox.is_empty() {
+            if has_room_for_retries && !self.inbox.is_empty() && !self.notes.is_behind() {
                 has_more = self.unpack(port.intake().demand().max_bytes);
             }
+            self.notes.recall(&mut self.ready);
             port.deliver(&mut self.ready);
             if has_room_for_retries && self.inbox.is_empty() {
                 self.grant(port.room());
@@ -389,6 +401,7 @@ impl PulsarFeed {
             (port.intake()).report(concern, fault.map(|fault| fault.text.clone()));
         }
         port.intake().report(Concern::Flow, self.hindrance());
+        port.intake().report(Concern::Notes, self.notes.fault());
     }
 
     /// What keeps fresh messages away although the broker serves the subscription.
@@ -421,6 +434,7 @@ impl PulsarFeed {
     async fn close(mut self) {
         // The answers come after entries that nobody wants now.
         self.arrivals.close();
+        self.notes.flush().await;
         let closings = self.readers.iter_mut().map(|(_, reader)| reader.close());
         if join_all(closings).await.contains(&false) {
             tracing::warn!(

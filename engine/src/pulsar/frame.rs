@@ -114,6 +114,10 @@ pub(super) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
             let it = command.get_topics_of_namespace_response.as_ref()?;
             (it.request_id, None)
         }
+        Type::GetLastMessageIdResponse => {
+            let it = command.get_last_message_id_response.as_ref()?;
+            (it.request_id, None)
+        }
         Type::Error => {
             let it = command.error.as_ref()?;
             (it.request_id, refusal(Some(it.error), &it.message))

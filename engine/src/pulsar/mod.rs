@@ -9,7 +9,7 @@
 //! | Bytes, without I/O | `frame`, `entry`, `expand`, `chunks`, `outgoing` |
 //! | What a consumer owes its broker, without I/O | `session` |
 //! | Connections | `dial`, `auth`, `oauth2`, `socket`, `link`, `pool`, `lookup` |
-//! | A subscription | `feed`, `reader`, `subscriber`, `discovery`, `letters`, `shelf` |
+//! | A subscription | `feed`, `reader`, `subscriber`, `discovery`, `notes`, `letters`, `shelf` |
 //! | Publishing | `producer`, `sender` |
 
 mod auth;
@@ -24,6 +24,7 @@ mod frame;
 mod letters;
 mod link;
 mod lookup;
+mod notes;
 #[cfg(feature = "pulsar-oauth2")]
 mod oauth2;
 mod outgoing;

@@ -32,6 +32,7 @@ impl Pattern {
         let is_the_brokers_own = name.starts_with("__") || name.contains("__transaction_");
         namespace == self.namespace
             && !is_letters
+            && !name.ends_with(topic::NOTES)
             && !is_the_brokers_own
             && self.regex.as_ref().is_ok_and(|regex| regex.is_match(name))
     }
@@ -76,5 +77,19 @@ mod tests {
         let letters = PulsarSubscription::pattern(".*-DLQ", "s");
         assert!(letters.reads("a-other-DLQ") && !letters.reads("a-other-DLQ-s-DLQ-partition-0"));
         assert!(!PulsarSubscription::pattern(".*", "s").reads("__change_events"));
+    }
+
+    #[test]
+    fn notes_are_beside_their_source_and_no_pattern_reads_them() {
+        let all = PulsarSubscription::pattern("t/n/.*", "a/b");
+        for (source, name) in [
+            (all.clone(), "a-b"),
+            (PulsarSubscription::new("t/n/x-partition-1", "s"), "x-s"),
+            (PulsarSubscription::topics(["t/o/x", "t/n/y"], "s"), "s"),
+        ] {
+            let notes = source.notes_topic();
+            assert_eq!(notes, format!("persistent://t/n/{name}-callboard-notes"));
+            assert!(!all.reads(&notes) && !all.reads(&format!("{notes}-partition-0")));
+        }
     }
 }

@@ -62,7 +62,7 @@ impl PulsarSubscription {
     /// `orders-.*` or `persistent://shop/eu/orders-.*`. Later topics are read from their start.
     ///
     /// It skips names that end in `-DLQ`, unless the pattern has `DLQ` in it. It never reads its
-    /// own dead letters.
+    /// own dead letters, or the notes that `max_failures` keeps.
     #[cfg(feature = "pulsar")]
     pub fn pattern(pattern: impl Into<String>, name: impl Into<String>) -> Self {
         let pattern = super::pattern::Pattern::new(pattern.into());
@@ -124,6 +124,25 @@ impl PulsarSubscription {
     pub(crate) fn letter_suffix(&self) -> String {
         // A subscription's name may have slashes, and a topic's may not.
         format!("-{}-DLQ", self.name.replace('/', "-"))
+    }
+
+    /// The full name of the topic that holds its notes.
+    #[cfg(feature = "pulsar")]
+    pub(crate) fn notes_topic(&self) -> String {
+        let lead = match &self.topics {
+            Topics::Matching(pattern) => topic::full(&format!("{}/", pattern.namespace)),
+            Topics::Named(topics) => {
+                let wholes = topics.iter().map(|it| topic::full(topic::split(it).0));
+                let mut wholes = std::collections::BTreeSet::from_iter(wholes);
+                let first = wholes.pop_first().unwrap_or_default();
+                match first.rsplit_once('/').filter(|_| !wholes.is_empty()) {
+                    // A list that changes keeps its notes.
+                    Some((namespace, _)) => format!("{namespace}/"),
+                    None => format!("{first}-"),
+                }
+            }
+        };
+        format!("{lead}{}{}", self.name.replace('/', "-"), topic::NOTES)
     }
 
     pub(crate) fn reads(&self, name: &str) -> bool {

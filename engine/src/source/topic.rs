@@ -3,6 +3,9 @@
 const SCHEME: &str = "persistent://";
 const DEFAULT_NAMESPACE: &str = "public/default/";
 const PARTITION: &str = "-partition-";
+/// How the name of a topic of notes ends.
+#[cfg(feature = "pulsar")]
+pub(super) const NOTES: &str = "-callboard-notes";
 
 /// `orders` and `public/default/orders` are both `persistent://public/default/orders`.
 #[cfg(any(feature = "pulsar", test))]
