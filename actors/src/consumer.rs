@@ -20,8 +20,8 @@ use tokio::{
 
 use crate::{
     crew::Crew,
-    panics::catch,
     mailbox::{Mailbox, Outcomes, Step},
+    panics::catch,
     subscription::Subscription,
     supervisor::{Lifeline, Stop},
     workers::{Signals, Workers},

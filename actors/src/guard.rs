@@ -25,7 +25,11 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(limit: Option<Duration>) -> Self {
-        Self { limit, timer: None, panic: None }
+        Self {
+            limit,
+            timer: None,
+            panic: None,
+        }
     }
 
     /// Polls `call` until it returns, panics or reaches the limit. Sets `since` when it first has to wait.
@@ -40,7 +44,9 @@ impl Guard {
         match catch(|| call.poll(cx)) {
             Ok(Poll::Pending) => self.poll_limit(since.get_or_insert_with(|| pass.since()), cx),
             Ok(ready) => ready,
-            Err(panic) => Poll::Ready(Outcome::Panicked(self.panic.insert(panic).text.clone()).into()),
+            Err(panic) => {
+                Poll::Ready(Outcome::Panicked(self.panic.insert(panic).text.clone()).into())
+            }
         }
     }
 

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use crate::{
     crew::Crew,
     guard::{Cancellable, Guard},
-    panics::catch,
     instance::Instance,
     mailbox::{Call, Ending, reached},
+    panics::catch,
     subscription::Subscription,
 };
 

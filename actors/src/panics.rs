@@ -19,7 +19,7 @@ use std::{
 
 use callboard_core::{one_line, transport::Delivery};
 use parking_lot::Mutex;
-use tracing::{field::display, subscriber::NoSubscriber};
+use tracing::subscriber::NoSubscriber;
 
 use crate::{
     subscription::Subscription,
@@ -190,7 +190,7 @@ impl Panic {
             subscription,
             attempt,
             place = self.place,
-            backtrace = self.backtrace.as_ref().map(display),
+            backtrace = self.backtrace.as_ref().map(tracing::field::display),
             "{lead}{}",
             one_line(&self.text, 512)
         );

@@ -65,10 +65,9 @@ impl Tuner {
 
     /// Starts calls for at most `messages` in each `per`.
     pub fn set_rate_limit(&self, messages: u32, per: Duration) -> Result<(), TuneError> {
-        self.change(
-            Limit::rate_mistake(Rate { messages, per }),
-            |gate| gate.set_rate(Some(Rate { messages, per })),
-        )
+        self.change(Limit::rate_mistake(Rate { messages, per }), |gate| {
+            gate.set_rate(Some(Rate { messages, per }))
+        })
     }
 
     /// Lifts the rate limit.

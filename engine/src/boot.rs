@@ -3,8 +3,8 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_actors::{
-    Config, Control, Mounted, Observer, ReplyRoute, Spec, Threads, panics, serve_post, spawn_system,
-    supervise,
+    Config, Control, Mounted, Observer, ReplyRoute, Spec, Threads, panics, serve_post,
+    spawn_system, supervise,
 };
 use callboard_core::{Publisher, publish::Directory};
 use futures_util::{StreamExt, future::join_all, stream};

@@ -14,7 +14,10 @@ use axum::{
     routing::{any, get},
 };
 use callboard_actors::Control;
-use tokio::sync::{oneshot, watch};
+use tokio::{
+    net::TcpSocket,
+    sync::{oneshot, watch},
+};
 
 use super::{
     Refusal,
@@ -53,8 +56,11 @@ impl Server {
         token: Option<Token>,
         cause: watch::Receiver<String>,
     ) -> io::Result<Self> {
-        let listener = TcpListener::bind(addresses)?;
-        listener.set_nonblocking(true)?;
+        let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in addresses {
+            listener = listener.or_else(|_| listen(*address));
+        }
+        let listener = listener?;
         let (address, (started, app)) = (listener.local_addr()?, oneshot::channel::<Control>());
         let routes: Routes = Arc::new(starting(token.clone(), cause).into());
         let (served, (while_open, is_open)) = (routes.clone(), watch::channel(()));
@@ -92,6 +98,18 @@ impl Server {
         self.thread = None;
         drop(self.started.take().map(|started| started.send(app.control)));
     }
+}
+
+/// Not `TcpListener::bind`, whose queue of 128 overflows in a burst, and then a probe waits seconds.
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    // On Windows it would let two processes share the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(4096)?.into_std()
 }
 
 /// A caller whose start-up has failed may try again at once, on the same port.

@@ -23,7 +23,7 @@ use super::{
     letters::LetterStore,
     link::Link,
     trips::Trips,
-    wire::{self, Reader, Writer},
+    wire::{self, LARGE_HEADERS, Reader, Writer},
 };
 use crate::{broker::Identity, copies::Route, mount::Plan};
 
@@ -232,11 +232,6 @@ impl CoreOutlet {
         let (client, route) = (&self.link.client, &self.route);
         let mut writer = Writer::default();
         let mut copies: Vec<_> = copies.iter().map(|it| (*it, it.split())).collect();
-        let is_large = |(_, (envelope, _)): &(_, (&[u8], _))| envelope.len() > wire::LARGE_HEADERS;
-        let turn = match copies.iter().any(is_large) {
-            true => Some(self.large_headers.lock().await),
-            false => None,
-        };
         // Making a copy's headers costs several times as much as cloning its neighbour's.
         for alike in copies.chunk_by_mut(|(_, (one, _)), (_, (other, _))| one == other) {
             let mut model = route.stamp(alike[0].0);
@@ -251,9 +246,6 @@ impl CoreOutlet {
                 let sent = client.publish_message(message).await;
                 sent.map_err(|error| error.to_string())?;
             }
-        }
-        if turn.is_some() {
-            client.flush().await.map_err(|error| error.to_string())?;
         }
         Ok(())
     }
@@ -275,6 +267,13 @@ impl Outlet for CoreOutlet {
         copies: &'a [&Packed],
     ) -> LocalBoxFuture<'a, Result<(), String>> {
         Box::pin(async {
+            let has_large_headers = |copy: &&Packed| {
+                copy.as_bytes().len() > LARGE_HEADERS && copy.split().0.len() > LARGE_HEADERS
+            };
+            let _turn = match copies.iter().any(has_large_headers) {
+                true => Some(self.large_headers.lock().await),
+                false => None,
+            };
             let (subjects, send) = ([&*self.route.destination], unconstrained(self.send(copies)));
             self.link
                 .confirmed(&subjects, Some(&self.trips), send)

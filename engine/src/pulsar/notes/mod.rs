@@ -128,7 +128,10 @@ impl Notes {
     }
 
     fn record_one(&mut self, mut settlement: Settlement) -> Option<Settlement> {
-        let (key, mut table) = (Key::of(&settlement.delivery.message), self.table.borrow_mut());
+        let (key, mut table) = (
+            Key::of(&settlement.delivery.message),
+            self.table.borrow_mut(),
+        );
         let has_changed = match (settlement.verdict, &settlement.delivery.history) {
             (Verdict::Ack | Verdict::Terminate, _) => table.remove(key),
             (_, history) => history.as_ref().is_some_and(|it| table.raise(key, it)),
@@ -142,7 +145,10 @@ impl Notes {
         }
         drop(table);
         let (written, began) = (remote.store.write(key), Instant::now());
-        if !matches!(settlement.verdict, Verdict::Retry(_) | Verdict::Redeliver(_)) {
+        if !matches!(
+            settlement.verdict,
+            Verdict::Retry(_) | Verdict::Redeliver(_)
+        ) {
             self.waits.push(Box::pin(async {
                 let _ = written.await;
                 Done::Written(None)

@@ -106,7 +106,8 @@ impl Store {
             let began = Instant::now();
             let fault = match Follower::start(&self).await {
                 Ok(follower) => {
-                    (*self.fault.borrow_mut(), asked) = (None, None);
+                    self.fault.take();
+                    drop(asked.take());
                     let Err(fault) = follower.follow(&mut questions, &mut asked).await;
                     // A topic that has moved is followed again before anything goes on without it.
                     if began.elapsed() > UPKEEP_INTERVAL {
@@ -118,7 +119,8 @@ impl Store {
                 Err(fault) => fault,
             };
             self.set_fault(&fault);
-            (*self.partition.borrow_mut(), asked) = (None, None);
+            self.partition.take();
+            drop(asked.take());
             while questions.try_recv().is_ok() {}
             failures = failures.saturating_add(1);
             sleep(pause(failures)).await;
@@ -189,7 +191,12 @@ impl<'a> Follower<'a> {
         let start = bounds(&durable).await?.consumer_mark_delete_position;
         let (sender, arrivals) = mpsc::channel(1);
         let reader = proto::CommandSubscribe {
-            subscription: format!("{}-{}-{}", store.subscription, store.consumer_name, new_id()),
+            subscription: format!(
+                "{}-{}-{}",
+                store.subscription,
+                store.consumer_name,
+                new_id()
+            ),
             durable: Some(false),
             start_message_id: start.clone(),
             ..Default::default()
@@ -300,12 +307,14 @@ impl<'a> Follower<'a> {
         let oldest = self.store.table.borrow().places().map(|(_, it)| it).min();
         let spent = (self.entries).partition_point(|it| oldest.is_none_or(|oldest| *it < oldest));
         if let Some(last) = self.entries.drain(..spent).next_back() {
-            self.durable.link.send(&command!(Ack, ack: proto::CommandAck {
-                consumer_id: self.durable.id,
-                ack_type: AckType::Cumulative.into(),
-                message_id: vec![last.into()],
-                ..Default::default()
-            }));
+            self.durable
+                .link
+                .send(&command!(Ack, ack: proto::CommandAck {
+                    consumer_id: self.durable.id,
+                    ack_type: AckType::Cumulative.into(),
+                    message_id: vec![last.into()],
+                    ..Default::default()
+                }));
         }
     }
 }

@@ -175,10 +175,18 @@ mod tests {
     #[test]
     fn the_stored_form_is_fixed() {
         let mut table = Table::default();
-        table.read(key(3), br#"{"failures":2,"last_error":"no","new":1}"#, place(0));
+        table.read(
+            key(3),
+            br#"{"failures":2,"last_error":"no","new":1}"#,
+            place(0),
+        );
         let message = table.message(key(3));
         assert_eq!(message.key().unwrap(), b"7:3:-1:1800000000000");
-        assert!(message.payload.starts_with(br#"{"failures":2,"last_error":"no""#));
+        assert!(
+            message
+                .payload
+                .starts_with(br#"{"failures":2,"last_error":"no""#)
+        );
         table.read(key(3), b"", place(1));
         assert_eq!(table.message(key(3)).payload, "");
     }
@@ -201,7 +209,10 @@ mod tests {
             table.raise(key(0), &failed(entry as u32 / 1000 + 1));
             assert!(table.len() <= MAX_NOTES);
         }
-        assert_eq!((table.get(key(0)), table.get(key(1))), (Some(&failed(200)), None));
+        assert_eq!(
+            (table.get(key(0)), table.get(key(1))),
+            (Some(&failed(200)), None)
+        );
     }
 
     #[test]
