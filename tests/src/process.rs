@@ -55,6 +55,18 @@ impl Process {
         self.child.id()
     }
 
+    /// The most memory that it has had, in bytes. Linux only.
+    pub fn peak_memory(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let (_, rest) = status.split_once("VmHWM:").unwrap();
+        1024 * rest
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    }
+
     pub fn lines(&self) -> Vec<String> {
         self.lines.lock().clone()
     }

@@ -51,6 +51,9 @@ fn app() -> impl App {
         if let Some(attempts) = setting("MAX_ATTEMPTS") {
             mount.max_attempts(attempts);
         }
+        if let Some(bytes) = setting("MAILBOX_BYTES") {
+            mount.mailbox_bytes(bytes);
+        }
         if let Some(timeout) = setting("TIMEOUT") {
             mount.timeout(ms(timeout));
         }

@@ -17,6 +17,8 @@ mod healthy;
 mod hosting;
 mod keys;
 mod letters;
+#[cfg(target_os = "linux")]
+mod memory;
 mod other_streams;
 mod outages;
 mod overload;

@@ -9,6 +9,7 @@ mod faults;
 mod handlers;
 mod memory;
 mod pacing;
+mod panics;
 mod supervision;
 mod test_app;
 

@@ -4,6 +4,7 @@ mod admin;
 mod asyncapi;
 mod commands;
 mod console;
+mod limits;
 mod replay;
 mod settings;
 mod shop;

@@ -267,3 +267,44 @@ async fn a_denied_default_topic_does_not_hide_the_letters_in_the_mounts_own() {
     dead_lettered(&app, 1).await;
     assert_eq!(shelves::list(&app).await.len(), 1);
 }
+
+#[tokio::test]
+async fn a_role_that_may_not_keep_notes_counts_in_the_process_and_says_so() {
+    let (topic, _) = guarded("noted");
+    let notes = topic.with_suffix("-workers-callboard-notes");
+    let allow = |topic: &Topic, actions| topic.admin("POST", "/permissions/scribe", actions);
+    for topic in [&topic, &topic.dead()] {
+        topic.admin("PUT", "", "");
+        allow(topic, r#"["produce", "consume"]"#);
+    }
+    let handler = Scripted::default();
+    let run = async |max_failures| {
+        let broker = guarded("").1.token(token("scribe", HOUR));
+        let app = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+            (b.include(handler.on(topic.source())))
+                .max_failures(max_failures)
+                .backoff(callboard_tests::ms(1));
+        });
+        app.start().await.unwrap()
+    };
+    let app = run(3).await;
+    assert_mentions(cause(&app, &notes.name).await, &["this process alone"]);
+    topic.send(1, &[Fail]).await;
+    assert!(dead_lettered(&app, 1).await.is_ready);
+    assert_eq!(handler.count(), 3);
+
+    topic.send(2, &[Fail, RetryAfter(3_600_000)]).await;
+    handler.wait_for(5).await;
+    notes.admin("PUT", "", "");
+    allow(&notes, r#"["consume"]"#);
+    assert_mentions(cause(&app, "cannot publish").await, &["permission denied"]);
+    allow(&notes, r#"["produce", "consume"]"#);
+    healthy(&app).await;
+    // Beside two writes that tried the permission and the removal for the letter.
+    until("the note", || {
+        notes.stats()["msgInCounter"].as_u64() >= Some(4)
+    })
+    .await;
+    app.shutdown().await.unwrap();
+    dead_lettered(&run(2).await, 1).await;
+}

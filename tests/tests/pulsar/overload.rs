@@ -75,3 +75,37 @@ async fn held_retries_are_bounded_and_intake_resumes_as_they_end() {
     healthy(&app).await;
     assert_eq!(handler.count(), 60);
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn properties_and_keys_count_toward_mailbox_bytes() {
+    let topic = Topic::fresh("heavy");
+    let property = |it: u32| pulsar::proto::KeyValue {
+        key: format!("{it:x}"),
+        value: "v".into(),
+    };
+    let entries = (0..80).map(|id| {
+        let mut metadata = pulsar::proto::MessageMetadata::default();
+        match id < 60 {
+            true => metadata.partition_key = Some("k".repeat(2 << 20)),
+            false => metadata.properties = (0..90_000).map(property).collect(),
+        }
+        let data = callboard_tests::Job::bytes(id, &[Sleep(200)]).into();
+        pulsar::Payload { metadata, data }
+    });
+    topic.send_entries(entries).await;
+    let url = topic.broker.url();
+    let variables = [
+        ("SOURCE", "pulsar"),
+        ("URL", &url),
+        ("TOPIC", &topic.name),
+        ("WORKERS", "100"),
+        ("MAILBOX_BYTES", "16777216"),
+    ];
+    let heavy = Process::service(env!("CARGO_BIN_EXE_service"), &variables).await;
+    topic.backlog_is(0).await;
+    let idle = service(&Topic::fresh("idle")).await;
+    let rise = (heavy.peak_memory() - idle.peak_memory()) >> 20;
+    println!("memory rose by {rise} MiB");
+    assert!(rise <= 120, "memory rose by {rise} MiB");
+}
