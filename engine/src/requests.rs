@@ -123,10 +123,10 @@ impl From<Pace> for ReplayOptions {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {
     /// Calls at once
-    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", value_parser = count(Limit::WORKERS)))]
+    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", allow_negative_numbers = true, value_parser = count(Limit::WORKERS)))]
     pub(crate) workers: Option<serde_json::Value>,
     /// Messages that may wait for a worker
-    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", value_parser = count(Limit::MAILBOX)))]
+    #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", allow_negative_numbers = true, value_parser = count(Limit::MAILBOX)))]
     pub(crate) mailbox: Option<serde_json::Value>,
     /// A rate limit such as 100/s, or none
     #[cfg_attr(feature = "macros", arg(long))]

@@ -149,10 +149,10 @@ impl CoreFeed {
             .unwrap_or(&mut self.messages);
         wire::for_each_arrived(first, subscriber, |arrived| {
             let route = &self.outlet.route;
-            let has_large_headers = wire::has_large_headers(arrived);
-            if has_large_headers {
-                self.bursts.shorten();
-            }
+            let has_large_headers = arrived.headers.is_some() && {
+                self.bursts.note(arrived);
+                wire::has_large_headers(arrived)
+            };
             let parts = (&*arrived.subject, &*arrived.payload);
             let is_done = match (&arrived.reply, &arrived.headers) {
                 (Some(_), _) => false,

@@ -36,13 +36,17 @@ async fn until_count(service: &Process, name: &str, least: u64) {
     .await;
 }
 
-/// Sends messages of under 1 MiB that take over 10 MiB once parsed, faster than a client could.
-async fn flood(server: &Server, count: usize, steps: &[Step]) -> TcpStream {
+/// A message that takes over ten times its size once its headers are parsed.
+fn frame(header_count: usize, steps: &[Step]) -> String {
     let mut headers = "NATS/1.0\r\n".to_owned();
-    (0..90_000).for_each(|it| write!(headers, "{it:x}:v\r\n").unwrap());
+    (0..header_count).for_each(|it| write!(headers, "{it:x}:v\r\n").unwrap());
     let job = String::from_utf8(Job::bytes(1, steps).into()).unwrap();
     let (head, all) = (headers.len() + 2, headers.len() + 2 + job.len());
-    let frames = format!("HPUB jobs {head} {all}\r\n{headers}\r\n{job}\r\n").repeat(count);
+    format!("HPUB jobs {head} {all}\r\n{headers}\r\n{job}\r\n")
+}
+
+/// Sends faster than a client could.
+async fn flood(server: &Server, frames: String) -> TcpStream {
     let mut socket = TcpStream::connect(("127.0.0.1", server.port()))
         .await
         .unwrap();
@@ -61,13 +65,18 @@ fn assert_rise(service: &Process, before: u64, most_mib: u64) {
 
 #[tokio::test]
 async fn a_core_flood_of_headers_keeps_near_mailbox_bytes() {
-    let server = Server::start().await;
-    let service = service(&server, "core").await;
-    let before = service.peak_memory();
-    let _socket = flood(&server, 30, &[Hang]).await;
-    // Not all: on a busy machine the server may cut off so slow a consumer.
-    until_count(&service, "received", 8).await;
-    assert_rise(&service, before, 150);
+    for (headers, count, most_mib) in [(90_000, 30, 150), (1000, 1500, 64), (100, 15_000, 64)] {
+        let server = Server::start().await;
+        let service = service(&server, "core").await;
+        let before = service.peak_memory();
+        server.send("jobs", 0, &[Hang]).await;
+        until_count(&service, "received", 1).await;
+        let frames = frame(1, &[]) + &frame(headers, &[]).repeat(count);
+        let _socket = flood(&server, frames).await;
+        // Not all: on a busy machine the server may cut off so slow a consumer.
+        until_count(&service, "received", count as u64 / 3).await;
+        assert_rise(&service, before, most_mib);
+    }
 }
 
 #[tokio::test]
@@ -78,7 +87,7 @@ async fn so_do_core_retries_that_fall_due_together() {
     let began = std::time::Instant::now();
     for count in 1..=16 {
         let delay = 12_000_u64.saturating_sub(began.elapsed().as_millis() as u64);
-        let _socket = flood(&server, 1, &[RetryAfter(delay), Ack]).await;
+        let _socket = flood(&server, frame(90_000, &[RetryAfter(delay), Ack])).await;
         service.lines_with(count as usize, &["attempt 1"]).await;
     }
     until_count(&service, "acked", 16).await;
