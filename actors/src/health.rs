@@ -287,9 +287,6 @@ fn advice(concern: Concern) -> &'static str {
         Concern::StateFolder => {
             "make the state folder writable, or set CALLBOARD_STATE_DIR; move a damaged file out of it"
         }
-        Concern::Notes => {
-            "let the app read and write the store that the cause names; it keeps trying"
-        }
         Concern::Breaker => "mend what the handler depends on; the breaker closes by itself",
         Concern::Target => "start the actor again, or restart the app",
         Concern::Replies => {

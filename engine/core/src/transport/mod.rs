@@ -212,8 +212,6 @@ pub enum Concern {
     Copies,
     /// Pending retries cannot be saved.
     StateFolder,
-    /// The broker's store for notes cannot be used.
-    Notes,
     /// The circuit breaker is open.
     Breaker,
     /// The host's actor that handles the messages has stopped.
