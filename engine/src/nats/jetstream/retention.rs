@@ -246,7 +246,7 @@ impl Retention {
     }
 
     /// The waiting messages that are about to fall due, and could be missing from between others.
-    pub(super) fn to_look_for(&mut self) -> Vec<u64> {
+    pub(super) fn look_for(&mut self) -> Vec<u64> {
         if !self.drops_between() {
             return Vec::new();
         }

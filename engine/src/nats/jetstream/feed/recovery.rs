@@ -124,7 +124,7 @@ impl StreamFeed {
             self.doubt();
         }
         if self.inquiry_due().is_some_and(|due| due <= Instant::now()) {
-            let inquiry = (self.inquiry).begin(&self.consumer, self.retention.to_look_for());
+            let inquiry = (self.inquiry).begin(&self.consumer, self.retention.look_for());
             self.request(inquiry.map(Response::Inquired));
             if self.recovery.is_denied {
                 let rehearsal = self.consumer.rehearse(&self.settlements.prefix);
