@@ -1,6 +1,6 @@
 //! The limits on the admin port's connections, and on settings.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use callboard::prelude::*;
 use callboard_tests::{Job, PATIENCE, Scripted, Step, assert_mentions, eventually, health, ms};
@@ -71,12 +71,8 @@ async fn probe_through_a_crowd(address: SocketAddr) {
         }
         assert_mentions(ask(address, PROBE, "").await, &["200 OK"]);
         // All were accepted before the probe, so the bound has been applied to them.
-        let is_open = |socket: TcpStream| {
-            let read = std::io::copy(&mut socket.into_std().unwrap(), &mut std::io::sink());
-            read.is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
-        };
-        let open = crowd.into_iter().map(is_open).filter(|it| *it).count();
-        assert!(open <= 64, "{open} are open after {stall:?}");
+        let open = sockets_at(address);
+        assert!(open <= 1 + 64, "{open} are open after {stall:?}");
     }
 }
 
@@ -131,23 +127,23 @@ async fn the_port_is_closed_when_shutdown_returns() {
         let mut socket = send(address, &format!("{PROBE}\r\n")).await;
         socket.read_u8().await.unwrap();
         app.shutdown().await.unwrap();
-        assert!(!listens(address));
+        assert_eq!(sockets_at(address), 0);
     }
 }
 
-/// Whether this process has a socket that listens there.
-fn listens(address: SocketAddr) -> bool {
-    let Ok(table) = std::fs::read_to_string("/proc/net/tcp") else {
-        return std::net::TcpStream::connect(address).is_ok();
-    };
-    let local = format!(":{:04X} 00000000:0000 0A", address.port());
-    let row = table.lines().find(|it| it.contains(&local));
-    row.and_then(|it| it.split_whitespace().nth(9))
-        .is_some_and(|inode| {
-            let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
-            let mut targets = descriptors.flat_map(|it| std::fs::read_link(it.path()));
-            targets.any(|it| it.as_os_str() == &*format!("socket:[{inode}]"))
-        })
+/// How many sockets this process has on a port. A client cannot tell, since a process that another
+/// test is forking keeps closed ones open for a moment.
+fn sockets_at(address: SocketAddr) -> usize {
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let port = format!(":{:04X}", address.port());
+    let rows = table
+        .lines()
+        .map(|it| Vec::from_iter(it.split_whitespace()));
+    let rows = rows.filter(|row| row[1].ends_with(&port));
+    let sockets = Vec::from_iter(rows.map(|row| PathBuf::from(format!("socket:[{}]", row[9]))));
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = descriptors.flat_map(|it| std::fs::read_link(it.path()));
+    targets.filter(|it| sockets.contains(it)).count()
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ mod admin;
 mod asyncapi;
 mod commands;
 mod console;
+#[cfg(target_os = "linux")]
 mod limits;
 mod replay;
 mod settings;
