@@ -1,6 +1,6 @@
 //! One subscription's actors and tasks, as the supervisor keeps them.
 
-use std::{panic::AssertUnwindSafe, rc::Rc, sync::Arc};
+use std::{collections::BTreeMap, panic::AssertUnwindSafe, rc::Rc, sync::Arc, time::Duration};
 
 use actix::{Actor, Addr};
 use callboard_core::transport::{Outlet, Port};
@@ -13,18 +13,26 @@ use tokio::{
 };
 
 use crate::{
-    consumer::Consumer,
+    activity::Activity,
+    consumer::{Cancel, Consumer},
     control::Control,
+    deaths::Deaths,
     events::EventKind,
     guard::panic_text,
+    handle::ConsumerHandle,
     intake::Inlet,
     letters::Letters,
+    lost::LostThreads,
+    mailbox::SeatKind,
     subscription::{Lines, Subscription},
-    supervisor::{Config, Lifeline, Mounted, Role, Shutdown, Supervisor},
+    supervisor::{Config, Lifeline, Mounted, Role, Shutdown, Stop, Supervisor},
     threads::Threads,
     timer::Timer,
     watch::Watch,
 };
+
+/// How long a helper keeps its thread without being needed.
+const IDLE_HELPER: Duration = Duration::from_secs(5);
 
 pub(crate) struct Child {
     index: usize,
@@ -35,12 +43,14 @@ pub(crate) struct Child {
     siblings: Arc<DashMap<Arc<str>, Arc<Subscription>>>,
     pub(crate) outlet: Rc<dyn Outlet>,
     /// By seat.
-    pub(crate) consumers: Vec<Addr<Consumer>>,
+    pub(crate) consumers: BTreeMap<usize, ConsumerHandle>,
     /// Taken when shutdown begins.
     pub(crate) tasks: Option<Tasks>,
     pub(crate) watch: Watch,
-    pub(crate) deaths: u32,
-    pub(crate) restarted_at: Instant,
+    /// What health is to say of a blocked thread that it still uses.
+    pub(crate) blocked: Option<String>,
+    pub(crate) lost: LostThreads,
+    pub(crate) deaths: Deaths,
     pub(crate) is_dismissed: bool,
 }
 
@@ -91,19 +101,20 @@ impl Child {
         let mut child = Self {
             index,
             supervisor,
+            lost: LostThreads::new(&subscription),
             subscription,
             retry_handler,
             siblings: control.subscriptions.clone(),
             outlet,
-            consumers: Vec::new(),
+            consumers: BTreeMap::new(),
             tasks: Some(Tasks {
                 feed,
                 letters,
                 stop_letters,
             }),
             watch: Watch::new(),
-            deaths: 0,
-            restarted_at: Instant::now(),
+            blocked: None,
+            deaths: Deaths::default(),
             is_dismissed: false,
         };
         for seat in 0..child.subscription.first_seats {
@@ -128,14 +139,73 @@ impl Child {
             *self.subscription.timer.lock() = Some(timer);
             return;
         };
-        let may_share = seat == 0 && subscription.settings.threads.is_none();
+        let is_regular = subscription.mailbox.lock().seats.kind(seat) == SeatKind::Regular;
+        let may_share = is_regular && subscription.settings.threads.is_none();
         let own = (!may_share).then_some(seat);
-        let consumer = threads.start(self.index, own, move || {
-            Consumer::new(subscription, seat, lifeline)
+        let activity = Arc::<Activity>::default();
+        let shared = activity.clone();
+        let (address, thread) = threads.start(self.index, own, move || {
+            Consumer::new(subscription, seat, shared, lifeline)
         });
-        match self.consumers.get_mut(seat) {
-            Some(dead) => *dead = consumer,
-            None => self.consumers.push(consumer),
+        (self.consumers).insert(seat, ConsumerHandle::new(address, thread, activity));
+    }
+
+    pub(crate) fn note_restart(&self, role: Role) {
+        self.subscription.counts.lock().restarts += 1;
+        (self.subscription).announce(EventKind::Restarted { actor: role.name() });
+    }
+
+    /// Starts consumers on `new_seats`, in place of one whose thread is blocked.
+    pub(crate) fn replace_consumer(
+        &mut self,
+        seat: usize,
+        new_seats: impl Iterator<Item = usize>,
+        threads: &mut Threads,
+    ) {
+        if let Some(old) = self.consumers.get_mut(&seat) {
+            old.is_closed = true;
+            old.address.do_send(Cancel);
+        }
+        if !self.is_dismissed {
+            new_seats.for_each(|seat| self.start_actor(Role::Consumer(seat), threads));
+            self.note_restart(Role::Consumer(seat));
+        }
+    }
+
+    /// Takes back what a consumer had when it ended. Says whether another must take its seat.
+    pub(crate) fn consumer_ended(&mut self, seat: usize) -> bool {
+        let is_closed = self.consumers.remove(&seat).is_some_and(|it| it.is_closed);
+        self.subscription.with_mailbox(|mailbox| {
+            mailbox.requeue_running(seat);
+            if is_closed {
+                mailbox.seats.vacate(seat);
+            }
+        });
+        !is_closed
+    }
+
+    /// Ends the extra consumers that have nothing more to do, and their threads.
+    pub(crate) fn end_idle_consumers(&mut self, threads: &mut Threads, now: Instant) {
+        if self.consumers.len() <= self.subscription.first_seats {
+            return;
+        }
+        for (&seat, consumer) in self.consumers.iter_mut().filter(|(_, it)| !it.is_closed) {
+            let mut mailbox = self.subscription.mailbox.lock();
+            if !mailbox.seats.is_idle(seat) || consumer.silence(now).is_some() {
+                consumer.idle_since = None;
+                continue;
+            }
+            let idle_for = now - *consumer.idle_since.get_or_insert(now);
+            if idle_for < IDLE_HELPER && mailbox.seats.kind(seat) == SeatKind::Helper {
+                continue;
+            }
+            mailbox.seats.close(seat);
+            drop(mailbox);
+            consumer.is_closed = true;
+            consumer.address.do_send(Stop);
+            if let Some(thread) = consumer.thread.take() {
+                threads.release(thread);
+            }
         }
     }
 }

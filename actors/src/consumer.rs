@@ -19,9 +19,10 @@ use tokio::{
 };
 
 use crate::{
+    activity::{Activity, Place},
     crew::Crew,
     guard::catch,
-    mailbox::{Mailbox, Outcomes, Step},
+    mailbox::{Mailbox, Outcomes, SeatKind, Step},
     subscription::Subscription,
     supervisor::{Lifeline, Stop},
     workers::{Signals, Workers},
@@ -66,10 +67,18 @@ pub(crate) struct Settled(pub(crate) Outcomes);
 /// Answered unless the consumer's thread is blocked.
 pub(crate) struct Ping(pub(crate) oneshot::Sender<()>);
 
+/// Has the calls that were taken from it dropped.
+pub(crate) struct Cancel;
+
 impl Consumer {
-    pub(crate) fn new(subscription: Arc<Subscription>, seat: usize, lifeline: Lifeline) -> Self {
+    pub(crate) fn new(
+        subscription: Arc<Subscription>,
+        seat: usize,
+        activity: Arc<Activity>,
+        lifeline: Lifeline,
+    ) -> Self {
         Self {
-            crew: Rc::new(Crew::new(subscription, seat)),
+            crew: Rc::new(Crew::new(subscription, seat, activity)),
             shift: None,
             lifeline,
         }
@@ -105,6 +114,7 @@ impl Shift {
         if self.resume_yielded() {
             is_dry = self.hire();
         }
+        self.crew.activity.leave();
         self.crew.pass.end();
         self.busy = self
             .busy
@@ -162,8 +172,17 @@ impl Shift {
                         catch(|| subscription.settings.key.as_ref()?(message, &subscription.codec))
                             .ok()?
                     };
-                    let keys = messages.iter().map(|message| key_of(message)).collect();
-                    if subscription.with_mailbox(|mailbox| mailbox.sorted(&messages, keys)) {
+                    let activity = &self.crew.activity;
+                    let mut keys = Vec::with_capacity(messages.len());
+                    for message in messages.iter().take_while(|_| !activity.is_replaced()) {
+                        activity.enter(Place::key_of(message));
+                        keys.push(key_of(message));
+                    }
+                    activity.leave();
+                    if subscription.with_mailbox(|mailbox| {
+                        mailbox.seats.end_sorting(seat);
+                        mailbox.sorted(&messages, keys)
+                    }) {
                         subscription.order(Order::Recheck);
                     }
                     if subscription.is_stopping() {
@@ -225,8 +244,7 @@ impl Shift {
             };
             self.has_runs = mailbox.cut_runs_older_than(subscription.linger);
             let mut new_seat = None;
-            if subscription.spreads
-                && seat > 0
+            if mailbox.seats.kind(seat) == SeatKind::Helper
                 && (is_dry || is_heavy == Some(false) || most_seats == 1)
             {
                 mailbox.seats.rest(seat);
@@ -313,6 +331,20 @@ impl Handler<Ping> for Consumer {
 
     fn handle(&mut self, Ping(answer): Ping, _: &mut Context<Self>) {
         let _ = answer.send(());
+    }
+}
+
+impl Message for Cancel {
+    type Result = ();
+}
+
+impl Handler<Cancel> for Consumer {
+    type Result = ();
+
+    fn handle(&mut self, _: Cancel, _: &mut Context<Self>) {
+        if let Some(shift) = &self.shift {
+            shift.workers.wake_all();
+        }
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::{cell::Cell, sync::Arc, time::Duration};
 
-use callboard_core::Outcome;
+use callboard_core::{HandlerOutcome, Outcome};
 use tokio::time::Instant;
 
 use crate::{
-    mailbox::{Call, Ending, reached},
-    since::Pass,
+    activity::{Activity, Place},
+    mailbox::{Call, Ending, Ticket, reached},
+    since::{Pass, Since},
     subscription::Subscription,
 };
 
@@ -18,6 +19,7 @@ const MAX_GROUP: usize = 2048;
 pub struct Crew {
     pub(crate) subscription: Arc<Subscription>,
     pub(crate) seat: usize,
+    pub(crate) activity: Arc<Activity>,
     pub(crate) pass: Pass,
     turn_began: Cell<Instant>,
     /// Messages whose calls have ended in this turn.
@@ -28,10 +30,15 @@ pub struct Crew {
 }
 
 impl Crew {
-    pub(crate) fn new(subscription: Arc<Subscription>, seat: usize) -> Self {
+    pub(crate) fn new(
+        subscription: Arc<Subscription>,
+        seat: usize,
+        activity: Arc<Activity>,
+    ) -> Self {
         Self {
             subscription,
             seat,
+            activity,
             pass: Pass::default(),
             turn_began: Cell::new(Instant::now()),
             ended: Cell::new(0),
@@ -41,13 +48,44 @@ impl Crew {
         }
     }
 
+    /// Notes that this call is about to be polled. Says whether it may be.
+    #[inline]
+    pub(crate) fn enter(&self, call: &Call) -> bool {
+        self.activity.enter(Place::Call(call.ticket().serial));
+        !self.is_cancelled(call)
+    }
+
+    #[inline]
+    fn is_cancelled(&self, call: &Call) -> bool {
+        self.activity.is_replaced() && self.is_void(call.ticket())
+    }
+
+    #[cold]
+    fn is_void(&self, ticket: Ticket) -> bool {
+        !self.subscription.mailbox.lock().is_valid(ticket)
+    }
+
+    /// If `outcome` is a timeout, moves `since` on by the time that others blocked the call's
+    /// thread. Says whether the call goes on.
+    #[inline]
+    pub(crate) fn extend(&self, call: &Call, outcome: &HandlerOutcome, since: &mut Since) -> bool {
+        if !matches!(outcome.outcomes(), [Outcome::TimedOut(_)]) {
+            return false;
+        }
+        let more = self.subscription.mailbox.lock().grant_time(call.ticket());
+        if !more.is_zero() {
+            *since = (since.get() + more).into();
+        }
+        !more.is_zero()
+    }
+
     /// Hands in a call, and makes `call` the next one. Without one the worker ends. It leaves
     /// `ending` ready for the next.
     #[inline]
     pub(crate) fn exchange(&self, call: &mut Call, ending: &mut Ending) -> bool {
         self.count(call.deliveries().len());
         let is_plain = ending.is_plain();
-        if !is_plain || self.subscription.handled.is_some() {
+        if (!is_plain || self.subscription.handled.is_some()) && !self.is_cancelled(call) {
             self.note(call, ending);
         }
         // A handler that never waits would otherwise never give the thread back.

@@ -32,7 +32,7 @@ pub struct SubscriptionHealth {
     pub is_paused: bool,
     /// Whether its broker serves it, and takes what it publishes.
     pub is_ready: bool,
-    /// False once a handler has blocked its thread past its timeout, which a restart would mend.
+    /// False while it has lost as many blocked threads as it may, which a restart would mend.
     pub is_live: bool,
     /// Messages that wait at the broker, where it says.
     pub backlog: Option<u64>,
@@ -271,6 +271,10 @@ fn advice(concern: Concern) -> &'static str {
         Concern::Stall => {
             "find what the call waits for; give a handler that blocks `threads(n)`, and a slow one a `timeout`"
         }
+        Concern::Threads => {
+            "find what blocks; `max_attempts` keeps one message from taking a thread with each retry"
+        }
+        Concern::Restarts => "look for a handler that stops its actix `System` or `Arbiter`",
         Concern::Failures => {
             "mend the cause, or set `max_attempts` so that the message becomes a dead letter"
         }

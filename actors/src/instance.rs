@@ -1,30 +1,42 @@
 //! A handler value's life through crashes.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread::ThreadId,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
 use crate::guard::catch;
 
+/// How long a call waits for another's run of the factory, which may block for good.
+const FACTORY_WAIT: Duration = Duration::from_millis(500);
+
 /// A handler value, and how to make a fresh one after a crash, if there is a way.
 pub struct Instance<H> {
-    current: Mutex<Option<Arc<H>>>,
+    /// With its generation. No code of users' runs under this lock.
+    current: Mutex<Option<(u64, Arc<H>)>>,
+    making: Mutex<()>,
     generation: AtomicU64,
     factory: Option<Box<dyn Fn() -> H + Send + Sync>>,
     check: fn(&H) -> Option<String>,
+    leave_thread: fn(&H, ThreadId),
 }
 
 impl<H> Instance<H> {
     /// A handler that is kept through crashes.
     pub fn kept(handler: H) -> Self {
-        let current = Mutex::new(Some(Arc::new(handler)));
+        let current = Mutex::new(Some((0, Arc::new(handler))));
         Self {
             current,
             generation: AtomicU64::new(0),
+            making: Mutex::new(()),
             factory: None,
+            leave_thread: |_, _| {},
             check: |_| None,
         }
     }
@@ -35,7 +47,9 @@ impl<H> Instance<H> {
         Self {
             current: Mutex::new(None),
             generation: AtomicU64::new(0),
+            making: Mutex::new(()),
             factory,
+            leave_thread: |_, _| {},
             check: |_| None,
         }
     }
@@ -46,9 +60,55 @@ impl<H> Instance<H> {
         Self { check, ..self }
     }
 
+    /// Lets the handler forget what it has on a blocked thread that is replaced. `leave_thread`
+    /// must not block.
+    #[must_use]
+    pub fn on_thread_replaced(self, leave_thread: fn(&H, ThreadId)) -> Self {
+        Self {
+            leave_thread,
+            ..self
+        }
+    }
+
     pub(crate) fn trouble(&self) -> Option<String> {
-        // The lock is held for long only while a factory runs.
-        (self.check)(self.current.try_lock()?.as_ref()?)
+        (self.check)(&self.current.lock().as_ref()?.1)
+    }
+
+    pub(crate) fn leave_thread(&self, thread: ThreadId) {
+        if let Some((_, handler)) = &*self.current.lock() {
+            (self.leave_thread)(handler, thread);
+        }
+    }
+
+    /// The next call drops the value, since its `Drop` is users' code.
+    pub(crate) fn discard(&self) {
+        if self.factory.is_some() {
+            self.generation.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// The value, unless it has been discarded.
+    #[inline]
+    fn get(&self) -> Option<(u64, Arc<H>)> {
+        let current = self.current.lock();
+        let is_fresh = |it: &&(u64, _)| it.0 == self.generation.load(Relaxed);
+        current.as_ref().filter(is_fresh).cloned()
+    }
+
+    #[cold]
+    fn make(&self) -> (u64, Arc<H>) {
+        let _making = self.making.try_lock_for(FACTORY_WAIT);
+        if let Some(made) = self.get() {
+            return made;
+        }
+        let is_stale = |it: &mut (u64, _)| it.0 != self.generation.load(Relaxed);
+        let stale = self.current.lock().take_if(is_stale);
+        let _ = catch(|| drop(stale));
+        let factory = self.factory.as_ref();
+        let handler = Arc::new(factory.expect("only a factory's value is discarded")());
+        let mut current = self.current.lock();
+        let made = || (self.generation.load(Relaxed), handler.clone());
+        current.get_or_insert_with(made).clone()
     }
 
     pub(crate) fn loan(&self) -> Loan<'_, H> {
@@ -71,17 +131,8 @@ impl<H> Loan<'_, H> {
         let instance = self.instance;
         self.held
             .take_if(|(generation, _)| *generation != instance.generation.load(Relaxed));
-        let (_, handler) = self.held.get_or_insert_with(|| {
-            let mut current = instance.current.lock();
-            let make = || {
-                instance
-                    .factory
-                    .as_ref()
-                    .expect("only a factory's value is discarded")()
-            };
-            let handler = current.get_or_insert_with(|| Arc::new(make())).clone();
-            (instance.generation.load(Relaxed), handler)
-        });
+        let fresh = || instance.get().unwrap_or_else(|| instance.make());
+        let (_, handler) = self.held.get_or_insert_with(fresh);
         handler
     }
 

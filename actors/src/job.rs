@@ -1,6 +1,9 @@
 //! The only code that knows a handler's types. Plain, replying and batch handlers all run here.
 
-use std::{future::poll_fn, marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc};
+use std::{
+    future::poll_fn, marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc, task::Poll,
+    thread::ThreadId,
+};
 
 use callboard_core::{
     Answer, Context, Extract, Handle, HandlerOutcome, Input, Message, Outcome, Payload,
@@ -26,6 +29,12 @@ pub trait Job: Send + Sync {
     fn trouble(&self) -> Option<String> {
         None
     }
+
+    /// Has the handler made afresh, where it can be, after a crash that its worker did not see.
+    fn discard(&self) {}
+
+    /// Tells the handler that this thread is blocked, and has been replaced.
+    fn leave_thread(&self, _thread: ThreadId) {}
 }
 
 /// Erases a handler's types.
@@ -117,7 +126,21 @@ where
                         spare_items = items;
                         outcome.checked(received.len())
                     })));
-                    poll_fn(|cx| guard.poll(&mut attempt, since, &crew.pass, cx)).await
+                    poll_fn(|cx| {
+                        if !crew.enter(&call) {
+                            // Ignored, since the call is no longer this worker's.
+                            return Poll::Ready(HandlerOutcome::retry());
+                        }
+                        let polled = guard.poll(&mut attempt, since, &crew.pass, cx);
+                        if let (Poll::Ready(outcome), Some(since)) = (&polled, since.as_mut())
+                            && crew.extend(&call, outcome, since)
+                        {
+                            cx.waker().wake_by_ref();
+                            return Poll::Pending;
+                        }
+                        polled
+                    })
+                    .await
                 };
                 if outcome.outcomes().iter().any(Outcome::is_crash) {
                     loan.discard();
@@ -131,6 +154,14 @@ where
 
     fn trouble(&self) -> Option<String> {
         self.handler.trouble()
+    }
+
+    fn discard(&self) {
+        self.handler.discard();
+    }
+
+    fn leave_thread(&self, thread: ThreadId) {
+        self.handler.leave_thread(thread);
     }
 }
 

@@ -5,18 +5,23 @@
 //!
 //! Applications import the `callboard` crate, which re-exports what they need from here.
 
+mod activity;
+mod blocking;
 mod child;
 mod consumer;
 mod control;
 mod crew;
+mod deaths;
 mod events;
 mod guard;
+mod handle;
 mod health;
 mod instance;
 mod intake;
 mod isolation;
 mod job;
 mod letters;
+mod lost;
 mod mailbox;
 mod pending;
 mod post;

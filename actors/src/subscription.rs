@@ -109,7 +109,7 @@ pub(crate) struct Subscription {
     pub(crate) disconnects: Mutex<BTreeMap<&'static str, u64>>,
     pub(crate) backlog: Mutex<Option<u64>>,
     pub(crate) time_left: Mutex<Option<TimeLeft>>,
-    /// Its thread is still blocked after the call's time limit, which only a restart can mend.
+    /// It has lost as many blocked threads as it may, which only a restart can mend.
     pub(crate) is_wedged: AtomicBool,
     pub(crate) troubles: Mutex<BTreeMap<Concern, String>>,
     pub(crate) failures: Mutex<Failures>,

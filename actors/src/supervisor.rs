@@ -3,15 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use actix::prelude::*;
-use callboard_core::{Backoff, transport::Feed};
+use callboard_core::{
+    Backoff,
+    transport::{Concern, Feed},
+};
 use futures_util::future::LocalBoxFuture;
 use tokio::{sync::watch, task::spawn_local, time::Instant};
 
 use crate::{
+    blocking::BlockedThreads,
     child::Child,
     consumer::Consumer,
     control::Control,
-    events::{EventKind, EventLog},
+    deaths::FORGET_AFTER,
+    events::EventLog,
     shutdown::{self, Parts},
     subscription::{Observer, Spec},
     threads::Threads,
@@ -19,8 +24,6 @@ use crate::{
 };
 
 const RESTART: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5));
-/// An actor that lived this long starts its backoff afresh.
-const SETTLED_IN: Duration = Duration::from_secs(30);
 
 /// A handler and its open subscription.
 pub struct Mounted {
@@ -72,6 +75,7 @@ pub fn supervise(mut config: Config, mounts: Vec<Mounted>) -> Control {
     ctx.run(Supervisor {
         children,
         threads: config.threads,
+        blocked: BlockedThreads::new(),
         shutdown_timeout: config.shutdown_timeout,
         cleanup: Some(config.cleanup),
         events: control.events.clone(),
@@ -86,6 +90,7 @@ pub fn supervise(mut config: Config, mounts: Vec<Mounted>) -> Control {
 pub(crate) struct Supervisor {
     children: Vec<Child>,
     threads: Threads,
+    blocked: BlockedThreads,
     shutdown_timeout: Duration,
     /// Taken when shutdown begins.
     cleanup: Option<LocalBoxFuture<'static, Result<(), String>>>,
@@ -110,8 +115,12 @@ impl Actor for Supervisor {
 impl Supervisor {
     fn watch(&mut self, ctx: &mut Context<Self>) {
         let now = Instant::now();
+        (self.blocked).check(&mut self.children, &mut self.threads, now);
         for child in self.children.iter_mut().filter(|child| !child.is_dismissed) {
-            child.watch.look(&child.subscription, &child.consumers, now);
+            child.end_idle_consumers(&mut self.threads, now);
+            let (subscription, blocked) = (&child.subscription, child.blocked.take());
+            child.lost.update(subscription, now);
+            (child.watch).look(subscription, &mut child.consumers, blocked, now);
         }
         ctx.run_later(TICK, Self::watch);
     }
@@ -122,15 +131,17 @@ impl Supervisor {
             return;
         }
         child.start_actor(role, &mut self.threads);
-        child.restarted_at = Instant::now();
-        child.subscription.counts.lock().restarts += 1;
-        child
-            .subscription
-            .announce(EventKind::Restarted { actor: role.name() });
+        child.note_restart(role);
+    }
+
+    fn report_deaths(&mut self, index: usize) {
+        let child = &mut self.children[index];
+        let cause = child.deaths.cause(Instant::now());
+        child.subscription.set_trouble(Concern::Restarts, cause);
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// On this seat.
     Consumer(usize),
@@ -138,7 +149,7 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Consumer(_) => "consumer",
             Self::Timer => "timer",
@@ -217,17 +228,12 @@ impl Handler<Died> for Supervisor {
         if child.is_dismissed {
             return;
         }
-        if let Role::Consumer(seat) = role {
-            child
-                .subscription
-                .with_mailbox(|mailbox| mailbox.requeue_running(seat));
+        if let Role::Consumer(seat) = role
+            && !child.consumer_ended(seat)
+        {
+            return;
         }
-        child.deaths = if child.restarted_at.elapsed() < SETTLED_IN {
-            child.deaths + 1
-        } else {
-            1
-        };
-        let wait = RESTART.delay(child.deaths, fastrand::f64());
+        let wait = RESTART.delay(child.deaths.add(role, Instant::now()), fastrand::f64());
         let subscription = &*child.subscription.name;
         tracing::error!(
             subscription,
@@ -235,6 +241,10 @@ impl Handler<Died> for Supervisor {
             role.name()
         );
         ctx.run_later(wait, move |supervisor, _| supervisor.restart(index, role));
+        self.report_deaths(index);
+        ctx.run_later(FORGET_AFTER, move |supervisor, _| {
+            supervisor.report_deaths(index)
+        });
     }
 }
 
@@ -243,9 +253,8 @@ impl Handler<Recruit> for Supervisor {
 
     fn handle(&mut self, Recruit(index, seat): Recruit, _: &mut Context<Self>) {
         let child = &mut self.children[index];
-        // Requests from different threads can overtake each other.
-        while !child.is_dismissed && child.consumers.len() <= seat {
-            child.start_actor(Role::Consumer(child.consumers.len()), &mut self.threads);
+        if !child.is_dismissed {
+            child.start_actor(Role::Consumer(seat), &mut self.threads);
         }
     }
 }
@@ -308,6 +317,10 @@ impl Handler<Dismiss> for Supervisor {
         if let Some(timer) = child.subscription.timer.lock().take() {
             timer.do_send(Stop);
         }
-        child.consumers.clone()
+        child
+            .consumers
+            .values()
+            .map(|it| it.address.clone())
+            .collect()
     }
 }

@@ -1,29 +1,22 @@
 //! The supervisor's regular look at a subscription, from a thread that no handler can block.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use actix::Addr;
 use callboard_core::{
     Message,
     transport::{Concern, Order},
 };
-use tokio::{
-    sync::oneshot::{self, error::TryRecvError},
-    time::Instant,
-};
+use tokio::time::Instant;
 
-use crate::{
-    consumer::{Consumer, Ping},
-    subscription::Subscription,
-    summary::Summary,
-};
+use crate::{handle::ConsumerHandle, subscription::Subscription, summary::Summary};
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
-/// How long a thread may go without answering before health calls it blocked.
-const BLOCKED_AFTER: Duration = Duration::from_secs(1);
+/// How often consumers that work are pinged, since a task of theirs may block with no call to show it.
+const PING_EVERY: Duration = Duration::from_secs(1);
 /// How long all workers may be busy with the same calls before health mentions it.
 const SLOW_AFTER: Duration = Duration::from_secs(60);
 /// How long a subscription with no messages goes without a look.
@@ -33,9 +26,8 @@ pub(crate) struct Watch {
     started: u64,
     /// When a worker was last seen free, or starting a call.
     moved_at: Instant,
-    pings: Vec<Option<(Instant, oneshot::Receiver<()>)>>,
-    /// The oldest call, remembered past its timeout for as long as it may be blocking the thread.
-    suspect: Option<Arc<Message>>,
+    /// When the consumers were last pinged, and how many calls had started by then.
+    pinged: (Instant, u64),
     rests_until: Instant,
     summary: Summary,
 }
@@ -46,8 +38,7 @@ impl Watch {
         Self {
             started: 0,
             moved_at: now,
-            pings: Vec::new(),
-            suspect: None,
+            pinged: (now, 0),
             rests_until: now,
             summary: Summary::new(now),
         }
@@ -56,13 +47,15 @@ impl Watch {
     pub(crate) fn look(
         &mut self,
         subscription: &Arc<Subscription>,
-        consumers: &[Addr<Consumer>],
+        consumers: &mut BTreeMap<usize, ConsumerHandle>,
+        blocked: Option<String>,
         now: Instant,
     ) {
         let is_idle = subscription.unsettled.load(Relaxed) == 0;
-        if is_idle && self.rests_until > now {
+        if is_idle && blocked.is_none() && self.rests_until > now {
             return;
         }
+        self.rests_until = self.rests_until.min(now);
         subscription.free_spent();
         settle_for_blocked_threads(subscription, now);
         let mailbox = subscription.mailbox.lock();
@@ -76,8 +69,12 @@ impl Watch {
         let is_suspect = oldest
             .as_ref()
             .map_or(queued > 0 && !has_moved, |(since, _)| *since < now);
-        let silences = self.ping(consumers, now, is_suspect);
-        let is_stuck = !has_moved && (is_waiting || silences.iter().all(Option::is_some));
+        let is_silent = |it: &mut ConsumerHandle| it.is_closed || it.silence(now).is_some();
+        let is_stuck = !has_moved && (is_waiting || consumers.values_mut().all(is_silent));
+        if is_suspect || (self.pinged.1 != self.started && now - self.pinged.0 >= PING_EVERY) {
+            self.pinged = (now, self.started);
+            consumers.values_mut().for_each(|it| it.ping(now));
+        }
         if self.rests_until > self.moved_at {
             // It was idle until now, and so has not been stuck for any time yet.
             self.moved_at = now;
@@ -91,59 +88,14 @@ impl Watch {
                 subscription.order(Order::Recheck);
             }
         }
-        // On threads of its own a handler may block, until its timeout has taken the message away.
-        let blocked_for = match subscription.settings.threads {
-            Some(_) => silences
-                .into_iter()
-                .min()
-                .flatten()
-                .filter(|_| running == 0),
-            None => silences.into_iter().max().flatten(),
-        };
-        let limit = subscription.time_limit.map(|limit| limit + BLOCKED_AFTER);
-        subscription.is_wedged.store(
-            blocked_for
-                .zip(limit)
-                .is_some_and(|(time, limit)| time > limit),
-            Relaxed,
-        );
-        subscription.set_trouble(
-            Concern::Stall,
-            self.stall(blocked_for, oldest, is_stuck && running > 0, now),
-        );
+        let stall = blocked.or_else(|| slow(oldest.filter(|_| is_stuck), now));
+        let may_rest = is_idle && stall.is_none();
+        subscription.set_trouble(Concern::Stall, stall);
         subscription.set_trouble(Concern::Target, subscription.job.trouble());
         self.summary.update(subscription, now);
-        if is_idle && self.pings.iter().all(Option::is_none) {
+        if may_rest && consumers.values_mut().all(|it| it.silence(now).is_none()) {
             self.rests_until = now + REST;
         }
-    }
-
-    /// How long each consumer has left a ping unanswered, if it has.
-    fn ping(
-        &mut self,
-        consumers: &[Addr<Consumer>],
-        now: Instant,
-        is_wanted: bool,
-    ) -> Vec<Option<Duration>> {
-        self.pings.resize_with(consumers.len(), || None);
-        let silences = self
-            .pings
-            .iter_mut()
-            .zip(consumers)
-            .map(|(ping, consumer)| {
-                if let Some((sent_at, answer)) = ping
-                    && answer.try_recv() == Err(TryRecvError::Empty)
-                {
-                    return Some(now - *sent_at);
-                }
-                *ping = is_wanted.then(|| {
-                    let (question, answer) = oneshot::channel();
-                    consumer.do_send(Ping(question));
-                    (now, answer)
-                });
-                None
-            });
-        silences.collect()
     }
 
     /// After a whole lease with no worker free, other replicas are a better place for the queue.
@@ -163,34 +115,14 @@ impl Watch {
             subscription.give_back(queued);
         }
     }
+}
 
-    fn stall(
-        &mut self,
-        blocked_for: Option<Duration>,
-        oldest: Option<(Instant, Arc<Message>)>,
-        is_stuck: bool,
-        now: Instant,
-    ) -> Option<String> {
-        if oldest.is_some() || blocked_for.is_none() {
-            self.suspect = oldest.as_ref().map(|(_, message)| message.clone());
-        }
-        if let Some(blocked_for) = blocked_for.filter(|time| *time >= BLOCKED_AFTER) {
-            let culprit = match &self.suspect {
-                Some(message) => format!("while it handles {}", message.label()),
-                None => "by another handler, or by a task that one spawned".to_owned(),
-            };
-            let seconds = blocked_for.as_secs();
-            return Some(format!(
-                "the handler's thread has been blocked for {seconds} s {culprit}"
-            ));
-        }
-        let (since, message) =
-            oldest.filter(|(since, _)| is_stuck && now - *since >= SLOW_AFTER)?;
-        let (seconds, message) = ((now - since).as_secs(), message.label());
-        Some(format!(
-            "every worker is busy, and one call has run for {seconds} s on {message}"
-        ))
-    }
+fn slow(oldest: Option<(Instant, Arc<Message>)>, now: Instant) -> Option<String> {
+    let (since, message) = oldest.filter(|(since, _)| now - *since >= SLOW_AFTER)?;
+    let (seconds, message) = ((now - since).as_secs(), message.label());
+    Some(format!(
+        "every worker is busy, and one call has run for {seconds} s on {message}"
+    ))
 }
 
 /// A call on a blocked thread cannot time itself out, nor can its consumer settle what it finished
@@ -198,7 +130,9 @@ impl Watch {
 fn settle_for_blocked_threads(subscription: &Arc<Subscription>, now: Instant) {
     let in_order = subscription.settling.try_lock();
     let outcomes = subscription.with_mailbox(|mailbox| {
-        mailbox.age_calls(now, subscription.time_limit, TICK * 2);
+        if mailbox.age_calls(now, subscription.time_limit, TICK * 2) {
+            subscription.job.discard();
+        }
         in_order.is_some().then(|| mailbox.take_outcomes())
     });
     if let Some(outcomes) = outcomes.filter(|it| !it.is_empty()) {

@@ -110,6 +110,12 @@ impl Workers {
         self.free.len() > free
     }
 
+    pub(crate) fn wake_all(&self) {
+        self.places
+            .iter()
+            .for_each(|(waker, _)| waker.wake_by_ref());
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.places.len() == self.free.len()
     }

@@ -1,12 +1,13 @@
 //! A delivery's way from queued through running to finished.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{mem, sync::Arc, task::Waker};
 
 use callboard_core::{HandlerOutcome, Message, Outcome, transport::Delivery};
 use tokio::time::Instant;
 
 use super::{
-    Mailbox,
+    Mailbox, Step,
+    blocked::Blocking,
     gate::Opening,
     outcomes::{Ending, Finished, Outcomes, release},
     runs::{self, Call, Share},
@@ -18,24 +19,54 @@ use crate::since::Since;
 #[derive(Default)]
 pub(super) struct Slot {
     /// Zero while the slot is free.
-    serial: u64,
-    seat: usize,
+    pub(super) serial: u64,
+    pub(super) seat: usize,
     pub(super) share: Arc<Share>,
     /// Whether the share is a run of calls, and not the messages of one.
     pub(super) is_run: bool,
     /// Mostly set by the supervisor's watch, which spares each call a look at the clock.
-    since: Option<Instant>,
+    pub(super) since: Option<Instant>,
     pub(super) sample: Option<Sample>,
+    pub(super) blocking: Blocking,
+}
+
+impl Slot {
+    #[inline]
+    pub(super) fn ticket(&self, index: usize) -> Ticket {
+        Ticket {
+            slot: index,
+            serial: self.serial,
+            seat: self.seat,
+        }
+    }
 }
 
 /// A worker's claim on a running call. It is void once the supervisor has taken that back.
 #[derive(Clone, Copy)]
 pub(crate) struct Ticket {
-    slot: usize,
-    serial: u64,
+    pub(super) slot: usize,
+    pub(crate) serial: u64,
+    seat: usize,
 }
 
 impl Mailbox {
+    /// A seat that is not active neither sorts nor takes from the queue.
+    pub(super) fn inactive_step(&mut self, seat: usize, consumer: &Waker) -> Step {
+        self.seats.wait(seat, consumer, None);
+        let wait = Step::Wait {
+            is_dry: true,
+            alarm: None,
+            has_overdue: false,
+        };
+        self.start_assigned(seat).map_or(wait, Step::Call)
+    }
+
+    #[inline]
+    pub(crate) fn is_valid(&self, ticket: Ticket) -> bool {
+        let slot = &self.slots[ticket.slot];
+        slot.serial == ticket.serial && slot.seat == ticket.seat
+    }
+
     /// Moves the next delivery, batch or run to running, if it may start on this seat.
     #[inline]
     pub(crate) fn start(&mut self, seat: usize) -> Option<Call> {
@@ -66,11 +97,8 @@ impl Mailbox {
         let messages = if slot.is_run { 1 } else { count };
         slot.since = self.gate.started(self.started, messages);
         slot.sample = self.timings.started(arrived, slot.is_run);
-        let ticket = Ticket {
-            slot: index,
-            serial: self.started,
-        };
-        Some(Call::new(ticket, slot.share.clone(), messages))
+        slot.blocking = Blocking::default();
+        Some(Call::new(slot.ticket(index), slot.share.clone(), messages))
     }
 
     /// How many at the head of `ready` make up the next calls. Their bytes no longer count as queued.
@@ -99,7 +127,7 @@ impl Mailbox {
     /// Moves a running call to finished. The ending of a void ticket is ignored.
     #[inline]
     pub(crate) fn finish(&mut self, ticket: Ticket, ending: &mut Ending) {
-        if self.slots[ticket.slot].serial != ticket.serial {
+        if !self.is_valid(ticket) {
             return;
         }
         self.cut(ticket.slot);
@@ -189,11 +217,11 @@ impl Mailbox {
         calls
     }
 
-    /// The deliveries of one seat's calls, or of all, in the order that they started.
-    fn abandon(&mut self, seat: Option<usize>) -> Vec<Delivery> {
+    /// The deliveries of some of the running calls, in the order that they started.
+    pub(super) fn abandon(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Vec<Delivery> {
         self.cut_runs();
         let mut deliveries = Vec::new();
-        for index in self.calls(|slot| seat.is_none_or(|seat| seat == slot.seat)) {
+        for index in self.calls(is_wanted) {
             self.vacate(index, None);
             deliveries.append(Share::edit(&mut self.slots[index].share));
         }
@@ -201,13 +229,13 @@ impl Mailbox {
     }
 
     pub(crate) fn take_running(&mut self) -> Vec<Delivery> {
-        self.abandon(None)
+        self.abandon(|_| true)
     }
 
     /// Puts what a dead consumer was running back at the head of the queue.
     pub(crate) fn requeue_running(&mut self, seat: usize) {
-        let deliveries = self.abandon(Some(seat));
-        self.requeue(deliveries.into_iter());
+        self.seats.end_sorting(seat);
+        self.requeue_held_up(seat, None);
     }
 
     pub(crate) fn take_outcomes(&mut self) -> Outcomes {
@@ -222,28 +250,6 @@ impl Mailbox {
                 others,
             },
         )
-    }
-
-    /// Notes the age of each running call, and ends those older than `limit` plus `grace`.
-    pub(crate) fn age_calls(&mut self, now: Instant, limit: Option<Duration>, grace: Duration) {
-        self.cut_runs();
-        for index in 0..self.slots.len() {
-            let slot = &mut self.slots[index];
-            if slot.serial == 0 {
-                continue;
-            }
-            let since = *slot.since.get_or_insert(now);
-            let ticket = Ticket {
-                slot: index,
-                serial: slot.serial,
-            };
-            if let Some(limit) = limit.filter(|limit| now - since > *limit + grace) {
-                self.finish(
-                    ticket,
-                    &mut Ending::new(Outcome::TimedOut(limit).into(), Some(since.into())),
-                );
-            }
-        }
     }
 
     /// The call that has run longest: since when, as far as the watch has seen, and on what.

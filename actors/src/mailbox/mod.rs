@@ -1,6 +1,7 @@
 //! Every delivery of one subscription that is queued, running, or finished and not yet settled.
 
 mod arrivals;
+mod blocked;
 mod calls;
 mod gate;
 mod keys;
@@ -24,8 +25,10 @@ use self::{
     timings::Timings,
 };
 pub(crate) use self::{
+    calls::Ticket,
     gate::Gate,
     outcomes::{Ending, Finished, Outcomes, reached},
+    seats::Kind as SeatKind,
 };
 pub use self::{runs::Call, timings::Histogram};
 
@@ -97,6 +100,9 @@ impl Mailbox {
     }
 
     pub(crate) fn next_step(&mut self, seat: usize, consumer: &Waker) -> Step {
+        if !self.seats.is_active(seat) {
+            return self.inactive_step(seat, consumer);
+        }
         self.seats.busy(seat);
         // What is sorted runs first, while it is in the cache.
         if self.ready.len() >= self.gate.batch
@@ -110,7 +116,10 @@ impl Mailbox {
                 SORT_AT_ONCE.saturating_sub(keys.unsorted.len()),
                 &mut keys.unsorted,
             );
-            if let Some(unsorted) = keys.to_sort() {
+            if !self.seats.is_sorting()
+                && let Some(unsorted) = keys.to_sort()
+            {
+                self.seats.begin_sorting(seat);
                 return Step::Sort(unsorted);
             }
             has_overdue =
@@ -123,7 +132,7 @@ impl Mailbox {
         let alarm = self.alarm(opening);
         self.seats.wait(seat, consumer, alarm);
         Step::Wait {
-            is_dry: opening != Opening::Now,
+            is_dry: opening != Opening::Now && !self.seats.is_sorting(),
             alarm,
             has_overdue,
         }

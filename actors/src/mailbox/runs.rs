@@ -77,6 +77,11 @@ impl Call {
     }
 
     #[inline]
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    #[inline]
     fn all(&self) -> &[Delivery] {
         self.share.as_ref().map_or(&[], |share| &share.deliveries)
     }

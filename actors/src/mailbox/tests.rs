@@ -3,7 +3,7 @@
 use callboard_core::{HandlerOutcome, Outcome};
 
 use super::*;
-use crate::{Settings, Workers};
+use crate::{Settings, Workers, activity::Place};
 
 const MESSAGES: u64 = 3_000;
 
@@ -105,10 +105,21 @@ fn amid_a_run(mailbox: &mut Mailbox) -> (Call, u64) {
 }
 
 #[tokio::test(start_paused = true)]
+async fn time_behind_a_block_is_granted_once_and_not_to_the_culprit() {
+    let mut mailbox = mailbox(2);
+    let [culprit, other] = [(); 2].map(|()| mailbox.start(0).unwrap().ticket());
+    let time = Duration::from_secs(3);
+    mailbox.note_block(0, Some(Place::Call(culprit.serial)), time);
+    let granted = [culprit, other, other].map(|it| mailbox.grant_time(it));
+    assert_eq!(granted, [Duration::ZERO, time, Duration::ZERO]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_that_blocks_amid_a_run_is_the_only_one_to_time_out() {
     let mut mailbox = mailbox(1);
     let (mut call, before) = amid_a_run(&mut mailbox);
     let limit = Duration::from_secs(1);
+    mailbox.note_block(0, Some(Place::Call(call.ticket().serial)), limit);
     for _ in 0..2 {
         mailbox.age_calls(Instant::now(), Some(limit), Duration::ZERO);
         tokio::time::advance(limit * 2).await;

@@ -1,6 +1,7 @@
 //! Users' own actix actors as handlers.
 
 mod running;
+mod seat;
 
 use std::{
     panic::resume_unwind,
@@ -14,9 +15,9 @@ use actix::{Actor, Handler, Recipient};
 use callboard_actors::Instance;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::{sync, task::unconstrained};
+use tokio::task::unconstrained;
 
-use self::running::Running;
+use self::{running::Running, seat::Seat};
 use crate::{Codec, Context, Handle, HandlerOutcome, Message, Payload, Source, SubscriberBuilder};
 
 /// A decoded message, as an actix message. The actor's answer is its outcome: `Ok` acknowledges.
@@ -61,13 +62,16 @@ pub fn actor_pool<A, T, S>(
 where
     A: Actor<Context = actix::Context<A>> + Handler<Incoming<T>>,
 {
-    let seats = (0..size.max(1)).map(|_| sync::Mutex::new(None)).collect();
+    let seats = (0..size.max(1)).map(|_| Seat::new()).collect();
     let actors = Actors {
         factory: Box::new(factory),
         seats,
         turn: AtomicUsize::new(0),
     };
-    SubscriberBuilder::new::<A>(source.into(), Instance::kept(actors)).with_actors(size)
+    let instance = Instance::kept(actors).on_thread_replaced(|actors, thread| {
+        (actors.seats.iter()).for_each(|seat| seat.leave_thread(thread));
+    });
+    SubscriberBuilder::new::<A>(source.into(), instance).with_actors(size)
 }
 
 /// Mounts an actor that runs elsewhere, as in the host's own `System`.
@@ -132,8 +136,8 @@ impl<T: Send + 'static, S: Sync> Handle<Moved<T>, (), (), (), S> for Remote<T> {
 #[doc(hidden)]
 pub struct Actors<A: Actor, S> {
     factory: Box<dyn Fn(&S) -> A + Send + Sync>,
-    /// Locked for a whole call, so that a panic never takes another message with it.
-    seats: Vec<sync::Mutex<Option<Running<A>>>>,
+    /// Taken for a whole call, so that a panic never takes another message with it.
+    seats: Vec<Seat<A>>,
     turn: AtomicUsize,
 }
 
@@ -157,12 +161,14 @@ where
         };
         let (before, after) = self.seats.split_at(first);
         let mut choices = (after.iter().chain(before)).take(if key.is_some() { 1 } else { seats });
-        let mut seat = match choices.find_map(|seat| seat.try_lock().ok()) {
+        let mut seat = match choices.find_map(Seat::try_take) {
             Some(seat) => seat,
-            None => self.seats[first].lock().await,
+            None => self.seats[first].take().await,
         };
-        // Out of its seat during the call, so that a call which is cancelled takes it along.
-        let alive = seat.take().filter(|running| running.address.connected());
+        let alive = seat
+            .actor
+            .take()
+            .filter(|running| running.address.connected());
         let running = alive.unwrap_or_else(|| Running::start((self.factory)(ctx.state())));
         let answer = running.address.send(input.incoming(ctx));
         if let Err(panic) = running.hurry() {
@@ -171,7 +177,7 @@ where
             return answer.unwrap_or_else(|| resume_unwind(panic));
         }
         if let Ok(outcome) = answer.await {
-            *seat = Some(running);
+            seat.actor = Some(running);
             return outcome;
         }
         running

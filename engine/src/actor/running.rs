@@ -9,7 +9,7 @@ use std::{
     panic::AssertUnwindSafe,
     rc::{Rc, Weak},
     task::{Context, Poll, Waker},
-    thread,
+    thread::{self, ThreadId},
 };
 
 use actix::{Actor, Addr};
@@ -18,13 +18,13 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::task::{self, JoinHandle};
 
 thread_local! {
-    /// This thread's actors that have started, by their tasks.
+    /// This thread's actors, by their tasks.
     static LIVES: RefCell<HashMap<task::Id, Weak<RefCell<Life>>>> = RefCell::default();
 }
 
 struct Life {
     actor: Option<LocalBoxFuture<'static, thread::Result<()>>>,
-    id: task::Id,
+    id: Option<task::Id>,
     task: Waker,
 }
 
@@ -42,13 +42,14 @@ impl Life {
 
 impl Drop for Life {
     fn drop(&mut self) {
-        let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id));
+        let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id?));
     }
 }
 
 /// An actor that ends when this is dropped.
 pub(super) struct Running<A: Actor> {
     pub(super) address: Addr<A>,
+    pub(super) thread: ThreadId,
     task: JoinHandle<thread::Result<()>>,
 }
 
@@ -57,16 +58,32 @@ impl<A: Actor<Context = actix::Context<A>>> Running<A> {
     pub(super) fn start(actor: A) -> Self {
         let actor = actix::Context::new().into_future(actor);
         let address = actor.address();
-        let task = task::spawn_local(async {
-            let life = Rc::new(RefCell::new(Life {
-                actor: Some(AssertUnwindSafe(actor).catch_unwind().boxed_local()),
-                id: task::id(),
-                task: poll_fn(|cx| cx.waker().clone().into()).await,
-            }));
-            LIVES.with_borrow_mut(|lives| lives.insert(task::id(), Rc::downgrade(&life)));
-            poll_fn(|_| life.borrow_mut().poll().map_or(Poll::Pending, Poll::Ready)).await
+        // Made here, so that its first message too is handled within the call, which is then
+        // known to be the one that blocks.
+        let life = Rc::new(RefCell::new(Life {
+            actor: Some(AssertUnwindSafe(actor).catch_unwind().boxed_local()),
+            id: None,
+            task: Waker::noop().clone(),
+        }));
+        let driven = life.clone();
+        let task = task::spawn_local(async move {
+            let waker = poll_fn(|cx| cx.waker().clone().into()).await;
+            driven.borrow_mut().task = waker;
+            poll_fn(|_| {
+                driven
+                    .borrow_mut()
+                    .poll()
+                    .map_or(Poll::Pending, Poll::Ready)
+            })
+            .await
         });
-        Self { address, task }
+        life.borrow_mut().id = Some(task.id());
+        LIVES.with_borrow_mut(|lives| lives.insert(task.id(), Rc::downgrade(&life)));
+        Self {
+            address,
+            thread: thread::current().id(),
+            task,
+        }
     }
 
     /// Lets the actor handle what it has been sent, if it is on this thread. Fails if that panics.

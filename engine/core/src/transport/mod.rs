@@ -196,6 +196,10 @@ pub enum Concern {
     Flow,
     /// A call blocks its thread, or none has ended for a long time.
     Stall,
+    /// Threads were replaced, and are still blocked.
+    Threads,
+    /// One of the engine's actors keeps dying.
+    Restarts,
     /// A message keeps failing.
     Failures,
     /// The mailbox is full and drops messages.
