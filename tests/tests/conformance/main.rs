@@ -1,5 +1,6 @@
 //! One set of promises, run against every transport.
 
+mod blocking;
 mod failures;
 mod live;
 mod promises;
@@ -8,7 +9,7 @@ mod worlds;
 
 /// Makes a test of each promise in each world.
 macro_rules! conform {
-    ($($module:ident: $world:ty,)*) => {$(
+    ($($module:ident: $world:ty $(where $threads:ident)?,)*) => {$(
         mod $module {
             use crate::worlds::*;
 
@@ -35,6 +36,7 @@ macro_rules! conform {
                 max_failures_counts_only_failures,
                 give_up_after_ends_the_waiting_and_keeps_the_last_error,
             }
+            $(conform! { @$threads $world })?
             conform! { @tests tuning $world:
                 a_key_waits_for_its_retry_and_other_keys_do_not,
                 keys_stay_in_order_through_failures_at_full_concurrency,
@@ -50,6 +52,12 @@ macro_rules! conform {
             }
         }
     )*};
+    (@threads $world:ty) => {
+        conform! { @tests blocking $world:
+            only_the_call_that_blocks_spends_an_attempt,
+            a_call_that_blocks_for_less_than_its_timeout_still_counts,
+        }
+    };
     (@tests $suite:ident $world:ty: $($promise:ident,)*) => {$(
         #[tokio::test]
         async fn $promise() {
@@ -59,16 +67,16 @@ macro_rules! conform {
 }
 
 conform! {
-    memory: Memory,
+    memory: Memory where threads,
     test_app_core: Simulated<Core>,
     test_app_jetstream: Simulated<JetStream>,
     test_app_pulsar: Simulated<Pulsar>,
-    nats_core: Real<Core, OneNode>,
-    nats_jetstream: Real<JetStream, OneNode>,
+    nats_core: Real<Core, OneNode> where threads,
+    nats_jetstream: Real<JetStream, OneNode> where threads,
     cluster_core: Real<Core, Cluster>,
     cluster_jetstream: Real<JetStream, Cluster>,
     oldest_nats_core: Real<Core, OldestNode>,
     oldest_nats_jetstream: Real<JetStream, OldestNode>,
     oldest_cluster_jetstream: Real<JetStream, OldestCluster>,
-    pulsar: RealPulsar,
+    pulsar: RealPulsar where threads,
 }

@@ -52,27 +52,23 @@ async fn a_handler_that_blocks_its_thread_keeps_its_lease() {
 }
 
 #[tokio::test]
-async fn a_blocked_call_times_out_elsewhere_and_its_late_outcome_is_ignored() {
-    let server = Server::with_jobs().await;
-    let [blocker, replica] = [(); 2].map(|()| Scripted::default());
-    let source = Server::jobs().ack_wait(ms(1500));
+async fn a_blocked_call_times_out_and_its_late_outcome_is_ignored() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
     let app = server
         .run(|b| {
             _ = b
-                .include(blocker.on(source.clone()))
+                .include(handler.on(Server::jobs()))
                 .timeout(ms(300))
                 .backoff(ms(10))
         })
         .await;
     server.send("jobs", 1, &[BlockAtGate, Ack]).await;
-    blocker.wait_for(1).await;
-    let _other = server.run(|b| _ = b.include(replica.on(source))).await;
 
     server.settled(1).await;
-    assert_eq!(replica.ids(), [1]);
-    blocker.open_gate();
+    assert_eq!(handler.calls(), [(1, 1), (1, 2)]);
+    handler.open_gate();
     let health = health(&app, |it| it.status == Status::Idle).await;
-    assert_eq!((health.counts.crashes, health.counts.acked), (1, 0));
+    assert_eq!((health.counts.crashes, health.counts.acked), (1, 1));
 }
 
 #[tokio::test]

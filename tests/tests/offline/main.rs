@@ -11,6 +11,7 @@ mod memory;
 mod pacing;
 mod supervision;
 mod test_app;
+mod threads;
 
 use callboard::{Mounts, prelude::*, testing::TestApp};
 
