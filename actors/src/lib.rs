@@ -5,12 +5,16 @@
 //!
 //! Applications import the `callboard` crate, which re-exports what they need from here.
 
+mod activity;
+mod blocking;
 mod child;
 mod consumer;
 mod control;
 mod crew;
+mod deaths;
 mod events;
 mod guard;
+mod handle;
 mod health;
 mod instance;
 mod intake;
@@ -18,6 +22,7 @@ mod isolation;
 mod job;
 mod letters;
 mod limits;
+mod lost;
 mod mailbox;
 pub mod panics;
 mod pending;

@@ -8,6 +8,7 @@ use std::{
     future::poll_fn,
     rc::{Rc, Weak},
     task::{Context, Poll, Waker},
+    thread::{self, ThreadId},
 };
 
 use actix::{Actor, Addr};
@@ -17,7 +18,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::task::{self, JoinHandle};
 
 thread_local! {
-    /// This thread's actors that have started, by their tasks.
+    /// This thread's actors, by their tasks.
     static LIVES: RefCell<HashMap<task::Id, Weak<RefCell<Life>>>> = RefCell::default();
 }
 
@@ -25,7 +26,7 @@ type End = Result<(), Box<Panic>>;
 
 struct Life {
     actor: Option<LocalBoxFuture<'static, ()>>,
-    id: task::Id,
+    id: Option<task::Id>,
     task: Waker,
 }
 
@@ -47,13 +48,14 @@ impl Life {
 impl Drop for Life {
     fn drop(&mut self) {
         let _ = catch(|| drop(self.actor.take()));
-        let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id));
+        let _ = LIVES.try_with(|lives| lives.borrow_mut().remove(&self.id?));
     }
 }
 
 /// An actor that ends when this is dropped.
 pub(super) struct Running<A: Actor> {
     pub(super) address: Addr<A>,
+    pub(super) thread: ThreadId,
     task: JoinHandle<End>,
 }
 
@@ -62,22 +64,37 @@ impl<A: Actor<Context = actix::Context<A>>> Running<A> {
     pub(super) fn start(actor: A) -> Self {
         let actor = actix::Context::new().into_future(actor);
         let address = actor.address();
-        let task = task::spawn_local(async {
-            let life = Rc::new(RefCell::new(Life {
-                actor: Some(actor.boxed_local()),
-                id: task::id(),
-                task: poll_fn(|cx| cx.waker().clone().into()).await,
-            }));
-            LIVES.with_borrow_mut(|lives| lives.insert(task::id(), Rc::downgrade(&life)));
-            let mut end =
-                poll_fn(|_| life.borrow_mut().poll().map_or(Poll::Pending, Poll::Ready)).await;
+        // Made here, so that its first message too is handled within the call, which is then
+        // known to be the one that blocks.
+        let life = Rc::new(RefCell::new(Life {
+            actor: Some(actor.boxed_local()),
+            id: None,
+            task: Waker::noop().clone(),
+        }));
+        let driven = life.clone();
+        let task = task::spawn_local(async move {
+            let waker = poll_fn(|cx| cx.waker().clone().into()).await;
+            driven.borrow_mut().task = waker;
+            let mut end = poll_fn(|_| {
+                driven
+                    .borrow_mut()
+                    .poll()
+                    .map_or(Poll::Pending, Poll::Ready)
+            })
+            .await;
             // No call may be waiting to hear of it.
             if let Err(panic) = &mut end {
                 panic.log();
             }
             end
         });
-        Self { address, task }
+        life.borrow_mut().id = Some(task.id());
+        LIVES.with_borrow_mut(|lives| lives.insert(task.id(), Rc::downgrade(&life)));
+        Self {
+            address,
+            thread: thread::current().id(),
+            task,
+        }
     }
 
     /// Lets the actor handle what it has been sent, if it is on this thread. Fails if that panics.

@@ -12,6 +12,7 @@ mod pacing;
 mod panics;
 mod supervision;
 mod test_app;
+mod threads;
 
 use callboard::{Mounts, prelude::*, testing::TestApp};
 
