@@ -19,6 +19,7 @@ use crate::{
     guard::panic_text,
     intake::Inlet,
     letters::Letters,
+    sampler::sample,
     subscription::{Lines, Subscription},
     supervisor::{Config, Lifeline, Mounted, Role, Shutdown, Supervisor},
     threads::Threads,
@@ -87,6 +88,8 @@ impl Child {
             }
             letters
         });
+
+        spawn_local(sample(subscription.clone()));
 
         let mut child = Self {
             index,

@@ -2,9 +2,13 @@
 
 use std::{collections::BTreeMap, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use callboard_core::{Cause, pace::Rate, transport::Concern};
+use callboard_core::{
+    Cause,
+    pace::{Rate, Trend},
+    transport::Concern,
+};
 
-use crate::{Histogram, mailbox::Mailbox, subscription::Subscription};
+use crate::{Histogram, mailbox::Mailbox, sampler::news, subscription::Subscription};
 
 /// How each subscription of an app is doing. Its `Display` form is a line for each.
 #[derive(Clone, Debug)]
@@ -28,6 +32,8 @@ pub struct SubscriptionHealth {
     pub causes: Vec<String>,
     /// What to do about each of them, in the same order, and then about a pause.
     pub advice: Vec<&'static str>,
+    /// What is worth knowing and is no trouble: that it is catching up.
+    pub news: Option<String>,
     /// Whether it waits to be resumed.
     pub is_paused: bool,
     /// Whether its broker serves it, and takes what it publishes.
@@ -36,6 +42,10 @@ pub struct SubscriptionHealth {
     pub is_live: bool,
     /// Messages that wait at the broker, where it says.
     pub backlog: Option<u64>,
+    /// While it is falling behind, by how many messages a second.
+    pub falling_behind: Option<f64>,
+    /// While it is catching up, how long that should still take.
+    pub catches_up_in: Option<Duration>,
     /// Messages that wait for a worker.
     pub queued: usize,
     /// Messages that wait for an earlier one of their key.
@@ -180,9 +190,7 @@ impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for it in &self.subscriptions {
             write!(f, "{}: {:?}", it.name, it.status)?;
-            it.causes
-                .iter()
-                .try_for_each(|cause| write!(f, "; {cause}"))?;
+            (it.causes.iter().chain(&it.news)).try_for_each(|cause| write!(f, "; {cause}"))?;
             writeln!(f)?;
         }
         Ok(())
@@ -210,13 +218,13 @@ impl Subscription {
         let status = match () {
             () if self.is_stopping() => Status::Stopping,
             () if is_paused || has(&[Breaker]) => Status::Paused,
-            () if !is_served || has(&[Flow, Stall, Target]) => Status::Stalled,
+            () if !is_served || has(&[Flow, Stall, Target, Concern::Standstill]) => Status::Stalled,
             () if !troubles.is_empty() => Status::Degraded,
             () if queued + parked + running > 0 => Status::Running,
             () => Status::Idle,
         };
         let pending_retries = self.pending.lock().count();
-        let backlog = *self.backlog.lock();
+        let (backlog, trend) = (self.backlog().map(|it| it.total), *self.trend.lock());
         let dead_letters = self.letter_causes.lock().clone();
         let disconnects = self.disconnects.lock().clone();
         SubscriptionHealth {
@@ -227,6 +235,7 @@ impl Subscription {
             advice: (troubles.keys().copied().map(advice))
                 .chain(is_paused.then_some("it is paused; resume it to go on"))
                 .collect(),
+            news: news(trend),
             is_paused,
             is_ready: is_served
                 && !has(&[Copies, DeadLetters, Replies])
@@ -234,6 +243,14 @@ impl Subscription {
             queued,
             is_live: !self.is_wedged.load(Relaxed),
             backlog,
+            falling_behind: match trend {
+                Some(Trend::Behind { growth, .. }) => Some(growth),
+                _ => None,
+            },
+            catches_up_in: match trend {
+                Some(Trend::CatchingUp(left)) => Some(left),
+                _ => None,
+            },
             dead_letters,
             disconnects,
             queue_time,
@@ -293,5 +310,13 @@ fn advice(concern: Concern) -> &'static str {
             "check that the reply's destination exists, and that the app may publish there"
         }
         Concern::Budget => "mend the cause of the crashes",
+        Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
+        Concern::HeldKey => {
+            "mend what that message waits for, or set `give_up_after` or `max_attempts`"
+        }
+        Concern::Standstill => {
+            "find what the handler waits for or why it retries, or raise the limit that the cause names"
+        }
+        Concern::Behind => "raise the limit that the cause names, or add replicas",
     }
 }

@@ -7,13 +7,13 @@ use std::{
 
 use callboard_core::{
     Packed,
-    transport::{Concern, Delivery, Demand, Intake, Isolation, Lot, TimeLeft},
+    transport::{BacklogGauge, Concern, Delivery, Demand, Intake, Isolation, Lot, TimeLeft},
 };
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
 use crate::{
-    mailbox::{Finished, Mailbox},
+    mailbox::{Finished, Mailbox, is_untried},
     subscription::Subscription,
 };
 
@@ -56,11 +56,15 @@ impl Inlet {
         let mut awaited = mailbox.awaited();
         let (mut bytes, mut refused) = (mailbox.queued_bytes(), Vec::new());
         if lot.len() > room || bytes.saturating_add(weight) > max_bytes {
+            // Nor may retries keep out the message that could close the breaker.
+            let mut lacks_probe = mailbox.lacks_probe();
             let is_refused = |delivery: &mut Delivery| {
                 if room > 0 && bytes < max_bytes {
                     room -= 1;
                 } else if delivery.is_copy && awaited > 0 {
                     awaited -= 1;
+                } else if lacks_probe && is_untried(delivery) {
+                    lacks_probe = false;
                 } else {
                     weight -= delivery.weight;
                     return true;
@@ -82,6 +86,9 @@ impl Intake for Inlet {
     fn deliver(&self, mut lot: Lot) {
         let subscription = &self.0;
         subscription.free_spent();
+        if subscription.is_virtual {
+            subscription.changed.notify_one();
+        }
         subscription.counts.lock().received += lot.len() as u64;
         subscription.unsettled.fetch_add(lot.len(), Relaxed);
         if let Some(vigil) = subscription
@@ -120,12 +127,19 @@ impl Intake for Inlet {
         let max_queued = gate.max_queued.unwrap_or(MAX_PREFETCH);
         // Parked messages share the mailbox's limit, but must not count as work at hand.
         let parked = mailbox.parked().min(max_queued - 1);
+        // Brokers hand out redeliveries first, so a probe may have to be fetched past them.
+        let passed_over = if mailbox.lacks_probe() {
+            mailbox.queued()
+        } else {
+            0
+        };
+        let letters = self.0.letters_waiting.load(Relaxed);
         Demand {
             paused: gate.is_paused || gate.is_stalled,
             workers: gate.workers().saturating_mul(gate.batch),
             max_queued: max_queued - parked,
             max_bytes: self.max_bytes(),
-            set_aside: parked + self.0.letters_waiting.load(Relaxed).min(MAX_PREFETCH),
+            set_aside: parked + letters.min(MAX_PREFETCH) + passed_over.min(MAX_PREFETCH),
             finished: self.0.finished.load(Relaxed),
         }
     }
@@ -134,8 +148,22 @@ impl Intake for Inlet {
         self.0.mailbox.lock().take_overdue()
     }
 
-    fn set_backlog(&self, messages: u64) {
-        *self.0.backlog.lock() = Some(messages);
+    fn set_backlog_gauge(&self, gauge: BacklogGauge) {
+        *self.0.backlog.lock() = Some(gauge);
+    }
+
+    fn is_paused(&self) -> bool {
+        self.0.abilities.keeps && self.0.mailbox.lock().gate.hands_back
+    }
+
+    fn hand_back_queue(&self, keeps_order: bool) {
+        let can_go = |it: &Delivery| self.0.can_hand_back(it);
+        let queued = self.0.with_mailbox(|mailbox| match () {
+            () if !mailbox.gate.hands_back => Vec::new(),
+            () if keeps_order => mailbox.take_queued(can_go),
+            () => mailbox.take_unordered(can_go),
+        });
+        self.0.give_back(queued);
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {
@@ -155,6 +183,7 @@ impl Intake for Inlet {
             self.0.mailbox.lock().set_cut_off(cause.is_some());
         }
         self.0.set_trouble(concern, cause);
+        self.0.changed.notify_one();
     }
 
     fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {

@@ -120,11 +120,12 @@ impl Subscription {
             handled.lock().end(&delivery.message, false);
         }
         self.note(delivery, outcome, action, &mut round.counts);
+        self.note_retry(delivery, action);
         // Before the retry is asked for, so that it cannot come back unexpected.
         let behind = delivery.key.map(|key| {
             let retry = action
                 .returns_within()
-                .map(|wait| (delivery.message.identity(), after(Instant::now(), wait)));
+                .map(|wait| (&*delivery, after(Instant::now(), wait)));
             self.with_mailbox(|mailbox| mailbox.end_key(key, retry))
         });
         self.act(finished, action, round);

@@ -12,12 +12,16 @@ use std::{
 use actix::{Addr, Recipient};
 use callboard_core::{
     Cause, Codec, CrashBudget, Handled, Message, Outcome, Packed, Publisher, Site,
+    pace::Trend,
     settle::{Abilities, Action},
     spares,
-    transport::{Concern, Delivery, Order, TimeLeft},
+    transport::{Backlog, BacklogGauge, Concern, Delivery, Order, TimeLeft},
 };
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    time::Instant,
+};
 
 use crate::{
     events::{EventKind, EventLog},
@@ -79,6 +83,7 @@ pub(crate) struct Subscription {
     pub(crate) time_limit: Option<Duration>,
     /// How long an outcome or a due copy may wait for others to go with. Zero on virtual time.
     pub(crate) linger: Duration,
+    pub(crate) is_virtual: bool,
     /// How many consumers it starts with, and whether heavy calls may bring in more.
     pub(crate) first_seats: usize,
     pub(crate) spreads: bool,
@@ -107,7 +112,12 @@ pub(crate) struct Subscription {
     pub(crate) counts: Mutex<Counts>,
     pub(crate) letter_causes: Mutex<BTreeMap<Cause, u64>>,
     pub(crate) disconnects: Mutex<BTreeMap<&'static str, u64>>,
-    pub(crate) backlog: Mutex<Option<u64>>,
+    pub(crate) backlog: Mutex<Option<BacklogGauge>>,
+    pub(crate) trend: Mutex<Option<Trend>>,
+    /// Until when a message that has come back many times is expected again.
+    pub(crate) repeats_until: Mutex<Option<Instant>>,
+    /// Wakes the sampler, which rests on virtual time, for a delivery or a change of settings.
+    pub(crate) changed: Notify,
     pub(crate) time_left: Mutex<Option<TimeLeft>>,
     /// Its thread is still blocked after the call's time limit, which only a restart can mend.
     pub(crate) is_wedged: AtomicBool,
@@ -160,6 +170,7 @@ impl Subscription {
             abilities,
             time_limit: abilities.time_limit(settings.timeout),
             linger: Duration::from_millis(has_threads.into()),
+            is_virtual: !has_threads,
             first_seats,
             spreads: has_threads && settings.spreads && settings.threads.is_none(),
             mailbox: Mutex::new(mailbox),
@@ -181,6 +192,9 @@ impl Subscription {
             letter_causes: Mutex::default(),
             disconnects: Mutex::default(),
             backlog: Mutex::default(),
+            trend: Mutex::default(),
+            repeats_until: Mutex::default(),
+            changed: Notify::new(),
             time_left: Mutex::default(),
             is_wedged: AtomicBool::new(false),
             troubles: Mutex::default(),
@@ -201,6 +215,11 @@ impl Subscription {
         *self.site.stopping.borrow()
     }
 
+    pub(crate) fn backlog(&self) -> Option<Backlog> {
+        let gauge = self.backlog.lock().clone()?;
+        Some(gauge())
+    }
+
     pub(crate) fn order(&self, order: Order) {
         // A feed that is gone has had the broker take back all that it held.
         let _ = self.orders.send(order);
@@ -216,7 +235,7 @@ impl Subscription {
     }
 
     pub(crate) fn set_paused(&self, paused: bool) {
-        self.change_gate(|gate| gate.is_paused = paused);
+        self.change_gate(|gate| (gate.is_paused, gate.hands_back) = (paused, paused));
         if !paused {
             self.set_trouble(Concern::Budget, None);
         }

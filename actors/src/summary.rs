@@ -40,6 +40,19 @@ impl Summary {
         }
     }
 
+    /// Whether it has nothing left to log, and no trouble left to end.
+    pub(crate) fn is_empty(&self, subscription: &Subscription) -> bool {
+        let is_quiet = {
+            let failures = subscription.failures.lock();
+            failures.lines == 0 && failures.named_until.is_none()
+        };
+        is_quiet
+            && !subscription
+                .troubles
+                .lock()
+                .contains_key(&Concern::Overflow)
+    }
+
     pub(crate) fn update(&mut self, subscription: &Subscription, now: Instant) {
         let dropped = subscription.counts.lock().dropped;
         if dropped > self.dropped_before {

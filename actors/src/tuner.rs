@@ -33,8 +33,9 @@ impl Tuner {
         self.0.health()
     }
 
-    /// Starts no more calls, and fetches nothing. Running calls finish. Core messages go on
-    /// arriving, up to the mailbox's limit.
+    /// Starts no more calls, and fetches nothing. Running calls finish, and queued messages go
+    /// back to the broker unless that would break key order. Core messages go on arriving, up to
+    /// the mailbox's limit.
     pub fn pause(&self) {
         self.0.set_paused(true);
     }
@@ -96,6 +97,7 @@ impl Subscription {
             change(&mut mailbox.gate)
         });
         self.order(Order::Recheck);
+        self.changed.notify_one();
         result
     }
 }

@@ -18,7 +18,6 @@ use tokio::{
 use crate::{
     consumer::{Consumer, Ping},
     subscription::Subscription,
-    summary::Summary,
 };
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -37,7 +36,6 @@ pub(crate) struct Watch {
     /// The oldest call, remembered past its timeout for as long as it may be blocking the thread.
     suspect: Option<Arc<Message>>,
     rests_until: Instant,
-    summary: Summary,
 }
 
 impl Watch {
@@ -49,7 +47,6 @@ impl Watch {
             pings: Vec::new(),
             suspect: None,
             rests_until: now,
-            summary: Summary::new(now),
         }
     }
 
@@ -112,7 +109,6 @@ impl Watch {
             self.stall(blocked_for, oldest, is_stuck && running > 0, now),
         );
         subscription.set_trouble(Concern::Target, subscription.job.trouble());
-        self.summary.update(subscription, now);
         if is_idle && self.pings.iter().all(Option::is_none) {
             self.rests_until = now + REST;
         }

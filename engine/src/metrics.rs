@@ -8,7 +8,7 @@ type Reading = fn(&SubscriptionHealth) -> Option<f64>;
 
 /// The metrics with one value for each subscription. A counter's name ends in `_total`.
 #[rustfmt::skip]
-const PLAIN: [(&str, &str, Reading); 16] = [
+const PLAIN: [(&str, &str, Reading); 18] = [
     ("received_total", "Deliveries, retries included.", |it| Some(it.counts.received as f64)),
     ("restarts_total", "Actors that died and were replaced.", |it| Some(it.counts.restarts as f64)),
     ("duplicates_total", "Repeats that dedupe skipped.", |it| Some(it.counts.duplicates as f64)),
@@ -22,6 +22,8 @@ const PLAIN: [(&str, &str, Reading); 16] = [
     ("workers", "Calls that may run at once.", |it| Some(it.workers as f64)),
     ("mailbox_limit", "The mailbox's size, if one is set.", |it| Some(it.mailbox? as f64)),
     ("backlog", "Messages that wait at the broker.", |it| Some(it.backlog? as f64)),
+    ("falling_behind_per_second", "While it is falling behind, by how many messages.", |it| it.falling_behind),
+    ("catch_up_seconds", "While it is catching up, how long that should still take.", |it| Some(it.catches_up_in?.as_secs_f64())),
     ("oldest_call_seconds", "How long the oldest call has run.", |it| Some(it.oldest_running.unwrap_or_default().as_secs_f64())),
     ("ready", "1 while the broker serves the subscription.", |it| Some(u8::from(it.is_ready).into())),
     ("live", "0 once only a restart would help.", |it| Some(u8::from(it.is_live).into())),

@@ -23,6 +23,12 @@ impl Arrivals {
         }
     }
 
+    /// Whether any is like this. Those that travel as bytes are taken to be.
+    pub(super) fn any(&self, is_like: impl Fn(&Delivery) -> bool) -> bool {
+        let mut lots = self.lots.iter();
+        lots.any(|(_, lot)| lot.whole().filter(|it| !is_like(it)).count() < lot.len())
+    }
+
     /// Moves the first `count` to the back of `queue`.
     pub(super) fn unpack(&mut self, count: usize, queue: &mut VecDeque<Delivery>) {
         let mut left = count.min(self.len);

@@ -24,7 +24,7 @@ pub(super) struct Slot {
     /// Whether the share is a run of calls, and not the messages of one.
     pub(super) is_run: bool,
     /// Mostly set by the supervisor's watch, which spares each call a look at the clock.
-    since: Option<Instant>,
+    pub(super) since: Option<Instant>,
     pub(super) sample: Option<Sample>,
 }
 
@@ -45,6 +45,9 @@ impl Mailbox {
             || self.opening() != Opening::Now
         {
             return None;
+        }
+        if self.gate.breaker_is_open() {
+            self.choose_probe();
         }
         let (startable, seats) = (self.startable(), self.seats.active());
         let calls = match self.gate.allows_runs() && !self.is_observed {
@@ -82,6 +85,7 @@ impl Mailbox {
             let least = if self.seats.active() == 1 { 32 } else { 1 };
             (self.arrivals).unpack((wanted - self.ready.len()).max(least), &mut self.ready);
         }
+        let wanted = self.gate.fitting(wanted, &self.ready);
         let (mut count, mut weight) = (0, 0);
         for delivery in self.ready.iter().take(wanted) {
             if count > 0 && (delivery.is_alone || (calls > 1 && weight > runs::MAX_BYTES)) {
@@ -164,8 +168,8 @@ impl Mailbox {
     fn vacate(&mut self, index: usize, outcome: Option<&HandlerOutcome>) {
         let is_full = self.running() >= self.gate.workers() && self.startable() > 0;
         let slot = &mut self.slots[index];
-        self.gate
-            .ended(mem::take(&mut slot.serial), slot.since, outcome, is_full);
+        let (serial, deliveries) = (mem::take(&mut slot.serial), &slot.share.deliveries);
+        (self.gate).ended(serial, slot.since, outcome, deliveries, is_full);
         if let Some(sample) = slot.sample {
             self.runs.took(self.timings.ended(sample));
         }

@@ -1,10 +1,11 @@
 //! The limits on starting a call. They can change while the subscription runs.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use callboard_core::{
     HandlerOutcome, Outcome, after,
     pace::{AutoWorkers, Breaker, Rate, RateLimiter},
+    transport::Delivery,
 };
 use tokio::time::Instant;
 
@@ -14,6 +15,8 @@ pub(crate) struct Gate {
     pub(crate) is_paused: bool,
     /// Another subscription runs a suspect alone.
     pub(crate) is_held: bool,
+    /// It waits to be resumed, and is not merely held for a shutdown.
+    pub(crate) hands_back: bool,
     /// No worker has come free for so long that fetching more would only hoard it.
     pub(crate) is_stalled: bool,
     /// Shutdown has begun, so no batch will grow.
@@ -43,6 +46,7 @@ impl Gate {
         let mut gate = Self {
             is_paused: false,
             is_held: false,
+            hands_back: false,
             is_stalled: false,
             is_closing: false,
             max_queued: settings.mailbox,
@@ -84,6 +88,19 @@ impl Gate {
         self.rate = rate.map(|rate| Box::new(RateLimiter::new(rate, Instant::now())));
     }
 
+    /// The rate limit, if calls start as fast as it allows.
+    pub(super) fn rate_reached(&self, now: Instant) -> Option<Rate> {
+        let limiter = self.rate.as_ref()?;
+        limiter.is_reached(now).then(|| limiter.rate())
+    }
+
+    /// Whether what is queued waits only for more to make up a batch.
+    pub(super) fn is_filling_batch(&self, ready: usize, now: Instant) -> bool {
+        let others = self.rate.as_ref().map_or(now, |it| it.opens_at().max(now));
+        ready < self.batch && self.batch_due.is_some_and(|due| due > others)
+    }
+
+    #[inline]
     pub(crate) fn breaker_is_open(&self) -> bool {
         self.breaker
             .as_ref()
@@ -144,6 +161,25 @@ impl Gate {
         }
     }
 
+    /// How many of the first `wanted` may share a call. From its second failure on, each halves the
+    /// batch that a message may be in, or one that fails every batch would take the same others
+    /// with it for ever.
+    #[inline]
+    pub(super) fn fitting(&self, wanted: usize, ready: &VecDeque<Delivery>) -> usize {
+        if self.batch == 1 {
+            return wanted;
+        }
+        let mut most = wanted;
+        for (count, delivery) in ready.iter().take(wanted).enumerate() {
+            let halvings = delivery.failures().saturating_sub(1);
+            most = most.min(self.batch.checked_shr(halvings).unwrap_or(0));
+            if count >= most {
+                return count.max(1);
+            }
+        }
+        wanted
+    }
+
     /// Notes a call's start, and returns its time if that is needed at its end.
     #[inline]
     pub(super) fn started(&mut self, serial: u64, messages: usize) -> Option<Instant> {
@@ -164,6 +200,7 @@ impl Gate {
         serial: u64,
         since: Option<Instant>,
         outcome: Option<&HandlerOutcome>,
+        deliveries: &[Delivery],
         is_full: bool,
     ) {
         if self.breaker.is_none() && self.auto.is_none() {
@@ -176,7 +213,8 @@ impl Gate {
             .min_by_key(|it| it.has_failed().map_or(2, u8::from));
         let now = Instant::now();
         if let Some(breaker) = &mut self.breaker {
-            breaker.ended(serial, outcome, now);
+            let failed_before = deliveries.iter().all(|it| it.failures() > 0);
+            breaker.ended(serial, outcome, failed_before, now);
         }
         if let (Some(auto), Some(since), Some(outcome)) = (&mut self.auto, since, outcome) {
             // An overloaded dependency is often met with `retry_after`.

@@ -11,6 +11,8 @@ use callboard_core::{Message, TimerQueue, after, transport::Delivery};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
+use crate::progress::HeldKey;
+
 /// How often a retry that is due and has not come is asked for.
 const NUDGE: Duration = Duration::from_millis(200);
 
@@ -19,6 +21,8 @@ pub(super) struct Keys {
     pub(super) unsorted: VecDeque<Delivery>,
     /// The keys that have a message under way.
     lanes: HashMap<NonZeroU64, Lane>,
+    /// Of those, the keys whose message has needed a retry.
+    holds: HashMap<NonZeroU64, Hold>,
     checks: TimerQueue<(NonZeroU64, u64)>,
     grace: Duration,
     waits_begun: u64,
@@ -35,6 +39,13 @@ struct Lane {
     retry: Option<Box<Retry>>,
 }
 
+/// One message's hold on its key, over all its retries.
+struct Hold {
+    since: Instant,
+    message: String,
+    attempts: u32,
+}
+
 struct Retry {
     identity: u64,
     /// Tells this wait from an earlier one, whose check may still be queued.
@@ -47,6 +58,7 @@ impl Keys {
         Self {
             unsorted: VecDeque::new(),
             lanes: HashMap::default(),
+            holds: HashMap::default(),
             checks: TimerQueue::default(),
             grace,
             waits_begun: 0,
@@ -109,6 +121,9 @@ impl Keys {
     /// The key's next message goes to the head of the queue unless an older one is there. A busy
     /// key sets the pace, but must not starve the others.
     pub(super) fn release(&mut self, key: NonZeroU64, ready: &mut VecDeque<Delivery>) {
+        if !self.holds.is_empty() {
+            self.holds.remove(&key);
+        }
         let Entry::Occupied(mut lane) = self.lanes.entry(key) else {
             return;
         };
@@ -127,16 +142,56 @@ impl Keys {
         }
     }
 
-    pub(super) fn await_retry(&mut self, key: NonZeroU64, identity: u64, due: Instant) {
+    pub(super) fn await_retry(&mut self, key: NonZeroU64, delivery: &Delivery, due: Instant) {
+        let hold = self.holds.entry(key).or_insert_with(|| Hold {
+            since: Instant::now(),
+            message: delivery.message.label(),
+            attempts: 0,
+        });
+        hold.attempts = delivery.attempt;
         self.waits_begun += 1;
         self.awaited += 1;
         let retry = Retry {
-            identity,
+            identity: delivery.message.identity(),
             number: self.waits_begun,
             give_up_at: after(due, self.grace),
         };
         self.lanes.entry(key).or_default().retry = Some(Box::new(retry));
         self.checks.push(after(due, NUDGE), (key, self.waits_begun));
+    }
+
+    pub(super) fn parked_behind(&self, key: NonZeroU64) -> usize {
+        self.lanes.get(&key).map_or(0, |lane| lane.parked.len())
+    }
+
+    pub(super) fn longest_held(&self, now: Instant) -> Option<HeldKey> {
+        if self.parked == 0 {
+            return None;
+        }
+        let holds = self.holds.iter();
+        let holds = holds.map(|(key, hold)| (self.parked_behind(*key), hold));
+        let (parked, hold) = holds.filter(|it| it.0 > 0).min_by_key(|it| it.1.since)?;
+        Some(HeldKey {
+            message: hold.message.clone(),
+            attempts: hold.attempts,
+            time: now - hold.since,
+            parked,
+        })
+    }
+
+    /// Takes from `ready` the messages that nothing is parked behind.
+    pub(super) fn take_lone(
+        &mut self,
+        ready: &mut VecDeque<Delivery>,
+        wanted: impl Fn(&Delivery) -> bool,
+    ) -> Vec<Delivery> {
+        let is_lone = |it: &Delivery| it.key.is_none_or(|key| self.parked_behind(key) == 0);
+        let (taken, kept): (Vec<_>, _) = ready.drain(..).partition(|it| is_lone(it) && wanted(it));
+        ready.extend(kept);
+        for key in taken.iter().filter_map(|it| it.key) {
+            self.release(key, ready);
+        }
+        taken
     }
 
     pub(super) fn next_check(&self) -> Option<Instant> {
@@ -195,6 +250,7 @@ impl Keys {
         self.parked = 0;
         for key in keys {
             self.lanes.remove(&key);
+            self.holds.remove(&key);
         }
     }
 }

@@ -5,7 +5,9 @@ mod calls;
 mod gate;
 mod keys;
 mod outcomes;
+mod probes;
 mod runs;
+mod sample;
 mod seats;
 #[cfg(test)]
 mod tests;
@@ -26,6 +28,7 @@ use self::{
 pub(crate) use self::{
     gate::Gate,
     outcomes::{Ending, Finished, Outcomes, reached},
+    probes::is_untried,
 };
 pub use self::{runs::Call, timings::Histogram};
 
@@ -175,7 +178,8 @@ impl Mailbox {
         )
     }
 
-    /// Takes the keys for [`Step::Sort`]. Says whether that parked any message.
+    /// Takes the keys for [`Step::Sort`]. Says whether the feed must hear of it: because that
+    /// parked a message, or a pause can now hand some back.
     pub(crate) fn sorted(
         &mut self,
         messages: &[Arc<Message>],
@@ -185,7 +189,7 @@ impl Mailbox {
         if let Some(keys) = &mut self.keys {
             keys.sort(messages, found, &mut self.ready);
         }
-        self.parked() > parked
+        self.parked() > parked || self.gate.hands_back
     }
 
     /// Lets the key of a finished message go on: at once, or after the retry that is due then.
@@ -193,13 +197,13 @@ impl Mailbox {
     pub(crate) fn end_key(
         &mut self,
         key: NonZeroU64,
-        retry: Option<(u64, Instant)>,
+        retry: Option<(&Delivery, Instant)>,
     ) -> Vec<Delivery> {
         let Some(keys) = &mut self.keys else {
             return Vec::new();
         };
         match retry {
-            Some((identity, due)) => keys.await_retry(key, identity, due),
+            Some((delivery, due)) => keys.await_retry(key, delivery, due),
             None => keys.release(key, &mut self.ready),
         }
         if self.gate.is_closing {
@@ -234,6 +238,21 @@ impl Mailbox {
             None => self.ready = kept,
         }
         taken.into()
+    }
+
+    /// The queued messages that may come back in any order, since no other one here has their key.
+    pub(crate) fn take_unordered(&mut self, wanted: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
+        self.cut_runs();
+        let Some(keys) = &mut self.keys else {
+            return self.take_queued(wanted);
+        };
+        if self.arrivals.len + keys.unsorted.len() > 0 {
+            // Their keys are not known yet.
+            return Vec::new();
+        }
+        let taken = keys.take_lone(&mut self.ready, wanted);
+        self.queued_bytes -= taken.iter().map(|it| it.weight).sum::<usize>();
+        taken
     }
 
     /// Tells keys that a retry which does not come may only be held up by an outage.

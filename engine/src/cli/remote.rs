@@ -104,6 +104,9 @@ fn show(subscriptions: &[Value], output: Output) -> std::io::Result<()> {
                 output.line(&format!("{name}: {lead}{}", cell(text)))?;
             }
         }
+        if it["news"].is_string() {
+            output.line(&format!("{name}: {}", cell(&it["news"])))?;
+        }
         if let Some(seconds) = it["oldest_call_seconds"].as_f64().filter(|it| *it >= 10.0) {
             let message = cell(&it["oldest_call_message"]);
             output.line(&format!(

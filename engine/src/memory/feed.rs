@@ -5,7 +5,7 @@ use std::{future::pending, rc::Rc, sync::Arc};
 use callboard_core::{
     DeadLetter, Message, Packed, after,
     settle::Abilities,
-    transport::{Delivery, Feed, Lot, Order, Outlet, Port, Settlement, Verdict},
+    transport::{Backlog, Delivery, Feed, Lot, Order, Outlet, Port, Settlement, Verdict},
 };
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
@@ -63,8 +63,20 @@ impl MemoryFeed {
             .queue(self.queue)
             .map(|queue| queue.changed.clone())
             .unwrap_or_default();
+        if self.abilities.keeps {
+            // Read on demand, since a feed with no room does not hear of new messages.
+            let (bus, queue) = (self.outlet.bus.clone(), self.queue);
+            port.intake().set_backlog_gauge(Arc::new(move || {
+                let total = bus.lock().queue(queue).map_or(0, |it| it.ready.len()) as u64;
+                let available = total;
+                Backlog { total, available }
+            }));
+        }
         loop {
             let change = changed.notified();
+            if port.is_paused() {
+                port.intake().hand_back_queue(false);
+            }
             let next_due = self.deliver(&mut port);
             let due = async {
                 match next_due {

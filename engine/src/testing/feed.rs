@@ -6,8 +6,8 @@ use callboard_core::{
     Packed, after,
     settle::Abilities,
     transport::{
-        Concern, Delivery, Demand, Feed, Intake, Isolation, Lot, Order, Outlet, Port, Settlement,
-        TimeLeft, Verdict,
+        BacklogGauge, Concern, Delivery, Demand, Feed, Intake, Isolation, Lot, Order, Outlet, Port,
+        Settlement, TimeLeft, Verdict,
     },
 };
 use futures_util::future::{LocalBoxFuture, join};
@@ -242,8 +242,18 @@ impl Intake for Tap {
         self.intake.take_overdue()
     }
 
-    fn set_backlog(&self, messages: u64) {
-        self.intake.set_backlog(messages);
+    fn set_backlog_gauge(&self, gauge: BacklogGauge) {
+        self.intake.set_backlog_gauge(gauge);
+    }
+
+    fn is_paused(&self) -> bool {
+        self.intake.is_paused()
+    }
+
+    fn hand_back_queue(&self, keeps_order: bool) {
+        if self.cut_off_until().is_none() {
+            self.intake.hand_back_queue(keeps_order);
+        }
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {

@@ -9,6 +9,7 @@ mod faults;
 mod handlers;
 mod memory;
 mod pacing;
+mod progress;
 mod supervision;
 mod test_app;
 

@@ -9,6 +9,8 @@ use crate::{Outcome, after};
 ///
 /// An error, `retry()`, a panic and a timeout are failures. An acknowledgement is a success.
 /// Undecodable input, `reject`, `drop` and `retry_after` say nothing of a dependency, and do not count.
+/// Nor does a message that fails again, if a call has succeeded since any message last failed for the
+/// first time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CircuitBreaker {
@@ -37,6 +39,8 @@ pub struct Breaker {
     failures: usize,
     open_until: Option<Instant>,
     probe: Option<u64>,
+    /// Whether a call has succeeded since a message last failed for the first time.
+    has_succeeded: bool,
 }
 
 impl Breaker {
@@ -48,6 +52,7 @@ impl Breaker {
             failures: 0,
             open_until: None,
             probe: None,
+            has_succeeded: false,
         }
     }
 
@@ -67,8 +72,22 @@ impl Breaker {
     }
 
     /// Notes the end of a call: with `None`, one that was abandoned.
-    pub fn ended(&mut self, call: u64, outcome: Option<&Outcome>, now: Instant) {
+    pub fn ended(
+        &mut self,
+        call: u64,
+        outcome: Option<&Outcome>,
+        failed_before: bool,
+        now: Instant,
+    ) {
         let has_failed = outcome.and_then(Outcome::has_failed);
+        match has_failed {
+            Some(true) if failed_before && self.has_succeeded && self.open_until.is_none() => {
+                return;
+            }
+            Some(true) if failed_before => {}
+            Some(has_failed) => self.has_succeeded = !has_failed,
+            None => {}
+        }
         if self.open_until.is_some() {
             // Calls from before it opened say nothing of the present.
             if self.probe.take_if(|probe| *probe == call).is_some()

@@ -39,6 +39,11 @@ impl RateLimiter {
         self.next
     }
 
+    /// Whether calls start as fast as it allows.
+    pub fn is_reached(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.next) < CATCH_UP
+    }
+
     /// Counts a call of this many messages.
     pub fn spend(&mut self, messages: usize, now: Instant) {
         let cost = self

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 pub use self::{
     lot::Lot,
-    port::{Demand, Intake, Isolation, Port, TimeLeft},
+    port::{Backlog, BacklogGauge, Demand, Intake, Isolation, Port, TimeLeft},
 };
 use crate::{DeadLetter, History, Message, Outcome, Packed, settle::Abilities};
 
@@ -174,7 +174,7 @@ pub enum Verdict {
 pub enum Order {
     /// Tell the broker, in this order.
     Settle(Vec<Settlement>),
-    /// [`Port::room`] may have changed.
+    /// [`Port::room`] or [`Port::is_paused`] may have changed.
     Recheck,
     /// Take no more messages. Answer, or drop the sender, once those on their way are
     /// delivered, and within a second and a half.
@@ -220,4 +220,12 @@ pub enum Concern {
     Replies,
     /// The crash budget is spent.
     Budget,
+    /// Calls run far longer than usual, and hold up most workers or a key.
+    Hung,
+    /// Messages are parked behind one that has long been retried.
+    HeldKey,
+    /// Work waits and nothing finishes, for no known cause.
+    Standstill,
+    /// The backlog grows, or is long and does not shrink.
+    Behind,
 }

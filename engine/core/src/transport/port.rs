@@ -18,6 +18,18 @@ pub trait Isolation {
     fn is_quiet(&self) -> bool;
 }
 
+/// What waits at the broker.
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    /// As the broker counts it.
+    pub total: u64,
+    /// The messages that this replica would get if it had room.
+    pub available: u64,
+}
+
+/// Reads the backlog when health wants it.
+pub type BacklogGauge = Arc<dyn Fn() -> Backlog + Send + Sync>;
+
 /// The receiving side of a subscription.
 pub trait Intake: Send + Sync {
     /// Puts deliveries into the mailbox.
@@ -33,7 +45,25 @@ pub trait Intake: Send + Sync {
     }
 
     /// Tells health how many messages wait at the broker.
-    fn set_backlog(&self, _messages: u64) {}
+    fn set_backlog(&self, messages: u64) {
+        self.set_backlog_gauge(Arc::new(move || Backlog {
+            total: messages,
+            available: messages,
+        }));
+    }
+
+    /// Tells health where to read the backlog from now on.
+    fn set_backlog_gauge(&self, _gauge: BacklogGauge) {}
+
+    /// Whether it waits to be resumed, so that its messages are better off with other replicas.
+    fn is_paused(&self) -> bool {
+        false
+    }
+
+    /// While it is paused, hands back what is queued. The feed must have stopped the broker's
+    /// deliveries first, or they would come straight back. Unless the feed `keeps_order` among
+    /// them, messages stay that share a key with another one here.
+    fn hand_back_queue(&self, _keeps_order: bool) {}
 
     /// Says how long the broker keeps messages, so that none is left to it for longer.
     fn set_time_left(&self, _time_left: TimeLeft) {}
@@ -86,6 +116,7 @@ pub struct Port {
     finished: usize,
     typical_weight: usize,
     overdue: usize,
+    is_paused: bool,
     stopped: bool,
 }
 
@@ -101,6 +132,7 @@ impl Port {
             finished: 0,
             typical_weight: 1,
             overdue: 0,
+            is_paused: false,
             stopped: false,
         }
     }
@@ -135,7 +167,7 @@ impl Port {
                 self.prefetch.settled(handled.count(), Instant::now());
             }
             Order::StopIntake(_) | Order::Close => self.stopped = true,
-            Order::Recheck => {}
+            Order::Recheck => self.is_paused = self.intake.is_paused(),
         }
         order
     }
@@ -149,7 +181,7 @@ impl Port {
         (self.finished, self.unsettled) =
             (demand.finished, self.unsettled.saturating_sub(finished));
         self.prefetch.settled(finished, now);
-        if demand.paused || self.stopped {
+        if demand.paused || self.is_paused || self.stopped {
             return 0;
         }
         let ahead = self.prefetch.ahead(now).min(demand.max_queued);
@@ -162,6 +194,11 @@ impl Port {
         let spare = ahead.min(affordable.saturating_sub(demand.workers));
         self.overdue = self.overdue.max(self.intake.take_overdue());
         self.overdue.max(if room * 2 >= spare { room } else { 0 })
+    }
+
+    /// See [`Intake::is_paused`]. It changes only with an order.
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
     }
 
     /// Deliveries that have not been settled.

@@ -7,6 +7,7 @@
  * @property {string} status
  * @property {string[]} causes
  * @property {string[]} advice
+ * @property {string | null} news
  * @property {boolean} paused
  * @property {number} workers
  * @property {number} running

@@ -101,6 +101,7 @@ class Card {
     fill(
       this.notes,
       ...[...state.causes, ...slow].map((cause) => make("li", "cause", cause)),
+      ...(state.news ? [make("li", "dim", state.news)] : []),
       ...state.advice.map((advice) => make("li", "dim", `To do: ${advice}`)),
     );
   }
