@@ -181,6 +181,15 @@ impl Link {
         });
     }
 
+    /// Has whoever is [kept informed](Self::keep_informed) about `old` hear about `new` instead.
+    pub(super) fn resubscribed(&self, old: &str, new: String) {
+        let mut listeners = self.listeners.borrow_mut();
+        let mut subjects = listeners.iter_mut().flat_map(|it| &mut it.subjects);
+        if let Some(subject) = subjects.find(|it| *it == old) {
+            *subject = new;
+        }
+    }
+
     /// Runs `work`, which must end with an answer from the server, unless the server first refuses
     /// one of `subjects`. A refusal is an event and never an answer, so without this it would look
     /// like success or like a timeout.

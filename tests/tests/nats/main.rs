@@ -20,6 +20,7 @@ mod letters;
 mod other_streams;
 mod outages;
 mod overload;
+mod pauses;
 mod processes;
 mod publishing;
 mod replies;

@@ -148,6 +148,9 @@ impl StreamFeed {
         loop {
             self.flush(Instant::now()).await;
             self.fetch(&mut port).await;
+            if port.is_paused() && !self.is_stopping && self.link.is_up() {
+                self.let_go(&mut port, &mut batch).await;
+            }
             let deadlines = [
                 self.pulls.deadline(),
                 self.inquiry_due(),
@@ -215,6 +218,23 @@ impl StreamFeed {
                 .publish_with_reply(self.consumer.pull_subject(), reply, body.into())
                 .await;
         }
+    }
+
+    /// Leaves a paused subscription's messages to other replicas.
+    async fn let_go(&mut self, port: &mut Port, batch: &mut Vec<Delivery>) {
+        if self.pulls.is_open() {
+            // A pull cannot be called off, but the server drops one that nothing listens to.
+            self.link.quiesce([&mut self.inbox]).await;
+            self.receive(None, port, batch);
+            let old = self.pulls.subscription();
+            self.pulls.move_to(self.link.client.new_inbox());
+            self.link.resubscribed(&old, self.pulls.subscription());
+            // It fails only on a closed client.
+            if let Ok(inbox) = self.link.client.subscribe(self.pulls.subscription()).await {
+                self.inbox = inbox;
+            }
+        }
+        port.intake().hand_back_queue(false);
     }
 
     fn request(&self, request: impl Future<Output = Response> + 'static) {

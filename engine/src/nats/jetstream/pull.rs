@@ -68,6 +68,12 @@ impl Pulls {
         format!("{}.*", self.inbox)
     }
 
+    /// Goes on under another inbox, once nothing listens to this one.
+    pub(super) fn move_to(&mut self, inbox: String) {
+        self.inbox = inbox;
+        self.abandon();
+    }
+
     fn reply(&self) -> String {
         format!("{}.{}", self.inbox, self.sent)
     }
