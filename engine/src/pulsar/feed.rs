@@ -1,11 +1,11 @@
 //! One Pulsar subscription: moves entries and settlements between its readers and the engine, and
 //! keeps a consumer on each topic.
 
-use std::{collections::VecDeque, pin::pin, rc::Rc, time::Duration};
+use std::{collections::VecDeque, pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     settle::Abilities,
-    transport::{Concern, Delivery, Feed, Order, Outlet, Port},
+    transport::{Backlog, Concern, Delivery, Feed, Order, Outlet, Port},
 };
 use foldhash::HashMap;
 use futures_util::{
@@ -40,7 +40,8 @@ use crate::{
 
 const TICK: Duration = Duration::from_secs(1);
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
-const BACKLOG_INTERVAL: Duration = Duration::from_secs(5);
+/// The backlog is read every tick, or with more topics than this at the same cost, down to every fifth.
+const BACKLOGS_PER_TICK: usize = 16;
 /// Failed looks for new topics, in a row, before health mentions them.
 const DISCOVERY_FAILURES: u32 = 3;
 /// How much is unpacked before the thread's other work gets a turn.
@@ -62,6 +63,9 @@ pub(super) struct PulsarFeed {
     discovery: (u32, Option<Fault>),
     rules: Rules,
     max_waiting_bytes: usize,
+    /// Whether a redelivery that the broker counts uses up nothing.
+    redeliveries_are_free: bool,
+    paused_at: Option<Instant>,
     is_stopping: bool,
 }
 
@@ -70,7 +74,7 @@ enum Errand {
     Subscribed(usize, Result<Attachment, Fault>),
     Inquired { consumer: u64, is_blocked: bool },
     BacklogIsDue,
-    Backlog(Option<u64>),
+    Backlog(Option<Backlog>),
 }
 
 impl PulsarFeed {
@@ -100,6 +104,8 @@ impl PulsarFeed {
             discovery: (0, None),
             rules: rules(plan, source),
             max_waiting_bytes: plan.settings.retry_bytes,
+            redeliveries_are_free: plan.settings.policy.max_attempts.is_none(),
+            paused_at: None,
             is_stopping: false,
         };
         feed.adopt(patiently(|| discover(&subscriber.lookup, source)).await?);
@@ -190,6 +196,12 @@ impl PulsarFeed {
         if self.is_stopping {
             self.inbox.clear();
         } else {
+            if !port.is_paused() && self.paused_at.take().is_some() {
+                for (_, reader) in &mut self.readers {
+                    reader.session.resume(&mut self.ready);
+                }
+                self.review(port);
+            }
             for (_, reader) in &mut self.readers {
                 reader.session.wake(now, &mut self.ready);
             }
@@ -201,11 +213,28 @@ impl PulsarFeed {
             if has_room_for_retries && self.inbox.is_empty() {
                 self.grant(port.room());
             }
+            if port.is_paused() {
+                self.let_go(port, now);
+            }
         }
         for (_, reader) in &mut self.readers {
             reader.speak_if_due(now);
         }
         has_more
+    }
+
+    /// Leaves a paused subscription's messages to other replicas.
+    fn let_go(&mut self, port: &Port, now: Instant) {
+        port.intake().hand_back_queue(true);
+        // Calls that end soon are worth waiting for, since closing counts no attempt.
+        let has_waited = now - *self.paused_at.get_or_insert(now) >= TICK;
+        for (_, reader) in &mut self.readers {
+            if let Some(id) = reader.let_go(now) {
+                self.by_consumer.remove(&id);
+            } else if has_waited && self.rules.broker_redelivers && self.redeliveries_are_free {
+                reader.session.redeliver_handed_back();
+            }
+        }
     }
 
     /// Says whether it stopped only because the turn is over.
@@ -281,10 +310,13 @@ impl PulsarFeed {
     fn finish(&mut self, errand: Errand, port: &Port) {
         match errand {
             Errand::BacklogIsDue => self.ask_for_backlog(),
-            Errand::Backlog(entries) => {
-                entries.inspect(|it| port.intake().set_backlog(*it));
+            Errand::Backlog(backlog) => {
+                if let Some(backlog) = backlog {
+                    port.intake().set_backlog_gauge(Arc::new(move || backlog));
+                }
+                let ticks = self.readers.len().div_ceil(BACKLOGS_PER_TICK).clamp(1, 5);
                 (self.errands).push(Box::pin(
-                    sleep(BACKLOG_INTERVAL).map(|()| Errand::BacklogIsDue),
+                    sleep(TICK * ticks as u32).map(|()| Errand::BacklogIsDue),
                 ));
             }
             Errand::Subscribed(number, consumer) => self.subscribed(number, consumer),
@@ -311,16 +343,20 @@ impl PulsarFeed {
 
     /// The broker counts unacknowledged entries, so a producer's batch is one.
     fn ask_for_backlog(&mut self) {
-        let wanted = self.readers.iter().filter(|(_, reader)| reader.is_wanted);
-        let answers: Option<Vec<_>> = wanted
-            .map(|(_, it)| it.consumer.as_ref().map(stats))
-            .collect();
+        let wanted = self.readers.iter_mut().filter(|(_, it)| it.is_wanted);
+        let answers = wanted.map(|(_, reader)| {
+            let terms = reader.session.backlog_terms();
+            Some(stats(reader.consumer.as_ref()?).map(move |stats| (stats, terms)))
+        });
+        let answers: Option<Vec<_>> = answers.collect();
         let backlog = async {
-            join_all(answers?)
-                .await
-                .into_iter()
-                .map(|it| it?.msg_backlog)
-                .sum()
+            let (mut total, mut available) = (0, 0);
+            for (stats, (here, size)) in join_all(answers?).await {
+                let entries = stats?.msg_backlog?;
+                total += entries;
+                available += (entries.saturating_sub(here) as f64 * size) as u64;
+            }
+            Some(Backlog { total, available })
         };
         self.errands.push(Box::pin(backlog.map(Errand::Backlog)));
     }
@@ -363,6 +399,10 @@ impl PulsarFeed {
             }
             if !reader.is_wanted {
                 return !reader.session.is_empty();
+            }
+            if port.is_paused() && reader.session.is_empty() && !reader.session.has_acks() {
+                reader.fault = None;
+                return true;
             }
             reader.is_subscribing = true;
             reader.failures = reader.failures.saturating_add(1);

@@ -98,6 +98,18 @@ impl Reader {
         }
     }
 
+    /// Closes the consumer for a pause, if no call would be repeated for it, and returns its id.
+    pub(super) fn let_go(&mut self, now: Instant) -> Option<u64> {
+        if self.consumer.as_ref()?.end().is_some() || self.session.has_deliveries_out() {
+            return None;
+        }
+        self.session.save_progress();
+        self.speak();
+        self.session.release(now);
+        self.is_blocked = false;
+        self.consumer.take().map(|consumer| consumer.id)
+    }
+
     /// Asks the broker whether it [is blocked](Self::is_blocked), which it never says unasked.
     pub(super) fn ask_if_blocked(&self) -> Option<impl Future<Output = bool> + use<>> {
         let stats = stats(self.consumer.as_ref()?);

@@ -3,6 +3,8 @@
 //! The broker knows entries, and a handler knows the messages in them. An entry is acknowledged
 //! only when all of its messages are finished, and a message that is to run again waits here.
 
+mod pause;
+
 use std::{
     collections::{BTreeMap, hash_map},
     mem,
@@ -52,12 +54,18 @@ pub(super) struct Session {
     memos: BTreeMap<EntryId, Memo>,
     chunks: Chunks,
     waiting: TimerQueue<Waiting>,
+    /// Not finished, and not with the engine, which is paused or stopping.
+    handed_back: Vec<Delivery>,
     /// Slots of batches with progress that the broker has not heard of.
     advanced: Vec<usize>,
     /// When it is to hear of that.
     pub(super) progress_due: Option<Instant>,
     /// The broker's own count, which a batch can take below zero.
     permits: i64,
+    /// Whether the broker has used up its permits since the backlog was last read.
+    used_permits: bool,
+    /// How many entries have come, and how many messages in them.
+    received: (u64, u64),
     to_grant: u32,
     to_ack: Vec<MessageIdData>,
     to_redeliver: Vec<MessageIdData>,
@@ -98,6 +106,7 @@ struct Memo {
     redeliveries: u32,
     /// Each unfinished message's index, and the attempts that the broker did not count.
     reruns: HashMap<usize, u32>,
+    retries: HashMap<usize, pause::Retry>,
 }
 
 impl Session {
@@ -111,9 +120,12 @@ impl Session {
             memos: BTreeMap::new(),
             chunks: Chunks::default(),
             waiting: TimerQueue::default(),
+            handed_back: Vec::new(),
             advanced: Vec::new(),
             progress_due: None,
             permits: 0,
+            used_permits: false,
+            received: (0, 0),
             to_grant: 0,
             to_ack: Vec::new(),
             to_redeliver: Vec::new(),
@@ -141,6 +153,7 @@ impl Session {
                 .map(|it| i64::from(it.count_ones()))
                 .sum::<i64>(),
         };
+        self.used_permits |= self.permits <= 0;
         if let Some(slot) = self.slots.get(&id) {
             // A new connection, or a new turn on Failover, brings again what is unacknowledged.
             self.open[*slot].is_taken = false;
@@ -209,7 +222,11 @@ impl Session {
             weight,
         });
         self.slots.extend(open.ids().map(|id| (id, slot)));
-        if count == 0 {
+        self.received = (self.received.0 + 1, self.received.1 + u64::from(count));
+        if let Some(memo) = memo {
+            self.restore(slot, memo.retries, out, start);
+        }
+        if out.len() == start {
             self.rest(slot, Instant::now());
         }
     }
@@ -231,13 +248,13 @@ impl Session {
                 }
                 spares::keep(delivery.message);
             }
-            Verdict::Retry(_) | Verdict::Redeliver(_) if open.is_taken => self.forget(slot),
+            _ if open.is_taken => self.forget(slot),
             Verdict::Retry(delay) => self.hold(delivery, false, after(now, delay)),
             Verdict::Redeliver(delay) => {
                 self.hold(delivery, self.rules.broker_redelivers, after(now, delay));
             }
             // Asking for it would count as an attempt. Closing the consumer does not.
-            Verdict::HandBack => {}
+            Verdict::HandBack => self.handed_back.push(delivery),
         }
         if self.open[slot].out == 0 {
             self.rest(slot, now);
@@ -296,6 +313,7 @@ impl Session {
         let memo = Memo {
             redeliveries,
             reruns: reruns.collect(),
+            retries: HashMap::default(),
         };
         self.memos.insert(open.id, memo);
     }
@@ -371,6 +389,16 @@ impl Session {
         }
     }
 
+    /// What to make of the broker's backlog: how many of its entries are here, and how many
+    /// messages each of the others stands for. That is none if the broker has left permits unused,
+    /// since the others are then delayed or with other consumers.
+    pub(super) fn backlog_terms(&mut self) -> (u64, f64) {
+        let has_more = mem::take(&mut self.used_permits) || !self.has_permits();
+        let (entries, messages) = self.received;
+        let size = (messages as f64 / entries.max(1) as f64).max(1.0);
+        (self.open.len() as u64, if has_more { size } else { 0.0 })
+    }
+
     pub(super) fn has_permits(&self) -> bool {
         self.permits > 0
     }
@@ -408,6 +436,9 @@ impl Session {
         self.waiting_bytes = 0;
         while let Some((_, waiting)) = self.waiting.pop() {
             self.forget(place(&waiting.delivery).0);
+        }
+        for delivery in mem::take(&mut self.handed_back) {
+            self.forget(place(&delivery).0);
         }
         let mut idle = Vec::new();
         for (slot, open) in &mut self.open {

@@ -225,6 +225,71 @@ pub async fn a_breaker_holds_messages_back_until_a_probe_succeeds<W: World>() {
         .await;
 }
 
+pub async fn poison_does_not_keep_a_breaker_open<W: World>() {
+    let handler = Scripted::default();
+    let breaker = CircuitBreaker::new(3, ms(30));
+    let world = W::start(&handler, |it| {
+        _ = it.circuit_breaker(breaker).backoff(ms(1))
+    })
+    .await;
+    for id in 0..8 {
+        world.send(id, &[Fail]).await;
+    }
+    world.until(|it| it.counts.failures >= 12).await;
+    for id in 8..28 {
+        world.send(id, &[]).await;
+    }
+    world.until(|it| it.counts.acked == 20).await;
+}
+
+pub async fn a_pause_keeps_keys_in_order_and_retries_on_time<W: World>() {
+    let handler = Scripted::default();
+    let world = W::start(&handler, |it| _ = it.by_header("key").workers(2)).await;
+    send_keyed(&world, "a", 0, &[RetryAfter(1000), Ack]).await;
+    send_keyed(&world, "b", 1, &[Gate]).await;
+    for id in 2..8 {
+        send_keyed(&world, ["a", "b"][id as usize % 2], id, &[]).await;
+    }
+    world.until(|it| it.parked >= 3).await;
+    let tuner = world.app().subscription("jobs").unwrap();
+    tuner.pause();
+    handler.open_gate();
+    world
+        .until(|it| it.counts.acked >= 1 && it.running == 0)
+        .await;
+    tuner.resume();
+    let health = world.until(|it| it.counts.acked == 8).await;
+    let of_key = |key| {
+        handler
+            .seen()
+            .into_iter()
+            .filter(move |it| it.id % 2 == key)
+    };
+    assert_eq!(Vec::from_iter(of_key(0).map(|it| it.id)), [0, 0, 2, 4, 6]);
+    assert_eq!(Vec::from_iter(of_key(1).map(|it| it.id)), [1, 3, 5, 7]);
+    let times = Vec::from_iter(of_key(0).map(|it| it.at));
+    assert!(times[1] - times[0] >= ms(990) && health.counts.order_breaks == 0);
+}
+
+pub async fn an_overload_shows_as_falling_behind<W: World>() {
+    let world = W::start(&Scripted::default(), |it| _ = it.rate_limit(2, ms(1000))).await;
+    for id in 0.. {
+        world.send(id, &[]).await;
+        let next = tokio::time::Instant::now() + ms(50);
+        let health = world.until(|_| tokio::time::Instant::now() >= next).await;
+        if let Some(cause) = health
+            .causes
+            .iter()
+            .find(|it| it.contains("falling behind"))
+        {
+            assert!(cause.contains("the rate limit (2/1s)"), "{cause}");
+            assert!(health.is_ready && health.status == Status::Degraded);
+            return;
+        }
+        assert!(id < 1500, "{health:#?}");
+    }
+}
+
 pub async fn live_changes_lose_repeat_and_reorder_nothing<W: World>() {
     let handler = Scripted::default();
     let world = W::start(&handler, |_| {}).await;

@@ -9,6 +9,7 @@ mod java;
 mod letters;
 mod orders;
 mod overload;
+mod pauses;
 mod payloads;
 mod publishing;
 mod recovery;
