@@ -10,6 +10,7 @@ mod handlers;
 mod memory;
 mod pacing;
 mod progress;
+mod simulation;
 mod supervision;
 mod test_app;
 
