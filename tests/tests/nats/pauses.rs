@@ -60,3 +60,25 @@ async fn a_spent_crash_budget_leaves_the_rest_to_another_replica() {
     server.settled(10).await;
     assert_eq!(crashed.count() + other.count(), 11);
 }
+
+#[tokio::test]
+async fn many_pauses_make_no_dead_letter() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let app = server
+        .run(|b| _ = b.include(handler.on(jobs())).max_failures(2))
+        .await;
+    server.send("jobs", 0, &[Gate]).await;
+    server
+        .send("jobs", 1, &[Ack, Ack, Ack, Ack, Fail, Ack])
+        .await;
+    let tuner = app.subscription("jobs").unwrap();
+    for pauses in 1..=4 {
+        health(&app, |it| it.running == 1 && it.queued == 1).await;
+        tuner.pause();
+        health(&app, |it| it.counts.handed_back == pauses).await;
+        tuner.resume();
+    }
+    handler.open_gate();
+    health(&app, |it| it.counts.acked == 2).await;
+    assert_eq!(handler.calls(), [(0, 1), (1, 5), (1, 6)]);
+}

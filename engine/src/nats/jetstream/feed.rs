@@ -223,6 +223,10 @@ impl StreamFeed {
     /// Leaves a paused subscription's messages to other replicas.
     async fn let_go(&mut self, port: &mut Port, batch: &mut Vec<Delivery>) {
         if self.pulls.is_open() {
+            if self.pulls.owed() > 0 {
+                // They are on their way to this inbox, and would wait out their leases.
+                return;
+            }
             // A pull cannot be called off, but the server drops one that nothing listens to.
             self.link.quiesce([&mut self.inbox]).await;
             self.receive(None, port, batch);
