@@ -228,13 +228,25 @@ impl PulsarFeed {
         port.intake().hand_back_queue(true);
         // Calls that end soon are worth waiting for, since closing counts no attempt.
         let has_waited = now - *self.paused_at.get_or_insert(now) >= TICK;
+        let stays = self.stays_while_paused();
         for (_, reader) in &mut self.readers {
+            if stays && reader.session.is_empty() && !reader.session.has_permits() {
+                continue;
+            }
             if let Some(id) = reader.let_go(now) {
                 self.by_consumer.remove(&id);
             } else if has_waited && self.rules.broker_redelivers && self.redeliveries_are_free {
                 reader.session.redeliver_handed_back();
             }
         }
+    }
+
+    /// Whether a consumer with no permits holds nothing up, so that one can stay to read the backlog.
+    fn stays_while_paused(&self) -> bool {
+        matches!(
+            self.subscriber.source.subscription_type,
+            SubscriptionType::Shared
+        )
     }
 
     /// Says whether it stopped only because the turn is over.
@@ -390,6 +402,7 @@ impl PulsarFeed {
 
     /// Replaces the consumers that have ended, forgets the topics that are gone, and tells health.
     fn review(&mut self, port: &Port) {
+        let stays_away = port.is_paused() && !self.stays_while_paused();
         self.readers.retain(|number, reader| {
             if let Some(id) = reader.take_ended() {
                 self.by_consumer.remove(&id);
@@ -400,7 +413,7 @@ impl PulsarFeed {
             if !reader.is_wanted {
                 return !reader.session.is_empty();
             }
-            if port.is_paused() && reader.session.is_empty() && !reader.session.has_acks() {
+            if stays_away && reader.session.is_empty() && !reader.session.has_acks() {
                 reader.fault = None;
                 return true;
             }

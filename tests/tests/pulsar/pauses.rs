@@ -4,9 +4,16 @@ use callboard_tests::{Step::*, ms};
 
 use crate::*;
 
+/// Waits until this many consumers hold messages or may be sent some.
 async fn consumers_are(topic: &Topic<'_>, count: usize) {
-    let consumers = || topic.stats()["subscriptions"][Topic::WORKERS]["consumers"].take();
-    let is_met = || consumers().as_array().map(Vec::len) == Some(count);
+    let is_met = || {
+        let stats = topic.stats();
+        let all = stats["subscriptions"][Topic::WORKERS]["consumers"].as_array();
+        let all = all.into_iter().flatten();
+        all.filter(|it| it["availablePermits"] != 0 || it["unackedMessages"] != 0)
+            .count()
+            == count
+    };
     until("that many consumers", is_met).await;
 }
 
@@ -16,9 +23,10 @@ async fn open_permits_bring_a_paused_replica_nothing() {
     let app = topic
         .run(&paused, topic.source(), |it| _ = it.workers(8))
         .await;
-    let second = topic.run(&other, topic.source(), |_| {}).await;
-    app.subscription("jobs").unwrap().pause();
     consumers_are(&topic, 1).await;
+    app.subscription("jobs").unwrap().pause();
+    consumers_are(&topic, 0).await;
+    let second = topic.run(&other, topic.source(), |_| {}).await;
     topic.send_all(0..20, &[], 1).await;
     acked(&second, 20).await;
     let state = health(&app, |_| true).await;
