@@ -24,6 +24,7 @@ use crate::{
     lost::LostThreads,
     mailbox::SeatKind,
     panics::panic_text,
+    sampler::sample,
     subscription::{Lines, Subscription},
     supervisor::{Config, Lifeline, Mounted, Role, Shutdown, Stop, Supervisor},
     threads::Threads,
@@ -97,6 +98,8 @@ impl Child {
             }
             letters
         });
+
+        spawn_local(sample(subscription.clone()));
 
         let mut child = Self {
             index,

@@ -12,7 +12,7 @@ use callboard_core::{
 };
 use tokio::time::Instant;
 
-use crate::{handle::ConsumerHandle, subscription::Subscription, summary::Summary};
+use crate::{handle::ConsumerHandle, subscription::Subscription};
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// How often consumers that work are pinged, since a task of theirs may block with no call to show it.
@@ -29,7 +29,6 @@ pub(crate) struct Watch {
     /// When the consumers were last pinged, and how many calls had started by then.
     pinged: (Instant, u64),
     rests_until: Instant,
-    summary: Summary,
 }
 
 impl Watch {
@@ -40,7 +39,6 @@ impl Watch {
             moved_at: now,
             pinged: (now, 0),
             rests_until: now,
-            summary: Summary::new(now),
         }
     }
 
@@ -92,7 +90,6 @@ impl Watch {
         let may_rest = is_idle && stall.is_none();
         subscription.set_trouble(Concern::Stall, stall);
         subscription.set_trouble(Concern::Target, subscription.job.trouble());
-        self.summary.update(subscription, now);
         if may_rest && consumers.values_mut().all(|it| it.silence(now).is_none()) {
             self.rests_until = now + REST;
         }

@@ -77,6 +77,9 @@ impl Mailbox {
         {
             return None;
         }
+        if self.gate.breaker_is_open() {
+            self.choose_probe();
+        }
         let (startable, seats) = (self.startable(), self.seats.active());
         let calls = match self.gate.allows_runs() && !self.is_observed {
             true => self.runs.length(startable, workers, seats),
@@ -110,6 +113,7 @@ impl Mailbox {
             let least = if self.seats.active() == 1 { 32 } else { 1 };
             (self.arrivals).unpack((wanted - self.ready.len()).max(least), &mut self.ready);
         }
+        let wanted = self.gate.fitting(wanted, &self.ready);
         let (mut count, mut weight) = (0, 0);
         for delivery in self.ready.iter().take(wanted) {
             if count > 0 && (delivery.is_alone || (calls > 1 && weight > runs::MAX_BYTES)) {
@@ -192,8 +196,8 @@ impl Mailbox {
     fn vacate(&mut self, index: usize, outcome: Option<&HandlerOutcome>) {
         let is_full = self.running() >= self.gate.workers() && self.startable() > 0;
         let slot = &mut self.slots[index];
-        self.gate
-            .ended(mem::take(&mut slot.serial), slot.since, outcome, is_full);
+        let (serial, deliveries) = (mem::take(&mut slot.serial), &slot.share.deliveries);
+        (self.gate).ended(serial, slot.since, outcome, deliveries, is_full);
         if let Some(sample) = slot.sample {
             self.runs.took(self.timings.ended(sample));
         }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -89,7 +90,14 @@ impl Nats {
             node.server.wait_until("join its cluster", healthy);
         }
         // A leader that has not heard from every peer refuses to place a replicated stream.
+        let mut since = Instant::now();
         nodes[0].server.wait_until("find a leader", || {
+            // Now and then the leader of a new 2.10 cluster never lists a peer as following.
+            if since.elapsed() > Duration::from_secs(30) {
+                nodes.iter().for_each(Self::kill);
+                nodes.iter().for_each(Self::restart);
+                since = Instant::now();
+            }
             let mut monitors = ports.iter().map(|&(_, monitor)| monitor);
             monitors.any(|monitor| followers(monitor) == Some(size - 1))
         });

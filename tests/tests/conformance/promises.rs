@@ -103,7 +103,8 @@ pub async fn a_hung_call_is_cancelled_and_its_worker_freed<W: World>() {
     let world = W::start(&handler, |mount| _ = mount.timeout(ms(300)).backoff(ms(10))).await;
     world.send(1, &[Hang, Ack]).await;
     world.send(2, &[]).await;
-    let health = world.until(|it| it.counts.acked == 2).await;
+    world.until(|it| it.counts.acked == 2).await;
+    let health = world.until(|_| true).await;
     assert_eq!((of(&handler, 1).len(), of(&handler, 2).len()), (2, 1));
     assert!(handler.seen()[1].at - handler.seen()[0].at >= ms(300));
     assert_eq!((health.counts.crashes, health.running), (1, 0));

@@ -22,6 +22,7 @@ mod memory;
 mod other_streams;
 mod outages;
 mod overload;
+mod pauses;
 mod processes;
 mod publishing;
 mod replies;

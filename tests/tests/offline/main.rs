@@ -10,6 +10,8 @@ mod handlers;
 mod memory;
 mod pacing;
 mod panics;
+mod progress;
+mod simulation;
 mod supervision;
 mod test_app;
 mod threads;
