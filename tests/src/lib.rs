@@ -15,7 +15,7 @@ use callboard::{RunningApp, SubscriptionHealth};
 pub use self::{
     logs::Logs,
     nats::{Letter, Server},
-    process::Process,
+    process::{Process, outlast},
     pulsar::{Topic, Wire},
     script::{Job, Scripted, Seen, Step},
 };

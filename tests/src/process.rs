@@ -130,6 +130,29 @@ impl Process {
     }
 }
 
+/// Starts the service again after each death until `goal` is reached. Returns the number of deaths,
+/// and all that it printed.
+pub async fn outlast(start: impl Fn() -> Process, goal: impl Future) -> (usize, Vec<String>) {
+    let mut goal = std::pin::pin!(goal);
+    let mut lines = Vec::new();
+    for deaths in 0..20 {
+        let mut service = start();
+        let survives = tokio::select! {
+            _ = &mut goal => true,
+            _ = service.exit() => false,
+        };
+        if survives {
+            service.signal("KILL");
+        }
+        service.exit().await;
+        lines.extend(service.lines());
+        if survives {
+            return (deaths, lines);
+        }
+    }
+    panic!("it still dies: {lines:#?}")
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();

@@ -64,6 +64,22 @@ impl<'a> Topic<'a> {
         self.with_suffix("-workers-DLQ")
     }
 
+    /// Where the long retries of [`source`](Self::source) wait.
+    pub fn retries(&self) -> Self {
+        self.with_suffix("-workers-RETRY")
+    }
+
+    /// The topic `jobs` of a new namespace, which has each of `policies`: a path and its value.
+    pub fn in_namespace(broker: &'a Pulsar, namespace: &str, policies: &[(&str, &str)]) -> Self {
+        let path = format!("/admin/v2/namespaces/public/{namespace}");
+        assert!(broker.admin("PUT", &path, "{}").0 < 300);
+        for (policy, value) in policies {
+            let (status, answer) = broker.admin("POST", &format!("{path}/{policy}"), value);
+            assert!(status < 300, "{policy}: {status} {answer}");
+        }
+        Self::on(broker, format!("public/{namespace}/jobs"))
+    }
+
     pub fn source(&self) -> PulsarSubscription {
         PulsarSubscription::new(&self.name, Self::WORKERS)
     }
@@ -95,6 +111,13 @@ impl<'a> Topic<'a> {
     pub fn admin(&self, method: &str, action: &str, body: &str) {
         let (status, answer) = self.broker.admin(method, &self.path(action), body);
         assert!(status < 300, "{method} {action}: {status} {answer}");
+    }
+
+    /// What the admin API says of this topic at `action`; null if that is nothing.
+    pub fn get(&self, action: &str) -> Value {
+        let (status, answer) = self.broker.admin("GET", &self.path(action), "");
+        assert!(status < 300, "{action}: {status} {answer}");
+        serde_json::from_str(&answer).unwrap_or_default()
     }
 
     /// The broker's statistics; null if there is no such topic.
@@ -202,12 +225,18 @@ impl<'a> Topic<'a> {
         let count = stats["subscriptions"][subscription]["msgBacklog"].as_u64();
         let count = count.expect("a dead-letter topic has its subscription");
         let mut wire = Wire::connect(self).await;
-        wire.send(Type::Subscribe, |it| {
-            let subscribe = it.subscribe.get_or_insert_default();
-            (subscribe.topic, subscribe.subscription) = (self.name.clone(), subscription.into());
+        // A running app attaches for a moment now and then.
+        eventually(async || {
+            wire.send(Type::Subscribe, |it| {
+                let subscribe = it.subscribe.get_or_insert_default();
+                (subscribe.topic, subscribe.subscription) =
+                    (self.name.clone(), subscription.into());
+            })
+            .await;
+            let error = wire.next().await.unwrap().command.error;
+            error.map_or(Ok(()), |it| Err(it.message))
         })
         .await;
-        wire.expect(Type::Success).await;
         wire.send(Type::Flow, |it| {
             it.flow.get_or_insert_default().message_permits = count.max(1) as u32;
         })

@@ -60,7 +60,8 @@ fn a_cluster_loses_nothing() {
 
 #[test]
 fn pulsar_loses_nothing() {
-    balances("pulsar", "");
+    let report = balances("pulsar", "--deploys 2 --unloads 2");
+    assert_mentions(report, &["deploy: 2", "unload: 2"]);
 }
 
 #[test]

@@ -1,36 +1,13 @@
 //! Finding a message that kills the process, without cost to the others.
 
 use callboard::prelude::*;
-use callboard_tests::{Process, Scripted, Server, Step::*, eventually, health, ms};
+use callboard_tests::{Scripted, Server, Step::*, eventually, health, ms, outlast};
 use futures_util::StreamExt;
 use serde_json::json;
 
 use crate::processes::{spawn, start, written};
 
 const NOTES: &str = "CALLBOARD_NOTES_test";
-
-/// Starts the service again after each death until `goal` is reached. Returns the number of deaths,
-/// and all that it printed.
-async fn outlast(start: impl Fn() -> Process, goal: impl Future) -> (usize, Vec<String>) {
-    let mut goal = std::pin::pin!(goal);
-    let mut lines = Vec::new();
-    for deaths in 0..20 {
-        let mut service = start();
-        let survives = tokio::select! {
-            _ = &mut goal => true,
-            _ = service.exit() => false,
-        };
-        if survives {
-            service.signal("KILL");
-        }
-        service.exit().await;
-        lines.extend(service.lines());
-        if survives {
-            return (deaths, lines);
-        }
-    }
-    panic!("it still dies: {lines:#?}")
-}
 
 const CAPPED: [(&str, &str); 3] = [
     ("WORKERS", "10"),

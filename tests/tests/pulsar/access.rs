@@ -308,3 +308,63 @@ async fn a_role_that_may_not_keep_notes_counts_in_the_process_and_says_so() {
     app.shutdown().await.unwrap();
     dead_lettered(&run(2).await, 1).await;
 }
+
+#[tokio::test]
+async fn a_role_that_may_not_use_the_retry_topic_waits_in_the_process_and_says_so() {
+    let (topic, handler) = (guarded("waits").0, Scripted::default());
+    let broker = || guarded("").1.token(token("waiter", HOUR));
+    let allow = |topic: &Topic, actions| {
+        topic.admin("PUT", "", "");
+        topic.admin("POST", "/permissions/waiter", actions);
+    };
+    allow(&topic, r#"["consume"]"#);
+    allow(&topic.dead(), r#"["consume"]"#);
+    let (problems, _) = check::check(broker(), topic.source()).await;
+    let names = [&*topic.dead().name, &topic.retries().name, "permission denied"];
+    assert_mentions(problems, &names);
+
+    let app = app(broker(), &handler, topic.source()).start().await.unwrap();
+    topic.send(0, &[RetryAfter(100), Ack]).await;
+    topic.send(1, &[RetryAfter(3_600_000)]).await;
+    let cause = cause(&app, &topic.retries().name).await;
+    assert_mentions(cause, &["permission denied", "produce", "consume"]);
+    assert!(acked(&app, 1).await.is_ready);
+    topic.backlog_is(1).await;
+    allow(&topic.retries(), r#"["produce", "consume"]"#);
+    topic.backlog_is(0).await;
+    healthy(&app).await;
+}
+
+#[tokio::test]
+async fn under_prefix_authorisation_letters_are_stored_and_earlier_ones_are_found() {
+    let grant = [("permissions/team", r#"["produce", "consume"]"#)];
+    let topic = Topic::in_namespace(&GUARDED.broker, "prefixed", &grant);
+    let run = async |role| {
+        let broker = guarded("").1.token(token(role, HOUR));
+        let source = PulsarSubscription::new(&topic.name, "team-workers");
+        let app = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+            b.include(Scripted::default().on(source)).max_attempts(5);
+        });
+        app.start().await.unwrap()
+    };
+    let app = run("team").await;
+    topic.send(0, &[Reject]).await;
+    dead_lettered(&app, 1).await;
+    app.shutdown().await.unwrap();
+    let path = "/admin/v2/namespaces/public/prefixed/subscriptionAuthMode";
+    assert!(topic.broker.admin("POST", path, r#""Prefix""#).0 < 300);
+
+    let app = run("team").await;
+    assert_eq!(shelves::list(&app).await.len(), 1);
+    topic.send(1, &[Reject]).await;
+    topic.send(2, &[RetryAfter(3_600_000)]).await;
+    dead_lettered(&app, 1).await;
+    retried(&app, 1).await;
+    until("the move", || topic.broker.backlog(&topic.name, "team-workers") == 0).await;
+    healthy(&app).await;
+    // A superuser may use any name, and must see the same letters.
+    let operator = run("admin").await;
+    let purged = operator.dead_letters().purge(Default::default()).await;
+    assert_eq!(purged.unwrap(), 2);
+    assert_eq!(shelves::list(&app).await.len(), 0);
+}

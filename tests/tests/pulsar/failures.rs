@@ -16,10 +16,6 @@ fn patient(max_failures: u32) -> impl Fn(&mut Mount) {
     move |mount| _ = mount.max_failures(max_failures).backoff(ms(HOUR))
 }
 
-async fn retried(app: &RunningApp, count: u64) {
-    health(app, |it| it.counts.retried == count).await;
-}
-
 async fn holds_at_most(notes: &Topic<'_>, entries: u64) {
     eventually(
         async || match notes.broker.backlog(&notes.name, "workers") {

@@ -3,6 +3,7 @@
 mod access;
 mod ack_timeout;
 mod batches;
+mod check;
 mod failover;
 mod failures;
 mod front;
@@ -12,11 +13,14 @@ mod orders;
 mod overload;
 mod pauses;
 mod payloads;
+mod policies;
 mod publishing;
 mod recovery;
+mod retries;
 mod shelves;
 mod shutdown;
 mod spec;
+mod suspects;
 mod topics;
 
 use callboard::{SubscriptionHealth, prelude::*};
@@ -43,6 +47,10 @@ async fn service(topic: &Topic<'_>) -> Process {
 
 async fn acked(app: &RunningApp, count: u64) -> SubscriptionHealth {
     health(app, |it| it.counts.acked == count).await
+}
+
+async fn retried(app: &RunningApp, count: u64) {
+    health(app, |it| it.counts.retried == count).await;
 }
 
 async fn dead_lettered(app: &RunningApp, count: u64) -> SubscriptionHealth {

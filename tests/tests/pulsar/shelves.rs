@@ -21,7 +21,7 @@ async fn purge(app: &RunningApp) -> u64 {
 }
 
 #[tokio::test]
-async fn an_oversize_entry_is_listed_and_purged_but_never_replayed() {
+async fn an_entry_that_is_still_too_large_is_listed_and_purged_but_not_replayed() {
     let (topic, handler) = (Topic::fresh("raw"), Scripted::default());
     let app = topic
         .run(&handler, topic.source().max_message_bytes(4), |_| {})
@@ -41,6 +41,42 @@ async fn an_oversize_entry_is_listed_and_purged_but_never_replayed() {
     assert_eq!(handler.count(), 0);
     assert_eq!(list(&app).await[0].message.payload, Job::bytes(1, &[Ack]));
     assert_eq!(purge(&app).await, 1);
+}
+
+#[tokio::test]
+async fn oversize_entries_are_replayed_once_the_limit_is_raised() {
+    let (topic, handler) = (Topic::fresh("raised"), Scripted::default());
+    let job = |id, step, size| java::padded(id, &[step], size);
+    java::Java::default()
+        .producer(&topic, "")
+        .send(Some(&job(0, Ack, 500)), "key=k Tenant=acme")
+        .producer(&topic, "batch=3 compression=LZ4")
+        .send(Some(&job(1, Ack, 500)), "key=k Tenant=acme")
+        .send(Some(&job(2, Reject, 500)), "key=k Tenant=acme")
+        .send(Some(&job(3, Ack, 500)), "key=k Tenant=acme")
+        .producer(&topic, "chunk=1000")
+        .send(Some(&job(4, Ack, 2500)), "key=k Tenant=acme")
+        .run();
+    let small = topic.source().max_message_bytes(100);
+    let app = topic.run(&handler, small, |_| {}).await;
+    topic.backlog_is(0).await;
+    app.shutdown().await.unwrap();
+
+    let app = topic.run(&handler, topic.source(), |_| {}).await;
+    assert_eq!(list(&app).await.len(), 5);
+    let replay = || (app.dead_letters()).replay(Selection::default(), ReplayOptions::default());
+    let report = replay().finished().await;
+    assert_eq!((report.succeeded, report.failed), (4, 1), "{report:?}");
+    assert_eq!(handler.ids(), [0, 1, 2, 3, 4]);
+    for call in handler.seen() {
+        assert!(call.message.headers.iter().eq([("Tenant", "acme")]));
+        assert_eq!(call.message.details.unwrap().key.as_deref(), Some("k"));
+    }
+    // The members that were handled do not run again.
+    replay().finished().await;
+    assert_eq!(handler.ids()[5..], [2]);
+    assert_eq!(purge(&app).await, 1);
+    assert!(topic.dead().kept().await.is_empty());
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ pub struct Books {
     /// The first fate of each number.
     fates: Vec<Option<Fate>>,
     pub accounted: u64,
-    duplicates: u64,
+    pub duplicates: u64,
 }
 
 impl Books {

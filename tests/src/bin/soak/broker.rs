@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use callboard_tests::{Server, Topic};
 use fastrand::Rng;
+use serde_json::Value;
 use test_brokers::{Nats, Proxy, Pulsar};
 
 use crate::{Mode, cluster, jetstream, publisher::Publisher, service::SUBJECT};
@@ -76,13 +77,37 @@ impl Broker {
         }
     }
 
+    /// Has Pulsar close every topic, as when they move to another broker.
+    pub fn unload(&self) -> Result<(), String> {
+        let Self::Pulsar(pulsar) = self else {
+            return Err("this fault needs Pulsar".into());
+        };
+        for suffix in ["", "-workers-RETRY", "-workers-DLQ", "-workers-callboard-notes"] {
+            let path = format!("/admin/v2/persistent/public/default/{SUBJECT}{suffix}/unload");
+            match pulsar.admin("PUT", &path, "") {
+                // The engine makes its topics at first need.
+                (204 | 404, _) => {}
+                answer => return Err(format!("{path}: {answer:?}")),
+            }
+        }
+        Ok(())
+    }
+
     /// How many messages or entries are unacknowledged after `sent` messages, if it can say.
     pub async fn backlog(&self, sent: u64) -> Option<u64> {
         match self {
             Self::JetStream(server) => Some(jetstream::backlog(server, sent).await),
             Self::Pulsar(pulsar) => {
-                let stats = Topic::on(pulsar, SUBJECT).stats();
-                stats["subscriptions"][Topic::WORKERS]["msgBacklog"].as_u64()
+                let backlog = |stats: Value| {
+                    stats["subscriptions"][Topic::WORKERS]["msgBacklog"].as_u64()
+                };
+                // In this order, since messages move from the first to the second.
+                let topic = Topic::on(pulsar, SUBJECT);
+                let fresh = backlog(topic.stats())?;
+                match topic.retries().stats() {
+                    Value::Null => Some(fresh),
+                    stats => Some(fresh + backlog(stats)?),
+                }
             }
         }
     }

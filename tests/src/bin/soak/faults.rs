@@ -18,6 +18,8 @@ pub enum Fault {
     Restart,
     Cut,
     Silence,
+    Deploy,
+    Unload,
     StreamStepDown,
     ConsumerStepDown,
     MetaStepDown,
@@ -34,6 +36,12 @@ pub fn plan(broker: &Broker, options: &Options, dice: &mut Rng) -> Vec<Fault> {
         (Fault::Cut, options.cuts),
         (Fault::Silence, options.silences),
     ];
+    if matches!(broker, Broker::Pulsar(_)) {
+        counts.extend([
+            (Fault::Deploy, options.deploys),
+            (Fault::Unload, options.unloads),
+        ]);
+    }
     if broker.as_cluster().is_some() {
         counts.extend([
             (Fault::StreamStepDown, options.step_downs),
@@ -59,6 +67,8 @@ impl Fault {
             Self::Restart => "broker restart",
             Self::Cut => "cut link",
             Self::Silence => "silent link",
+            Self::Deploy => "deploy",
+            Self::Unload => "unload",
             Self::StreamStepDown => "stream step-down",
             Self::ConsumerStepDown => "consumer step-down",
             Self::MetaStepDown => "meta step-down",
@@ -79,7 +89,9 @@ impl Fault {
         let group = Group::ALL[dice.usize(..Group::ALL.len())];
         let nodes = broker.as_cluster().ok_or("this fault needs a cluster");
         match self {
-            Self::Kill => replica.restart().await?,
+            Self::Kill => replica.restart("KILL").await?,
+            Self::Deploy => replica.restart("TERM").await?,
+            Self::Unload => broker.unload()?,
             Self::Restart => broker.restart(dice),
             Self::Cut => replica.cut(),
             // At times longer than the engine takes to notice, so that its new link is silent too.

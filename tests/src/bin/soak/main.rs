@@ -35,6 +35,12 @@ struct Options {
     /// How often a replica of the service gets kill -9
     #[arg(long, default_value_t = 20)]
     kills: usize,
+    /// How often a replica on Pulsar gets SIGTERM, and is started again
+    #[arg(long, default_value_t = 6)]
+    deploys: usize,
+    /// How often Pulsar unloads the service's topics
+    #[arg(long, default_value_t = 4)]
+    unloads: usize,
     /// How often the broker, or a node of the cluster, gets kill -9
     #[arg(long, default_value_t = 3)]
     restarts: usize,

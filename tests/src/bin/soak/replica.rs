@@ -40,9 +40,9 @@ impl Replica {
         })
     }
 
-    /// Sends kill -9, and returns once a new process has started.
-    pub async fn restart(&mut self) -> Result<()> {
-        self.process.signal("KILL");
+    /// Sends a signal such as `KILL`, and returns once a new process has started.
+    pub async fn restart(&mut self, signal: &str) -> Result<()> {
+        self.process.signal(signal);
         self.process.exit().await;
         self.process = self.orders.start().await?;
         Ok(())

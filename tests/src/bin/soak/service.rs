@@ -12,7 +12,10 @@ use callboard::prelude::*;
 use callboard_tests::{Process, Server, Topic, ms};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
 
 use crate::{Mode, Result, journal::Journal};
 
@@ -44,6 +47,7 @@ impl Orders {
 
 struct Desk {
     seed: u64,
+    has_long_retries: bool,
     handled: Journal,
     deferred: Journal,
 }
@@ -80,6 +84,8 @@ impl Handle<u64, (), (), (), Desk> for Unreliable {
             2..12 => panic!("bad luck"),
             12..32 => Err(HandlerOutcome::fail("bad luck")),
             32..52 => Err(HandlerOutcome::retry_after(ms(dice.u64(..1500)))),
+            // Long enough to wait in Pulsar's retry topic.
+            52 if desk.has_long_retries => Err(HandlerOutcome::retry_after(ms(10_500))),
             _ => desk.handled.note(number).map_err(HandlerOutcome::fail),
         }
     }
@@ -102,6 +108,7 @@ pub async fn serve(orders: Orders) -> Result<()> {
     tracing_subscriber::fmt().init();
     let desk = Desk {
         seed: orders.seed,
+        has_long_retries: matches!(orders.mode, Mode::Pulsar),
         handled: Journal::open(&orders.folder, Journal::HANDLED)?,
         deferred: Journal::open(&orders.folder, Journal::DEFERRED)?,
     };
@@ -136,5 +143,12 @@ pub async fn serve(orders: Orders) -> Result<()> {
             sleep(ms(500)).await;
         }
     };
-    Ok(app.run_until(orphaned).await?)
+    let mut deploy = signal(SignalKind::terminate())?;
+    let end = async {
+        tokio::select! {
+            () = orphaned => {}
+            _ = deploy.recv() => {}
+        }
+    };
+    Ok(app.run_until(end).await?)
 }

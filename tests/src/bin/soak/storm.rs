@@ -136,7 +136,8 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         let unsent = options.messages.saturating_sub(storm.traffic.offered());
         let burst = unsent / (plan.len() - index + 1) as u64;
         let (time, place, name) = (start.elapsed(), index + 1, fault.name());
-        eprintln!("{time:.0?}: fault {place} of {}, {name}", plan.len());
+        let (count, duplicates) = (plan.len(), storm.books.duplicates);
+        eprintln!("{time:.0?}: {duplicates} duplicates so far; fault {place} of {count}, {name}");
         sent_meanwhile += storm.strike(fault, burst, &mut dice).await?;
         *struck.entry(fault).or_default() += 1;
     }

@@ -1,0 +1,52 @@
+//! Finding a message that kills the process, although the broker counts no such delivery.
+
+use callboard_tests::{Job, Step::*, ms, outlast};
+
+use crate::*;
+
+fn capped(topic: &Topic<'_>, workers: &str) -> Process {
+    let url = topic.broker.url();
+    let variables = [
+        ("SOURCE", "pulsar"),
+        ("URL", &url),
+        ("TOPIC", &topic.name),
+        ("WORKERS", workers),
+        ("MAX_ATTEMPTS", "1"),
+    ];
+    Process::spawn(env!("CARGO_BIN_EXE_service"), &[], &variables)
+}
+
+#[tokio::test]
+async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_are_handled() {
+    for (per_entry, workers) in [(1, "1"), (10, "10")] {
+        let topic = Topic::fresh("killer");
+        topic.admin("PUT", "/subscription/workers", "");
+        let jobs = (0..10).map(|id| Job::bytes(id, &[if id == 4 { Abort } else { Sleep(50) }]));
+        topic.send_payloads(jobs, per_entry).await;
+        let (deaths, lines) = outlast(|| capped(&topic, workers), topic.backlog_is(0)).await;
+        assert!((3..8).contains(&deaths), "{deaths} deaths");
+        let is_right = |id| lines.contains(&format!("done {id}")) == (id != 4);
+        assert!((0..10).all(is_right), "{lines:#?}");
+        let [letter] = &topic.dead().letters().await[..] else {
+            panic!("not one letter")
+        };
+        assert_eq!(letter.fact("cause"), "killed-process");
+        assert_eq!(letter.payload, Job::bytes(4, &[Abort]));
+    }
+}
+
+#[tokio::test]
+async fn without_a_death_no_run_is_noted() {
+    let (topic, handler) = (Topic::fresh("unwatched"), Scripted::default());
+    let run = || {
+        let configure = |it: &mut callboard::Mount| _ = it.max_attempts(2).backoff(ms(1));
+        topic.run(&handler, topic.source(), configure)
+    };
+    run().await.shutdown().await.unwrap();
+    let _replica = run().await;
+    topic.send_all(0..200, &[Sleep(5)], 1).await;
+    let _another = run().await;
+    topic.backlog_is(0).await;
+    let notes = topic.with_suffix("-workers-callboard-notes").stats();
+    assert!(notes["msgInCounter"].as_u64() < Some(10), "{notes}");
+}
