@@ -17,14 +17,11 @@ use std::{
     time::Instant,
 };
 
-use callboard_core::{one_line, transport::Delivery};
+use callboard_core::{broker::Delivery, one_line};
 use parking_lot::Mutex;
 use tracing::subscriber::NoSubscriber;
 
-use crate::{
-    subscription::Subscription,
-    summary::{INTERVAL, LINES_PER_INTERVAL},
-};
+use crate::health::{LINES_PER_INTERVAL, LOG_INTERVAL, Monitor};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
@@ -172,17 +169,45 @@ impl Panic {
             return;
         }
         let mut guard = LINES.lock();
-        let ended = guard.take_if(|(since, _)| since.elapsed() >= INTERVAL);
+        let ended = guard.take_if(|(since, _)| since.elapsed() >= LOG_INTERVAL);
         let (_, lines) = guard.get_or_insert_with(|| (Instant::now(), 0));
         *lines += 1;
         let may_log = *lines <= LINES_PER_INTERVAL;
         drop(guard);
         if let Some(more @ 1..) = ended.map(|(_, it)| it.saturating_sub(LINES_PER_INTERVAL)) {
-            tracing::warn!("{more} more panics were caught in {INTERVAL:?}");
+            tracing::warn!("{more} more panics were caught in {LOG_INTERVAL:?}");
         }
         if may_log {
             self.write(None, None, "a panic was caught: ");
         }
+    }
+
+    /// Logs it as the panic of a call for `deliveries`.
+    #[cold]
+    pub(crate) fn log_call<'a>(
+        &mut self,
+        monitor: &Monitor,
+        deliveries: impl IntoIterator<Item = &'a Delivery>,
+    ) {
+        let mut deliveries = deliveries.into_iter();
+        let Some(first) = deliveries.next() else {
+            return;
+        };
+        self.is_logged = true;
+        if !monitor.may_log() {
+            return;
+        }
+        let (attempt, lead) = match 1 + deliveries.count() {
+            1 => (
+                Some(first.attempt),
+                format!("{} failed: the handler panicked: ", first.message.label()),
+            ),
+            size => (
+                None,
+                format!("a batch of {size} panicked, so each runs again alone: "),
+            ),
+        };
+        self.write(Some(&monitor.name), attempt, &lead);
     }
 
     fn write(&self, subscription: Option<&str>, attempt: Option<u32>, lead: &str) {
@@ -210,35 +235,5 @@ impl Panic {
 impl Drop for Panic {
     fn drop(&mut self) {
         self.log();
-    }
-}
-
-impl Subscription {
-    /// Logs the panic of a call for `deliveries`.
-    #[cold]
-    pub(crate) fn log_panic<'a>(
-        &self,
-        panic: &mut Panic,
-        deliveries: impl IntoIterator<Item = &'a Delivery>,
-    ) {
-        let mut deliveries = deliveries.into_iter();
-        let Some(first) = deliveries.next() else {
-            return;
-        };
-        panic.is_logged = true;
-        if !self.may_log() {
-            return;
-        }
-        let (attempt, lead) = match 1 + deliveries.count() {
-            1 => (
-                Some(first.attempt),
-                format!("{} failed: the handler panicked: ", first.message.label()),
-            ),
-            size => (
-                None,
-                format!("a batch of {size} panicked, so each runs again alone: "),
-            ),
-        };
-        panic.write(Some(&self.name), attempt, &lead);
     }
 }

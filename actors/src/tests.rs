@@ -12,59 +12,73 @@ use std::{
 };
 
 use callboard_core::{
-    Context, DeadLetter, Handle, HandlerOutcome, Message, Packed, Publisher, Raw,
-    settle::Abilities,
-    transport::{Delivery, Feed, Order, Outlet, Port},
+    Context, DeadLetter, Handle, HandlerOutcome, Message, Packed, Raw,
+    broker::{
+        BrokerFuture, CopyPublisher, DeadLetterStore, Delivery, Dispatcher, Feed, Instruction,
+        KnownBroker, LetterCursor,
+    },
+    settle::Capabilities,
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
 use tokio::{task::LocalSet, time::sleep};
 
 use crate::{
-    Config, Control, EventKind, Instance, Job, Mounted, ReplyRoute, Settings, Spec, Threads,
-    crew::Crew, job, mailbox::Call, supervise,
+    consumer::{ErasedHandler, Instance, WorkerContext, erase},
+    health::EventKind,
+    mailbox::Call,
+    settings::Settings,
+    subscription::ReplyRoute,
+    supervisor::{Config, Control, Mounted, Spec, Threads, supervise},
 };
 
 /// Delivers the payloads 0 to 4 as Core would.
-struct FiveMessages(Rc<FlakyOutlet>);
+struct FiveMessages(Rc<FlakyBroker>);
 
 /// Panics on its first batch of copies.
 #[derive(Default)]
-struct FlakyOutlet {
+struct FlakyBroker {
     has_panicked: Cell<bool>,
     published: RefCell<Vec<u8>>,
 }
 
 impl Feed for FiveMessages {
-    fn abilities(&self) -> Abilities {
-        Abilities::FORGETS
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::FORGETS
     }
 
-    fn outlet(&self) -> Rc<dyn Outlet> {
-        self.0.clone()
+    fn copies(&self) -> Option<Rc<dyn CopyPublisher>> {
+        Some(self.0.clone())
     }
 
-    fn run(self: Box<Self>, mut port: Port) -> LocalBoxFuture<'static, ()> {
+    fn run(self: Box<Self>, mut dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move {
-            port.deliver(
+            dispatcher.deliver(
                 (0..5)
                     .map(|id| Delivery::new(Message::new("jobs", vec![id]), 0, 1))
                     .collect::<Vec<_>>(),
             );
-            while !matches!(port.next_order().await, Order::Close) {}
+            while !matches!(dispatcher.next_instruction().await, Instruction::Close) {}
         })
     }
 }
 
-impl Outlet for FlakyOutlet {
-    fn store_letter<'a>(&'a self, _: &'a DeadLetter) -> LocalBoxFuture<'a, Result<(), String>> {
+impl DeadLetterStore for FlakyBroker {
+    fn store<'a>(&'a self, _: &'a DeadLetter) -> BrokerFuture<'a, ()> {
         Box::pin(pending())
     }
 
-    fn publish_copies<'a>(
-        &'a self,
-        copies: &'a [&Packed],
-    ) -> LocalBoxFuture<'a, Result<(), String>> {
+    fn read(&self) -> BrokerFuture<'_, Vec<Box<dyn LetterCursor>>> {
+        Box::pin(pending())
+    }
+}
+
+impl CopyPublisher for FlakyBroker {
+    fn broker(&self) -> Option<Arc<dyn KnownBroker>> {
+        None
+    }
+
+    fn publish<'a>(&'a self, copies: &'a [&Packed]) -> BrokerFuture<'a, ()> {
         assert!(self.has_panicked.replace(true), "planted");
         self.published
             .borrow_mut()
@@ -83,17 +97,21 @@ impl Handle<Raw> for Noting {
 }
 
 /// Its first worker takes a message, and then panics outside any guard.
-struct Fatal(AtomicBool, Arc<dyn Job>);
+struct Fatal(AtomicBool, Arc<dyn ErasedHandler>);
 
-impl Job for Fatal {
-    fn worker(self: Arc<Self>, crew: Rc<Crew>, call: Call) -> LocalBoxFuture<'static, ()> {
+impl ErasedHandler for Fatal {
+    fn worker(
+        self: Arc<Self>,
+        worker: Rc<WorkerContext>,
+        call: Call,
+    ) -> LocalBoxFuture<'static, ()> {
         assert!(self.0.swap(true, Relaxed), "planted");
-        self.1.clone().worker(crew, call)
+        self.1.clone().worker(worker, call)
     }
 }
 
-/// Runs the job for a minute of virtual time, and returns the actors that were replaced.
-async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static str> {
+/// Runs the handler for a minute of virtual time, and returns the actors that were replaced.
+async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> Vec<&'static str> {
     let run = async {
         let cleanup = Box::pin(async { Ok(()) });
         let config = Config {
@@ -102,24 +120,32 @@ async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static st
             observer: None,
             cleanup,
         };
-        let feed = Box::new(FiveMessages(outlet));
+        let feed = Box::new(FiveMessages(broker.clone()));
         let spec = Spec {
             app: "test".into(),
             name: "jobs".into(),
             source: "jobs".into(),
             stream: None,
             settings: Settings::default(),
-            job,
+            handler,
             store: None,
-            retry_handler: None,
-            publisher: Publisher::new(Arc::default(), 0, None, None),
+            router: Arc::default(),
             replies: ReplyRoute {
                 address: None,
                 broker: 0,
                 id_prefix: String::new(),
             },
         };
-        let control: Control = supervise(config, vec![Mounted { spec, feed }]);
+        let children = supervise(config);
+        children
+            .add(vec![Mounted {
+                spec,
+                feed,
+                letters: broker,
+                is_listed: true,
+            }])
+            .await;
+        let control: Control = children.control;
         sleep(Duration::from_secs(60)).await;
         control.begin_shutdown();
         control.events().collect::<Vec<_>>().await
@@ -135,12 +161,16 @@ async fn replaced(job: Arc<dyn Job>, outlet: Rc<FlakyOutlet>) -> Vec<&'static st
 #[tokio::test(start_paused = true)]
 async fn a_dead_consumer_is_replaced_and_loses_no_delivery() {
     let seen = Arc::<Mutex<_>>::default();
-    let job = job(
+    let handler = erase(
         Instance::kept(Noting(seen.clone(), HandlerOutcome::ack())),
         Arc::new(()),
     );
     assert_eq!(
-        replaced(Arc::new(Fatal(AtomicBool::new(false), job)), Rc::default()).await,
+        replaced(
+            Arc::new(Fatal(AtomicBool::new(false), handler)),
+            Rc::default()
+        )
+        .await,
         ["consumer"]
     );
     assert_eq!(*seen.lock(), [0, 1, 2, 3, 4]);
@@ -148,7 +178,7 @@ async fn a_dead_consumer_is_replaced_and_loses_no_delivery() {
 
 #[tokio::test(start_paused = true)]
 async fn a_dead_timer_is_replaced_and_loses_no_copy() {
-    let outlet = Rc::<FlakyOutlet>::default();
+    let broker = Rc::<FlakyBroker>::default();
     // Only one retry of each falls due within the minute.
     let seen = Arc::<Mutex<_>>::default();
     let handler = Noting(
@@ -156,9 +186,9 @@ async fn a_dead_timer_is_replaced_and_loses_no_copy() {
         HandlerOutcome::retry_after(Duration::from_secs(40)),
     );
     assert_eq!(
-        replaced(job(Instance::kept(handler), Arc::new(())), outlet.clone()).await,
+        replaced(erase(Instance::kept(handler), Arc::new(())), broker.clone()).await,
         ["timer"]
     );
-    assert_eq!(*outlet.published.borrow(), [0, 1, 2, 3, 4]);
+    assert_eq!(*broker.published.borrow(), [0, 1, 2, 3, 4]);
     assert_eq!(*seen.lock(), [0, 1, 2, 3, 4].repeat(2));
 }

@@ -1,5 +1,7 @@
 use std::fmt::{self, Write};
 
+use callboard_core::broker::Problem;
+
 /// Why an app did not start, or did not end well.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
@@ -7,13 +9,17 @@ pub enum Error {
     /// Everything found wrong with the app's configuration and its brokers.
     #[error("the app cannot start:{}", list(.0))]
     Startup(Vec<Problem>),
+    /// Everything found wrong with what a running app was to mount or unmount. Nothing has changed.
+    #[error("the app's subscriptions cannot be changed:{}", list(.0))]
+    Mount(Vec<Problem>),
     /// The hook of this name failed: `on_startup` or `after_start`.
     #[error("{0} failed: {1}")]
     Hook(
         &'static str,
         #[source] Box<dyn std::error::Error + Send + Sync>,
     ),
-    /// The app stopped itself, could not save something as it stopped, or its `on_shutdown` failed.
+    /// The app stopped itself, its `on_shutdown` failed, or it or an unmounted subscription could
+    /// not save something as it stopped.
     #[error("the app stopped with a failure: {0}")]
     Stopped(String),
 }
@@ -25,44 +31,9 @@ impl fmt::Debug for Error {
     }
 }
 
-/// One thing that keeps an app from starting, or that a check has found.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Problem {
-    /// The subscription's name, unless it concerns a broker or the whole app.
-    pub subscription: Option<String>,
-    /// What is wrong, and how to fix it.
-    pub text: String,
-}
-
-impl Problem {
-    pub(crate) fn of(subscription: &str, text: impl Into<String>) -> Self {
-        Self {
-            subscription: Some(subscription.to_owned()),
-            text: text.into(),
-        }
-    }
-
-    pub(crate) fn general(text: impl Into<String>) -> Self {
-        Self {
-            subscription: None,
-            text: text.into(),
-        }
-    }
-}
-
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
         Self::Startup(vec![problem])
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(subscription) = &self.subscription {
-            write!(f, "`{}`: ", subscription.escape_debug())?;
-        }
-        f.write_str(&self.text)
     }
 }
 

@@ -41,60 +41,21 @@
 //! | `msgpack`, `cbor`, `protobuf` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-mod actor;
-#[cfg(feature = "admin")]
-mod admin;
+// Each folder imports only those before it: `state`, `mount`, `dead_letters`, `app`,
+// `memory`, `testing`, `ops`.
+
 mod app;
-#[cfg(feature = "asyncapi")]
-mod asyncapi;
-mod boot;
-mod broker;
-mod broker_wait;
-mod check;
-#[cfg(feature = "macros")]
-mod cli;
-mod copies;
-mod dead;
-#[cfg(feature = "macros")]
-mod diagnostics;
-#[cfg(feature = "macros")]
-mod entry;
+mod dead_letters;
 mod error;
-mod handler;
-mod hooks;
-#[cfg(any(feature = "admin", feature = "settings"))]
-mod human;
 mod memory;
-mod metrics;
-mod mistakes;
 mod mount;
-mod mounts;
-#[cfg(feature = "nats")]
-mod nats;
-#[cfg(feature = "pulsar")]
-mod pulsar;
-#[cfg(any(feature = "admin", feature = "macros"))]
-mod requests;
-mod running;
-#[doc(hidden)]
-pub mod schema;
-#[cfg(feature = "settings")]
-mod settings;
-mod signals;
-mod source;
+mod ops;
 mod state;
-mod status;
-mod subject;
-mod survey;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod trace;
 
 /// The actor library that the engine runs on, for actors that are [handlers](actor()).
 pub use actix;
-/// The NATS client that [`NatsBroker`] is built on, for its `ConnectOptions` and `Client`.
-#[cfg(feature = "nats")]
-pub use async_nats;
 pub use callboard_actors::{
     Counts, Event, EventKind, Events, Health, Histogram, Status, SubscriptionHealth, TuneError,
     Tuner,
@@ -104,49 +65,57 @@ pub use callboard_core::Format;
 #[cfg(feature = "protobuf")]
 pub use callboard_core::Proto;
 pub use callboard_core::{
-    Answer, Backoff, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode, Extract, FromRef,
-    Handle, HandlerOutcome, Headers, Input, IntoOutcome, MESSAGE_ID_HEADER, Message, Middleware,
-    Next, Outcome, Payload, Position, RETRY_COUNT_HEADER, Raw, Reply, State, Supervision,
-    TypedHeaders,
+    Answer, Backoff, BrokerError, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode,
+    ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome,
+    MESSAGE_ID_HEADER, Message, Middleware, Next, Outcome, Payload, Position, RETRY_COUNT_HEADER,
+    Raw, Reply, State, Supervision, Transaction, Transactions, TypedHeaders,
+    broker::{Broker, CheckReport, Delivery, Problem, Source},
     pace::{CircuitBreaker, Rate},
-    publish::{Destination, Publish, PublishError, Publisher, Receipt},
-    transport::Delivery,
+    publish::{Destination, Outgoing, Publish, PublishError, Publisher, Receipt},
 };
 #[cfg(feature = "macros")]
 pub use callboard_macros::{FromRef, app, subscriber};
-
-#[cfg(feature = "macros")]
-#[doc(hidden)]
-pub use self::diagnostics::{end_its_scope_before_the_await_or_use_a_send_type, readable};
-#[cfg(feature = "macros")]
-#[doc(hidden)]
-pub use self::entry::main;
 #[cfg(feature = "nats")]
-pub use self::nats::NatsBroker;
+pub use callboard_nats::NatsBroker;
+/// The NATS client that [`NatsBroker`] is built on, for its `ConnectOptions` and `Client`.
+#[cfg(feature = "nats")]
+pub use callboard_nats::async_nats;
+pub use callboard_nats::{
+    CoreSubject, CoreWildcard, JetStreamSubject, Retention, Storage, StreamSettings,
+};
 #[cfg(feature = "pulsar-oauth2")]
-pub use self::pulsar::OAuth2;
+pub use callboard_pulsar::OAuth2;
 #[cfg(feature = "pulsar")]
-pub use self::pulsar::PulsarBroker;
+pub use callboard_pulsar::PulsarBroker;
+pub use callboard_pulsar::{PulsarSubscription, SubscriptionType};
+
 pub use self::{
-    actor::{Incoming, actor, actor_pool, recipient},
-    app::{App, AppInfo, Engine},
-    broker::Broker,
-    check::CheckReport,
-    dead::{
+    app::{App, AppInfo, Engine, RunningApp},
+    dead_letters::{
         DeadLetters, LetterCount, LetterError, Letters, Replay, ReplayOptions, ReplayReport,
         Selection, StoredLetter,
     },
-    error::{Error, Problem},
-    handler::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
+    error::Error,
     memory::MemoryBroker,
-    mount::Mount,
-    mounts::Mounts,
-    running::RunningApp,
-    source::{
-        CoreSubject, CoreWildcard, JetStreamSubject, PulsarSubscription, Retention, Source,
-        Storage, StreamSettings, SubscriptionType,
+    mount::{
+        Mount, Mounts,
+        actor::{Incoming, actor, actor_pool, recipient},
+        subscriber::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
     },
 };
+
+/// What the macros expand to.
+#[cfg(feature = "macros")]
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{
+        mount::{
+            diagnostics::{end_its_scope_before_the_await_or_use_a_send_type, readable},
+            schema::{Known, Probe, Unknown},
+        },
+        ops::entry::main,
+    };
+}
 
 /// What most services import.
 pub mod prelude {

@@ -6,15 +6,16 @@ use callboard_core::{Message, Outcome};
 use tokio::time::Instant;
 
 use super::{
-    Call, Ending, Finished, Mailbox,
-    calls::{Slot, Ticket},
-    runs::Share,
-    seats::Kind,
+    Mailbox,
+    activity::UserCode,
+    calls::{CallId, Slot},
+    consumers::ConsumerKind,
+    outcomes::{CallResult, Finished},
+    runs::{Assignment, Call},
 };
-use crate::activity::Place;
 
-/// The most threads that one seat's calls are spread over, to find the one whose task blocks.
-const MAX_ISOLATED: usize = 16;
+/// The most threads that one consumer's calls are spread over, to find the one whose task blocks.
+const MAX_DEDICATED: usize = 16;
 
 /// What the supervisor has seen of a call while its thread was blocked.
 #[derive(Default)]
@@ -27,49 +28,48 @@ pub(super) struct Blocking {
 }
 
 impl Mailbox {
-    fn calls_on(&self, seat: usize) -> Vec<usize> {
-        self.calls(|slot| slot.seat == seat)
+    fn calls_on(&self, consumer: usize) -> Vec<usize> {
+        self.calls(|slot| slot.consumer == consumer)
     }
 
-    /// The call of an isolated seat that has only one, and so has spawned whatever runs there.
-    pub(crate) fn isolated_call(&self, seat: usize) -> Option<Place> {
-        match (self.seats.kind(seat), &self.calls_on(seat)[..]) {
-            (Kind::Isolated, [only]) => Some(Place::Call(self.slots[*only].serial)),
+    /// The call of a dedicated consumer that has only one, and so has spawned whatever runs there.
+    pub(crate) fn dedicated_call(&self, consumer: usize) -> Option<UserCode> {
+        match (self.consumers.kind(consumer), &self.calls_on(consumer)[..]) {
+            (ConsumerKind::Dedicated, [only]) => Some(UserCode::Call(self.slots[*only].serial)),
             _ => None,
         }
     }
 
-    /// Names what is handled at `place`, if that is still here.
-    pub(crate) fn label(&mut self, place: Place) -> Option<String> {
-        let Place::Call(serial) = place else {
-            return Some(self.unsorted_at(place)?.1.label());
+    /// Names what is handled by `code`, if that is still here.
+    pub(crate) fn label(&self, code: UserCode) -> Option<String> {
+        let UserCode::Call(serial) = code else {
+            return Some(self.unkeyed_at(code)?.1.label());
         };
-        self.cut_runs();
         let slot = self.slots.iter().find(|slot| slot.serial == serial)?;
-        let first = slot.share.deliveries.first()?.message.label();
-        Some(match slot.share.deliveries.len() {
+        let first = slot.assignment.deliveries.first()?.message.label();
+        Some(match slot.assignment.deliveries.len() {
             1 => first,
             size => format!("a batch of {size} that begins with {first}"),
         })
     }
 
-    fn unsorted_at(&self, place: Place) -> Option<(usize, &Arc<Message>)> {
-        let messages = self.keys.as_ref()?.unsorted.iter().map(|it| &it.message);
-        (messages.enumerate()).find(|(_, message)| Place::key_of(message) == place)
+    fn unkeyed_at(&self, code: UserCode) -> Option<(usize, &Arc<Message>)> {
+        let messages = self.keys.as_ref()?.unkeyed.iter().map(|it| &it.message);
+        (messages.enumerate()).find(|(_, message)| UserCode::key_of(message) == code)
     }
 
-    /// Notes that the seat's thread was blocked for `time` more. Returns how many of its calls
+    /// Notes that the consumer's thread was blocked for `time` more. Returns how many of its calls
     /// that held up.
     pub(crate) fn note_block(
         &mut self,
-        seat: usize,
-        culprit: Option<Place>,
+        consumer: usize,
+        culprit: Option<UserCode>,
         time: Duration,
     ) -> usize {
         let mut held_up = 0;
-        for index in self.calls_on(seat) {
+        for index in self.calls_on(consumer) {
             let slot = &mut self.slots[index];
-            if culprit == Some(Place::Call(slot.serial)) {
+            if culprit == Some(UserCode::Call(slot.serial)) {
                 slot.blocking.is_culprit = true;
             } else {
                 slot.blocking.held_up += time;
@@ -86,11 +86,11 @@ impl Mailbox {
     }
 
     /// How much longer than it knows a call may run, since others held it up.
-    pub(crate) fn grant_time(&mut self, ticket: Ticket) -> Duration {
-        if !self.is_valid(ticket) {
+    pub(crate) fn grant_time(&mut self, id: CallId) -> Duration {
+        if !self.is_valid(id) {
             return Duration::ZERO;
         }
-        let blocking = &mut self.slots[ticket.slot].blocking;
+        let blocking = &mut self.slots[id.slot].blocking;
         blocking.held_up - mem::replace(&mut blocking.granted, blocking.held_up)
     }
 
@@ -102,7 +102,6 @@ impl Mailbox {
         limit: Option<Duration>,
         grace: Duration,
     ) -> bool {
-        self.cut_runs();
         let running = self.running();
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
@@ -115,13 +114,13 @@ impl Mailbox {
             else {
                 continue;
             };
-            let ticket = slot.ticket(index);
-            if slot.share.deliveries.len() == 1 {
+            let id = slot.id(index);
+            if slot.assignment.deliveries.len() == 1 {
                 let outcome = Outcome::TimedOut(limit).into();
-                self.finish(ticket, &mut Ending::new(outcome, Some(since.into())));
+                self.finish(id, &mut CallResult::new(outcome, Some(since)));
             } else {
                 // As after a panic, nothing says which element is to blame.
-                let mut batch = self.abandon(|slot| slot.serial == ticket.serial);
+                let mut batch = self.abandon(|slot| slot.serial == id.serial);
                 batch.iter_mut().for_each(|it| it.is_alone = true);
                 self.requeue(batch.into_iter());
             }
@@ -130,46 +129,47 @@ impl Mailbox {
     }
 
     /// Ends the attempt of a message whose key function has blocked for `time`.
-    pub(crate) fn time_out_key(&mut self, place: Place, time: Duration) {
-        let index = self.unsorted_at(place).map(|(index, _)| index);
-        if let Some(delivery) = index.and_then(|it| self.keys.as_mut()?.unsorted.remove(it)) {
+    pub(crate) fn time_out_key(&mut self, code: UserCode, time: Duration) {
+        let index = self.unkeyed_at(code).map(|(index, _)| index);
+        if let Some(delivery) = index.and_then(|it| self.keys.as_mut()?.unkeyed.remove(it)) {
             self.queued_bytes -= delivery.weight;
-            (self.outcomes.others).push(Finished::new(delivery, Outcome::TimedOut(time)));
+            self.push_finished(Finished::new(delivery, Outcome::TimedOut(time)));
         }
     }
 
-    /// Puts the seat's calls back at the head of the queue, but for the one that blocks.
-    pub(crate) fn requeue_held_up(&mut self, seat: usize, culprit: Option<Place>) {
+    /// Puts the consumer's calls back at the head of the queue, but for the one that blocks.
+    pub(crate) fn requeue_held_up(&mut self, consumer: usize, culprit: Option<UserCode>) {
         let is_held_up =
-            |slot: &Slot| slot.seat == seat && culprit != Some(Place::Call(slot.serial));
+            |slot: &Slot| slot.consumer == consumer && culprit != Some(UserCode::Call(slot.serial));
         let deliveries = self.abandon(is_held_up);
         self.requeue(deliveries.into_iter());
     }
 
-    /// Moves the seat's calls to new seats, as few to each as may be, and returns those. The calls
-    /// keep their workers, and start again there.
-    pub(crate) fn isolate(&mut self, seat: usize, now: Instant) -> Vec<usize> {
-        self.cut_runs();
-        let calls = self.calls_on(seat);
-        let seats = (0..calls.len().min(MAX_ISOLATED)).map(|_| self.seats.open(Kind::Isolated));
-        let seats: Vec<_> = seats.collect();
-        for (index, new_seat) in calls.into_iter().zip(seats.iter().cycle()) {
+    /// Moves the consumer's calls to dedicated ones, as few to each as may be, and returns those.
+    /// The calls keep their workers, and start again there.
+    pub(crate) fn dedicate(&mut self, consumer: usize, now: Instant) -> Vec<usize> {
+        let calls = self.calls_on(consumer);
+        let consumers = (0..calls.len().min(MAX_DEDICATED))
+            .map(|_| self.consumers.open(ConsumerKind::Dedicated));
+        let consumers: Vec<_> = consumers.collect();
+        for (index, new_consumer) in calls.into_iter().zip(consumers.iter().cycle()) {
             let slot = &mut self.slots[index];
-            (slot.seat, slot.since, slot.blocking) = (*new_seat, Some(now), Blocking::default());
-            self.seats.freed(seat);
-            self.seats.assign(*new_seat, slot.ticket(index));
+            (slot.consumer, slot.since, slot.blocking) =
+                (*new_consumer, Some(now), Blocking::default());
+            self.consumers.freed(consumer);
+            self.consumers.assign(*new_consumer, slot.id(index));
         }
-        seats
+        consumers
     }
 
-    /// The next call that [`isolate`](Self::isolate) moved to this seat.
-    pub(super) fn start_assigned(&mut self, seat: usize) -> Option<Call> {
+    /// The next call that [`dedicate`](Self::dedicate) moved to this consumer.
+    pub(super) fn start_assigned(&mut self, consumer: usize) -> Option<Call> {
         loop {
-            let ticket = self.seats.next_assigned(seat)?;
-            if self.is_valid(ticket) {
-                let share = &mut self.slots[ticket.slot].share;
-                let messages = Share::edit(share).len();
-                return Some(Call::new(ticket, share.clone(), messages));
+            let id = self.consumers.next_assigned(consumer)?;
+            if self.is_valid(id) {
+                let assignment = &mut self.slots[id.slot].assignment;
+                let messages = Assignment::edit(assignment).len();
+                return Some(Call::new(id, assignment.clone(), messages));
             }
         }
     }

@@ -2,77 +2,76 @@
 
 use std::{mem, sync::Arc, task::Waker};
 
-use callboard_core::{HandlerOutcome, Message, Outcome, transport::Delivery};
+use callboard_core::{HandlerOutcome, Message, Outcome, broker::Delivery};
 use tokio::time::Instant;
 
 use super::{
     Mailbox, Step,
     blocked::Blocking,
     gate::Opening,
-    outcomes::{Ending, Finished, Outcomes, release},
-    runs::{self, Call, Share},
-    timings::Sample,
+    outcomes::{CallResult, Finished},
+    runs::{Assignment, Call, MAX_RUN_BYTES},
+    timings::Timing,
 };
-use crate::since::Since;
 
 /// One running call.
 #[derive(Default)]
 pub(super) struct Slot {
     /// Zero while the slot is free.
     pub(super) serial: u64,
-    pub(super) seat: usize,
-    pub(super) share: Arc<Share>,
-    /// Whether the share is a run of calls, and not the messages of one.
+    pub(super) consumer: usize,
+    pub(super) assignment: Arc<Assignment>,
+    /// Whether the assignment is a run of calls, and not the messages of one.
     pub(super) is_run: bool,
-    /// Mostly set by the supervisor's watch, which spares each call a look at the clock.
+    /// Mostly set by the supervisor's watchdog, which spares each call a look at the clock.
     pub(super) since: Option<Instant>,
-    pub(super) sample: Option<Sample>,
+    pub(super) timing: Option<Timing>,
     pub(super) blocking: Blocking,
 }
 
 impl Slot {
     #[inline]
-    pub(super) fn ticket(&self, index: usize) -> Ticket {
-        Ticket {
+    pub(super) fn id(&self, index: usize) -> CallId {
+        CallId {
             slot: index,
             serial: self.serial,
-            seat: self.seat,
+            consumer: self.consumer,
         }
     }
 }
 
-/// A worker's claim on a running call. It is void once the supervisor has taken that back.
+/// Names a running call. It is void once the supervisor has taken that call from its worker.
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
+pub(crate) struct CallId {
     pub(super) slot: usize,
     pub(crate) serial: u64,
-    seat: usize,
+    pub(super) consumer: usize,
 }
 
 impl Mailbox {
-    /// A seat that is not active neither sorts nor takes from the queue.
-    pub(super) fn inactive_step(&mut self, seat: usize, consumer: &Waker) -> Step {
-        self.seats.wait(seat, consumer, None);
+    /// A consumer that is not active neither finds keys nor takes from the queue.
+    pub(super) fn inactive_step(&mut self, consumer: usize, waker: &Waker) -> Step {
+        self.consumers.wait(consumer, waker, None);
         let wait = Step::Wait {
-            is_dry: true,
+            is_drained: true,
             alarm: None,
             has_overdue: false,
         };
-        self.start_assigned(seat).map_or(wait, Step::Call)
+        self.start_assigned(consumer).map_or(wait, Step::Call)
     }
 
     #[inline]
-    pub(crate) fn is_valid(&self, ticket: Ticket) -> bool {
-        let slot = &self.slots[ticket.slot];
-        slot.serial == ticket.serial && slot.seat == ticket.seat
+    pub(crate) fn is_valid(&self, id: CallId) -> bool {
+        let slot = &self.slots[id.slot];
+        slot.serial == id.serial && slot.consumer == id.consumer
     }
 
-    /// Moves the next delivery, batch or run to running, if it may start on this seat.
+    /// Moves the next delivery, batch or run to running, if it may start on this consumer.
     #[inline]
-    pub(crate) fn start(&mut self, seat: usize) -> Option<Call> {
+    pub(super) fn start(&mut self, consumer: usize) -> Option<Call> {
         let workers = self.gate.workers();
         if self.running() >= workers
-            || !self.seats.has_room(seat, workers)
+            || !self.consumers.has_room(consumer, workers)
             || self.opening() != Opening::Now
         {
             return None;
@@ -80,28 +79,27 @@ impl Mailbox {
         if self.gate.breaker_is_open() {
             self.choose_probe();
         }
-        let (startable, seats) = (self.startable(), self.seats.active());
-        let calls = match self.gate.allows_runs() && !self.is_observed {
-            true => self.runs.length(startable, workers, seats),
+        let calls = match self.gate.allows_runs() {
+            true => self.runs.length(self.startable(), workers),
             false => 1,
         };
         let count = self.claim(calls);
         self.started += 1;
-        self.seats.took(seat);
+        self.consumers.took(consumer);
         let index = self.free_slots.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() - 1
         });
         let arrived = self.ready[0].arrived;
         let slot = &mut self.slots[index];
-        Share::edit(&mut slot.share).extend(self.ready.drain(..count));
-        (slot.serial, slot.seat, slot.is_run) = (self.started, seat, calls > 1);
+        Assignment::edit(&mut slot.assignment).extend(self.ready.drain(..count));
+        (slot.serial, slot.consumer, slot.is_run) = (self.started, consumer, calls > 1);
         self.runs.open += usize::from(slot.is_run);
         let messages = if slot.is_run { 1 } else { count };
         slot.since = self.gate.started(self.started, messages);
-        slot.sample = self.timings.started(arrived, slot.is_run);
+        slot.timing = self.timings.started(arrived, slot.is_run);
         slot.blocking = Blocking::default();
-        Some(Call::new(slot.ticket(index), slot.share.clone(), messages))
+        Some(Call::new(slot.id(index), slot.assignment.clone(), messages))
     }
 
     /// How many at the head of `ready` make up the next calls. Their bytes no longer count as queued.
@@ -109,14 +107,12 @@ impl Mailbox {
     fn claim(&mut self, calls: usize) -> usize {
         let wanted = calls * self.gate.batch;
         if self.ready.len() < wanted && self.keys.is_none() {
-            // What is left over may go to another seat, and is then in the wrong core's cache.
-            let least = if self.seats.active() == 1 { 32 } else { 1 };
-            (self.arrivals).unpack((wanted - self.ready.len()).max(least), &mut self.ready);
+            (self.arrivals).unpack((wanted - self.ready.len()).max(32), &mut self.ready);
         }
         let wanted = self.gate.fitting(wanted, &self.ready);
         let (mut count, mut weight) = (0, 0);
         for delivery in self.ready.iter().take(wanted) {
-            if count > 0 && (delivery.is_alone || (calls > 1 && weight > runs::MAX_BYTES)) {
+            if count > 0 && (delivery.is_alone || (calls > 1 && weight > MAX_RUN_BYTES)) {
                 break;
             }
             (count, weight) = (count + 1, weight + delivery.weight);
@@ -128,80 +124,75 @@ impl Mailbox {
         count
     }
 
-    /// Moves a running call to finished. The ending of a void ticket is ignored.
+    /// Moves a running call to finished. The result of a void id is ignored.
     #[inline]
-    pub(crate) fn finish(&mut self, ticket: Ticket, ending: &mut Ending) {
-        if !self.is_valid(ticket) {
+    pub(super) fn finish(&mut self, id: CallId, result: &mut CallResult) {
+        if !self.is_valid(id) {
             return;
         }
-        self.cut(ticket.slot);
-        self.runs.calls_wait = ending.since.is_some();
-        let handled = self.slots[ticket.slot].share.deliveries.len() - ending.early.len();
+        self.cut(id.slot);
+        let handled = self.slots[id.slot].assignment.deliveries.len() - result.early.len();
         // Nothing says which element is to blame, so each gets a call of its own, at no cost.
-        let isolates = handled > 1
+        let splits = handled > 1
             && matches!(
-                ending.outcome.outcomes(),
+                result.outcome.outcomes(),
                 [Outcome::Panicked(_) | Outcome::Undecodable(_)]
             );
-        self.vacate(
-            ticket.slot,
-            (handled > 0 && !isolates).then_some(&ending.outcome),
-        );
-        let deliveries = Share::edit(&mut self.slots[ticket.slot].share);
-        if ending.is_plain() && !self.is_observed {
-            (self.outcomes).acknowledge(deliveries.drain(..), &mut self.keys, &mut self.ready);
-        } else {
+        self.free_slot(id.slot, (handled > 0 && !splits).then_some(&result.outcome));
+        let deliveries = Assignment::edit(&mut self.slots[id.slot].assignment);
+        if !result.is_plain() {
             self.runs.broke();
-            let mut deliveries = mem::take(deliveries);
-            self.finish_each(&mut deliveries, ending, isolates);
-            *Share::edit(&mut self.slots[ticket.slot].share) = deliveries;
+        } else if let Some(only) = deliveries.pop_if(|_| handled == 1) {
+            return self.push_finished(Finished::new(only, Outcome::Ack));
         }
+        let mut deliveries = mem::take(deliveries);
+        self.finish_each(&mut deliveries, result, splits);
+        *Assignment::edit(&mut self.slots[id.slot].assignment) = deliveries;
     }
 
-    fn finish_each(&mut self, deliveries: &mut Vec<Delivery>, ending: &mut Ending, isolates: bool) {
-        let mut early = ending.early.drain(..).peekable();
-        let (mut handled, mut suspects) = (0, Vec::new());
+    fn finish_each(
+        &mut self,
+        deliveries: &mut Vec<Delivery>,
+        result: &mut CallResult,
+        splits: bool,
+    ) {
+        let mut early = result.early.drain(..).peekable();
+        let (mut handled, mut alone) = (0, Vec::new());
         for (index, mut delivery) in deliveries.drain(..).enumerate() {
             let outcome = match early.next_if(|(place, _)| *place == index) {
                 Some((_, outcome)) => outcome,
-                None if isolates => {
+                None if splits => {
                     delivery.is_alone = true;
-                    suspects.push(delivery);
+                    alone.push(delivery);
                     continue;
                 }
                 None => {
                     handled += 1;
-                    ending.outcome.of(handled - 1).clone()
+                    result.outcome.of(handled - 1).clone()
                 }
             };
-            // A feed may bring this very delivery back for a retry.
-            delivery.is_alone = false;
-            let mut reply = None;
-            if outcome == Outcome::Ack {
-                release(&mut delivery, &mut self.keys, &mut self.ready);
-                reply = ending.reply.take();
-            }
-            self.outcomes.others.push(Finished {
+            let reply = result.reply.take_if(|_| outcome == Outcome::Ack);
+            self.push_finished(Finished {
                 delivery,
                 outcome,
                 reply,
-                since: ending.since.as_ref().map(Since::get),
+                since: result.since,
             });
         }
-        self.requeue(suspects.into_iter());
+        self.requeue(alone.into_iter());
     }
 
-    /// Frees a slot, which voids its ticket. Its deliveries are left to be taken.
+    /// Frees a slot, which voids its id. Its deliveries are left to be taken.
     #[inline]
-    fn vacate(&mut self, index: usize, outcome: Option<&HandlerOutcome>) {
+    fn free_slot(&mut self, index: usize, outcome: Option<&HandlerOutcome>) {
         let is_full = self.running() >= self.gate.workers() && self.startable() > 0;
         let slot = &mut self.slots[index];
-        let (serial, deliveries) = (mem::take(&mut slot.serial), &slot.share.deliveries);
+        let (serial, deliveries) = (mem::take(&mut slot.serial), &slot.assignment.deliveries);
         (self.gate).ended(serial, slot.since, outcome, deliveries, is_full);
-        if let Some(sample) = slot.sample {
-            self.runs.took(self.timings.ended(sample));
+        if let Some(timing) = slot.timing {
+            self.runs.took(self.timings.ended(timing));
         }
-        self.seats.freed(slot.seat);
+        self.consumers.freed(slot.consumer);
         self.free_slots.push(index);
     }
 
@@ -223,11 +214,10 @@ impl Mailbox {
 
     /// The deliveries of some of the running calls, in the order that they started.
     pub(super) fn abandon(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Vec<Delivery> {
-        self.cut_runs();
         let mut deliveries = Vec::new();
         for index in self.calls(is_wanted) {
-            self.vacate(index, None);
-            deliveries.append(Share::edit(&mut self.slots[index].share));
+            self.free_slot(index, None);
+            deliveries.append(Assignment::edit(&mut self.slots[index].assignment));
         }
         deliveries
     }
@@ -237,32 +227,24 @@ impl Mailbox {
     }
 
     /// Puts what a dead consumer was running back at the head of the queue.
-    pub(crate) fn requeue_running(&mut self, seat: usize) {
-        self.seats.end_sorting(seat);
-        self.requeue_held_up(seat, None);
+    pub(crate) fn requeue_running(&mut self, consumer: usize) {
+        self.consumers.end_keys(consumer);
+        self.requeue_held_up(consumer, None);
     }
 
-    pub(crate) fn take_outcomes(&mut self) -> Outcomes {
-        self.timings.end_turn(self.started);
-        let acked = Vec::with_capacity(self.outcomes.acked.len());
-        let others = Vec::with_capacity(self.outcomes.others.len());
-        mem::replace(
-            &mut self.outcomes,
-            Outcomes {
-                finished: 0,
-                acked,
-                others,
-            },
-        )
+    pub(crate) fn take_finished(&mut self) -> Vec<Finished> {
+        self.timings.end_slice(self.started);
+        let next = Vec::with_capacity(self.finished.len());
+        mem::replace(&mut self.finished, next)
     }
 
-    /// The call that has run longest: since when, as far as the watch has seen, and on what.
+    /// The call that has run longest: since when, as far as the watchdog has seen, and on what.
     pub(crate) fn oldest_call(&self) -> Option<(Instant, Arc<Message>)> {
         let calls = self.slots.iter().filter(|slot| slot.serial != 0);
         let oldest = calls.min_by_key(|slot| slot.serial)?;
         Some((
             oldest.since?,
-            oldest.share.deliveries.first()?.message.clone(),
+            oldest.assignment.deliveries.first()?.message.clone(),
         ))
     }
 

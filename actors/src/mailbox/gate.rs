@@ -4,8 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use callboard_core::{
     HandlerOutcome, Outcome, after,
+    broker::Delivery,
     pace::{AutoWorkers, Breaker, Rate, RateLimiter},
-    transport::Delivery,
 };
 use tokio::time::Instant;
 

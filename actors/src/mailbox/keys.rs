@@ -7,26 +7,26 @@ use std::{
     time::Duration,
 };
 
-use callboard_core::{Message, TimerQueue, after, transport::Delivery};
+use callboard_core::{Message, TimerQueue, after, broker::Delivery};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use crate::progress::HeldKey;
+use crate::health::HeldKey;
 
 /// How often a retry that is due and has not come is asked for.
-const NUDGE: Duration = Duration::from_millis(200);
+const ASK_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) struct Keys {
     /// A key may come from users' code, so it is the consumer that works it out.
-    pub(super) unsorted: VecDeque<Delivery>,
+    pub(super) unkeyed: VecDeque<Delivery>,
     /// The keys that have a message under way.
-    lanes: HashMap<NonZeroU64, Lane>,
+    queues: HashMap<NonZeroU64, KeyQueue>,
     /// Of those, the keys whose message has needed a retry.
     holds: HashMap<NonZeroU64, Hold>,
     checks: TimerQueue<(NonZeroU64, u64)>,
     grace: Duration,
     waits_begun: u64,
-    pub(super) is_cut_off: bool,
+    pub(super) is_disconnected: bool,
     pub(super) parked: usize,
     pub(super) awaited: usize,
     pub(super) overdue: usize,
@@ -34,7 +34,7 @@ pub(super) struct Keys {
 }
 
 #[derive(Default)]
-struct Lane {
+struct KeyQueue {
     parked: VecDeque<Delivery>,
     retry: Option<Box<Retry>>,
 }
@@ -56,13 +56,13 @@ struct Retry {
 impl Keys {
     pub(super) fn new(grace: Duration) -> Self {
         Self {
-            unsorted: VecDeque::new(),
-            lanes: HashMap::default(),
+            unkeyed: VecDeque::new(),
+            queues: HashMap::default(),
             holds: HashMap::default(),
             checks: TimerQueue::default(),
             grace,
             waits_begun: 0,
-            is_cut_off: false,
+            is_disconnected: false,
             parked: 0,
             awaited: 0,
             overdue: 0,
@@ -70,39 +70,39 @@ impl Keys {
         }
     }
 
-    pub(super) fn to_sort(&self) -> Option<Vec<Arc<Message>>> {
-        let first = self.unsorted.iter();
-        (!self.unsorted.is_empty()).then(|| first.map(|it| it.message.clone()).collect())
+    pub(super) fn without_keys(&self) -> Option<Vec<Arc<Message>>> {
+        let first = self.unkeyed.iter();
+        (!self.unkeyed.is_empty()).then(|| first.map(|it| it.message.clone()).collect())
     }
 
-    pub(super) fn sort(
+    pub(super) fn set_keys(
         &mut self,
         messages: &[Arc<Message>],
         keys: Vec<Option<NonZeroU64>>,
         ready: &mut VecDeque<Delivery>,
     ) {
         for (message, key) in messages.iter().zip(keys) {
-            // Another thread may have sorted or taken them meanwhile.
+            // Another thread may have keyed or taken them meanwhile.
             if !self
-                .unsorted
+                .unkeyed
                 .front()
                 .is_some_and(|it| Arc::ptr_eq(&it.message, message))
             {
                 continue;
             }
-            let Some(mut queued) = self.unsorted.pop_front() else {
+            let Some(mut queued) = self.unkeyed.pop_front() else {
                 return;
             };
             queued.key = key;
-            match key.map(|key| self.lanes.entry(key)) {
+            match key.map(|key| self.queues.entry(key)) {
                 None => ready.push_back(queued),
-                Some(Entry::Vacant(lane)) => {
-                    lane.insert(Lane::default());
+                Some(Entry::Vacant(queue)) => {
+                    queue.insert(KeyQueue::default());
                     ready.push_back(queued);
                 }
-                Some(Entry::Occupied(lane)) => {
-                    let lane = lane.into_mut();
-                    if lane
+                Some(Entry::Occupied(queue)) => {
+                    let queue = queue.into_mut();
+                    if queue
                         .retry
                         .take_if(|retry| queued.attempt > 1 && retry.identity == message.identity())
                         .is_some()
@@ -111,7 +111,7 @@ impl Keys {
                         ready.push_back(queued);
                     } else {
                         self.parked += 1;
-                        lane.parked.push_back(queued);
+                        queue.parked.push_back(queued);
                     }
                 }
             }
@@ -124,10 +124,10 @@ impl Keys {
         if !self.holds.is_empty() {
             self.holds.remove(&key);
         }
-        let Entry::Occupied(mut lane) = self.lanes.entry(key) else {
+        let Entry::Occupied(mut queue) = self.queues.entry(key) else {
             return;
         };
-        match lane.get_mut().parked.pop_front() {
+        match queue.get_mut().parked.pop_front() {
             Some(next) => {
                 self.parked -= 1;
                 match ready
@@ -138,7 +138,7 @@ impl Keys {
                     false => ready.push_front(next),
                 }
             }
-            None => drop(lane.remove()),
+            None => drop(queue.remove()),
         }
     }
 
@@ -156,12 +156,13 @@ impl Keys {
             number: self.waits_begun,
             give_up_at: after(due, self.grace),
         };
-        self.lanes.entry(key).or_default().retry = Some(Box::new(retry));
-        self.checks.push(after(due, NUDGE), (key, self.waits_begun));
+        self.queues.entry(key).or_default().retry = Some(Box::new(retry));
+        self.checks
+            .push(after(due, ASK_EVERY), (key, self.waits_begun));
     }
 
     pub(super) fn parked_behind(&self, key: NonZeroU64) -> usize {
-        self.lanes.get(&key).map_or(0, |lane| lane.parked.len())
+        self.queues.get(&key).map_or(0, |queue| queue.parked.len())
     }
 
     pub(super) fn longest_held(&self, now: Instant) -> Option<HeldKey> {
@@ -209,20 +210,20 @@ impl Keys {
         }
         let (now, overdue) = (Instant::now(), self.overdue);
         while let Some((key, number)) = self.checks.pop_due(now) {
-            let Some(lane) = self.lanes.get_mut(&key) else {
+            let Some(queue) = self.queues.get_mut(&key) else {
                 continue;
             };
-            let Some(retry) = lane.retry.as_mut().filter(|retry| retry.number == number) else {
+            let Some(retry) = queue.retry.as_mut().filter(|retry| retry.number == number) else {
                 continue;
             };
-            if self.is_cut_off || fetches_nothing {
+            if self.is_disconnected || fetches_nothing {
                 retry.give_up_at = after(now, self.grace);
             }
             if now < retry.give_up_at {
                 self.overdue = (self.overdue + 1).min(self.awaited);
-                self.checks.push(now + NUDGE, (key, number));
+                self.checks.push(now + ASK_EVERY, (key, number));
             } else {
-                lane.retry = None;
+                queue.retry = None;
                 self.awaited -= 1;
                 self.breaks += 1;
                 self.release(key, ready);
@@ -232,8 +233,11 @@ impl Keys {
     }
 
     pub(super) fn take_behind_retries(&mut self) -> Vec<Delivery> {
-        let waiting = self.lanes.values_mut().filter(|lane| lane.retry.is_some());
-        let taken: Vec<_> = waiting.flat_map(|lane| lane.parked.drain(..)).collect();
+        let waiting = self
+            .queues
+            .values_mut()
+            .filter(|queue| queue.retry.is_some());
+        let taken: Vec<_> = waiting.flat_map(|queue| queue.parked.drain(..)).collect();
         self.parked -= taken.len();
         taken
     }
@@ -242,14 +246,14 @@ impl Keys {
     pub(super) fn drain_into(&mut self, ready: &mut VecDeque<Delivery>) {
         let keys: Vec<_> = ready.iter().filter_map(|it| it.key).collect();
         ready.extend(
-            self.lanes
+            self.queues
                 .values_mut()
-                .flat_map(|lane| lane.parked.drain(..)),
+                .flat_map(|queue| queue.parked.drain(..)),
         );
-        ready.append(&mut self.unsorted);
+        ready.append(&mut self.unkeyed);
         self.parked = 0;
         for key in keys {
-            self.lanes.remove(&key);
+            self.queues.remove(&key);
             self.holds.remove(&key);
         }
     }

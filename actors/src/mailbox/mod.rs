@@ -1,15 +1,18 @@
 //! Every delivery of one subscription that is queued, running, or finished and not yet settled.
 
+mod activity;
+mod admission;
 mod arrivals;
 mod blocked;
 mod calls;
+mod consumers;
 mod gate;
 mod keys;
 mod outcomes;
 mod probes;
 mod runs;
 mod sample;
-mod seats;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod timings;
@@ -18,124 +21,127 @@ use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker, t
 
 use callboard_core::{
     Message,
-    transport::{Delivery, Lot},
+    broker::{Deliveries, Delivery},
+    settle::Capabilities,
 };
 use tokio::time::Instant;
 
-use self::{
-    arrivals::Arrivals, calls::Slot, gate::Opening, keys::Keys, runs::Runs, seats::Seats,
-    timings::Timings,
-};
+pub use self::runs::Call;
 pub(crate) use self::{
-    calls::Ticket,
+    activity::{Activity, UserCode},
+    calls::CallId,
+    consumers::{ConsumerKind, Consumers, Load},
     gate::Gate,
-    outcomes::{Ending, Finished, Outcomes, reached},
-    probes::is_untried,
-    seats::Kind as SeatKind,
+    outcomes::{CallResult, Finished, reached},
+    shared::SharedMailbox,
 };
-pub use self::{runs::Call, timings::Histogram};
+use self::{
+    arrivals::Arrivals, calls::Slot, gate::Opening, keys::Keys, runs::Runs, timings::Timings,
+};
+use crate::settings::Settings;
 
-const SORT_AT_ONCE: usize = 256;
+const KEYS_AT_ONCE: usize = 256;
+/// How long a key waits for a retry that is overdue, on top of the broker's own lease.
+const KEY_GRACE: Duration = Duration::from_secs(5);
 
-/// Kept under one lock, which a worker takes once per call or run and the feed once per batch.
+/// The inside of a [`SharedMailbox`].
 pub(crate) struct Mailbox {
     arrivals: Arrivals,
     /// What may start, in order.
     ready: VecDeque<Delivery>,
     /// What may not start yet, if the subscription keeps keys in order.
     keys: Option<Box<Keys>>,
+    /// Of the queued and the parked together.
     queued_bytes: usize,
+    /// The mount's `mailbox_bytes`.
+    max_bytes: Option<usize>,
+    /// Whether it has refused a delivery since it was last empty.
+    is_overflowing: bool,
     pub(crate) gate: Gate,
-    pub(crate) seats: Seats,
+    pub(crate) consumers: Consumers,
     pub(crate) timings: Timings,
     slots: Vec<Slot>,
     free_slots: Vec<usize>,
     started: u64,
-    outcomes: Outcomes,
+    finished: Vec<Finished>,
     runs: Runs,
-    /// Whether every outcome goes the long way, for a test to see.
-    is_observed: bool,
 }
 
 /// What a consumer is to do next.
 pub(crate) enum Step {
     Call(Call),
-    /// Work out these messages' keys, and pass them to [`Mailbox::sorted`].
-    Sort(Vec<Arc<Message>>),
+    /// Work out these messages' keys, and pass them to [`SharedMailbox::set_keys`].
+    FindKeys(Vec<Arc<Message>>),
     /// It is woken when that changes, except that it must itself wake at `alarm`.
     Wait {
         /// Whether that is for lack of messages that may start, and not for lack of workers.
-        is_dry: bool,
+        is_drained: bool,
         alarm: Option<Instant>,
         has_overdue: bool,
     },
 }
 
 impl Mailbox {
-    /// With `key_grace`, keys are kept in order, and wait that long for a retry that is overdue.
-    pub(crate) fn new(
-        gate: Gate,
-        seats: usize,
-        key_grace: Option<Duration>,
-        is_observed: bool,
-    ) -> Self {
+    fn new(settings: &Settings, capabilities: &Capabilities, consumers: Consumers) -> Self {
+        let grace = KEY_GRACE + capabilities.lease.unwrap_or_default();
         Self {
             ready: VecDeque::new(),
-            keys: key_grace.map(|grace| Box::new(Keys::new(grace))),
+            keys: settings.key.as_ref().map(|_| Box::new(Keys::new(grace))),
             queued_bytes: 0,
-            gate,
-            seats: Seats::new(seats),
+            max_bytes: settings.mailbox_bytes,
+            is_overflowing: false,
+            gate: Gate::new(settings),
+            consumers,
             timings: Timings::new(),
             slots: Vec::new(),
             free_slots: Vec::new(),
             started: 0,
-            outcomes: Outcomes::default(),
+            finished: Vec::new(),
             runs: Runs::new(),
-            is_observed,
             arrivals: Arrivals::default(),
         }
     }
 
     /// `weight` is the sum of the deliveries' weights.
-    pub(crate) fn push(&mut self, lot: Lot, weight: usize) {
+    fn push(&mut self, deliveries: Deliveries, weight: usize) {
         self.queued_bytes += weight;
-        self.arrivals.push(lot, self.timings.now());
+        self.arrivals.push(deliveries, self.timings.now());
     }
 
-    pub(crate) fn next_step(&mut self, seat: usize, consumer: &Waker) -> Step {
-        if !self.seats.is_active(seat) {
-            return self.inactive_step(seat, consumer);
+    fn next_step(&mut self, consumer: usize, waker: &Waker) -> Step {
+        if !self.consumers.is_active(consumer) {
+            return self.inactive_step(consumer, waker);
         }
-        self.seats.busy(seat);
-        // What is sorted runs first, while it is in the cache.
+        self.consumers.busy(consumer);
+        // What has its key runs first, while it is in the cache.
         if self.ready.len() >= self.gate.batch
-            && let Some(call) = self.start(seat)
+            && let Some(call) = self.start(consumer)
         {
             return Step::Call(call);
         }
         let mut has_overdue = false;
         if let Some(keys) = &mut self.keys {
             self.arrivals.unpack(
-                SORT_AT_ONCE.saturating_sub(keys.unsorted.len()),
-                &mut keys.unsorted,
+                KEYS_AT_ONCE.saturating_sub(keys.unkeyed.len()),
+                &mut keys.unkeyed,
             );
-            if !self.seats.is_sorting()
-                && let Some(unsorted) = keys.to_sort()
+            if !self.consumers.is_finding_keys()
+                && let Some(unkeyed) = keys.without_keys()
             {
-                self.seats.begin_sorting(seat);
-                return Step::Sort(unsorted);
+                self.consumers.begin_keys(consumer);
+                return Step::FindKeys(unkeyed);
             }
             has_overdue =
                 keys.check_awaited(&mut self.ready, self.gate.is_paused || self.gate.is_stalled);
         }
-        if let Some(call) = self.start(seat) {
+        if let Some(call) = self.start(consumer) {
             return Step::Call(call);
         }
         let opening = self.opening();
         let alarm = self.alarm(opening);
-        self.seats.wait(seat, consumer, alarm);
+        self.consumers.wait(consumer, waker, alarm);
         Step::Wait {
-            is_dry: opening != Opening::Now && !self.seats.is_sorting(),
+            is_drained: opening != Opening::Now && !self.consumers.is_finding_keys(),
             alarm,
             has_overdue,
         }
@@ -155,12 +161,7 @@ impl Mailbox {
     /// How many wait for nothing but a worker.
     #[inline]
     fn startable(&self) -> usize {
-        self.ready.len()
-            + if self.keys.is_none() {
-                self.arrivals.len
-            } else {
-                0
-            }
+        self.ready.len() + self.keys.as_ref().map_or(self.arrivals.len, |_| 0)
     }
 
     fn alarm(&self, opening: Opening) -> Option<Instant> {
@@ -172,31 +173,26 @@ impl Mailbox {
     }
 
     /// The consumers that have something new to do. Wake them after unlocking.
-    pub(crate) fn consumers_to_wake(&mut self) -> Vec<Waker> {
-        if !self.seats.any_waits() {
+    fn consumers_to_wake(&mut self) -> Vec<Waker> {
+        if !self.consumers.any_waits() {
             return Vec::new();
         }
         let opening = self.opening();
-        let has_unsorted = self.queued() > self.startable();
+        let has_unkeyed = self.queued() > self.startable();
         let may_start = opening == Opening::Now && self.running() < self.gate.workers();
-        self.seats.wake(
+        self.consumers.wake(
             may_start,
             self.gate.workers(),
-            has_unsorted,
+            has_unkeyed,
             self.alarm(opening),
         )
     }
 
-    /// Takes the keys for [`Step::Sort`]. Says whether the feed must hear of it: because that
-    /// parked a message, or a pause can now hand some back.
-    pub(crate) fn sorted(
-        &mut self,
-        messages: &[Arc<Message>],
-        found: Vec<Option<NonZeroU64>>,
-    ) -> bool {
+    /// See [`SharedMailbox::set_keys`].
+    fn set_keys(&mut self, messages: &[Arc<Message>], found: Vec<Option<NonZeroU64>>) -> bool {
         let parked = self.parked();
         if let Some(keys) = &mut self.keys {
-            keys.sort(messages, found, &mut self.ready);
+            keys.set_keys(messages, found, &mut self.ready);
         }
         self.parked() > parked || self.gate.hands_back
     }
@@ -224,17 +220,13 @@ impl Mailbox {
 
     /// The messages that cannot run before a retry has.
     pub(crate) fn take_behind_retries(&mut self) -> Vec<Delivery> {
-        let taken = self
-            .keys
-            .as_mut()
-            .map(|keys| keys.take_behind_retries())
-            .unwrap_or_default();
+        let keys = self.keys.as_deref_mut();
+        let taken = keys.map_or(Vec::new(), Keys::take_behind_retries);
         self.queued_bytes -= taken.iter().map(|it| it.weight).sum::<usize>();
         taken
     }
 
     pub(crate) fn take_queued(&mut self, wanted: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
-        self.cut_runs();
         let mut all = mem::take(&mut self.ready);
         if let Some(keys) = &mut self.keys {
             keys.drain_into(&mut all);
@@ -243,7 +235,7 @@ impl Mailbox {
         let (taken, kept): (VecDeque<_>, _) = all.into_iter().partition(wanted);
         self.queued_bytes = kept.iter().map(|it| it.weight).sum();
         match &mut self.keys {
-            Some(keys) => keys.unsorted = kept,
+            Some(keys) => keys.unkeyed = kept,
             None => self.ready = kept,
         }
         taken.into()
@@ -251,11 +243,10 @@ impl Mailbox {
 
     /// The queued messages that may come back in any order, since no other one here has their key.
     pub(crate) fn take_unordered(&mut self, wanted: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
-        self.cut_runs();
         let Some(keys) = &mut self.keys else {
             return self.take_queued(wanted);
         };
-        if self.arrivals.len + keys.unsorted.len() > 0 {
+        if self.arrivals.len + keys.unkeyed.len() > 0 {
             // Their keys are not known yet.
             return Vec::new();
         }
@@ -265,21 +256,10 @@ impl Mailbox {
     }
 
     /// Tells keys that a retry which does not come may only be held up by an outage.
-    pub(crate) fn set_cut_off(&mut self, is_cut_off: bool) {
+    pub(crate) fn set_disconnected(&mut self, is_disconnected: bool) {
         if let Some(keys) = &mut self.keys {
-            keys.is_cut_off = is_cut_off;
+            keys.is_disconnected = is_disconnected;
         }
-    }
-
-    pub(crate) fn take_overdue(&mut self) -> usize {
-        self.keys
-            .as_mut()
-            .map_or(0, |keys| mem::take(&mut keys.overdue))
-    }
-
-    /// Retries that their keys wait for.
-    pub(crate) fn awaited(&self) -> usize {
-        self.keys.as_ref().map_or(0, |keys| keys.awaited)
     }
 
     /// Notes that a key went on before one of its messages turned out to need a retry.
@@ -297,16 +277,11 @@ impl Mailbox {
     pub(crate) fn queued(&self) -> usize {
         self.arrivals.len
             + self.ready.len()
-            + self.keys.as_ref().map_or(0, |keys| keys.unsorted.len())
+            + self.keys.as_ref().map_or(0, |keys| keys.unkeyed.len())
     }
 
     /// Messages that wait for an earlier one of their key.
     pub(crate) fn parked(&self) -> usize {
         self.keys.as_ref().map_or(0, |keys| keys.parked)
-    }
-
-    /// Of the queued and the parked together.
-    pub(crate) fn queued_bytes(&self) -> usize {
-        self.queued_bytes
     }
 }

@@ -1,31 +1,23 @@
 //! How calls end, and what waits to be settled.
 
-use std::{collections::VecDeque, vec};
-
-use callboard_core::{
-    HandlerOutcome, Outcome,
-    publish::Outgoing,
-    spares,
-    transport::{Delivery, Settlement, Verdict},
-};
+use callboard_core::{HandlerOutcome, Outcome, broker::Delivery, publish::Outgoing};
 use tokio::time::Instant;
 
-use super::keys::Keys;
-use crate::since::Since;
+use super::Mailbox;
 
 /// How a call ended.
-pub(crate) struct Ending {
+pub(crate) struct CallResult {
     /// By place in the call, the messages that never reached the handler.
     pub(crate) early: Vec<(usize, Outcome)>,
     /// Of the other messages.
     pub(crate) outcome: HandlerOutcome,
     pub(crate) reply: Option<Box<Outgoing>>,
     /// When it first had to wait, if it did.
-    pub(crate) since: Option<Since>,
+    pub(crate) since: Option<Instant>,
 }
 
-impl Ending {
-    pub(crate) fn new(outcome: HandlerOutcome, since: Option<Since>) -> Self {
+impl CallResult {
+    pub(crate) fn new(outcome: HandlerOutcome, since: Option<Instant>) -> Self {
         Self {
             early: Vec::new(),
             outcome,
@@ -36,7 +28,7 @@ impl Ending {
 
     /// Whether all that it has to say is an acknowledgement.
     #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         self.outcome.is_ack() && self.early.is_empty() && self.reply.is_none()
     }
 }
@@ -51,16 +43,7 @@ pub(crate) fn reached<'a>(
     places.filter_map(move |(place, delivery)| (!is_early(place)).then_some(delivery))
 }
 
-/// What is finished and not yet settled.
-#[derive(Default)]
-pub(crate) struct Outcomes {
-    /// How many local deliveries were acknowledged, of which no more need be known.
-    pub(crate) finished: usize,
-    /// The usual case, already in the form that the feed takes.
-    pub(crate) acked: Vec<Settlement>,
-    pub(crate) others: Vec<Finished>,
-}
-
+/// A delivery that waits to be settled.
 pub(crate) struct Finished {
     pub(crate) delivery: Delivery,
     pub(crate) outcome: Outcome,
@@ -79,51 +62,19 @@ impl Finished {
     }
 }
 
-/// Lets the next message of its key go on. A delivery that keeps its key still holds that up.
-#[inline]
-pub(super) fn release(
-    delivery: &mut Delivery,
-    keys: &mut Option<Box<Keys>>,
-    ready: &mut VecDeque<Delivery>,
-) {
-    if let (Some(key), Some(keys)) = (delivery.key.take(), keys) {
-        keys.release(key, ready);
-    }
-}
-
-impl Outcomes {
-    #[inline]
-    pub(super) fn acknowledge(
-        &mut self,
-        deliveries: vec::Drain<'_, Delivery>,
-        keys: &mut Option<Box<Keys>>,
-        ready: &mut VecDeque<Delivery>,
-    ) {
-        let verdict = Verdict::Ack;
-        spares::with_local(|spares| {
-            for mut delivery in deliveries {
-                release(&mut delivery, keys, ready);
-                if delivery.is_local {
-                    // At once, so that the next run finds it in the cache.
-                    spares.keep(delivery.message);
-                    self.finished += 1;
-                } else {
-                    self.acked.push(Settlement { delivery, verdict });
-                }
-            }
-        });
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.finished == 0 && self.acked.is_empty() && self.others.is_empty()
-    }
-}
-
-impl From<Vec<Finished>> for Outcomes {
-    fn from(others: Vec<Finished>) -> Self {
-        Self {
-            others,
-            ..Self::default()
+impl Mailbox {
+    /// A success lets the next message of its key go on. Any other outcome holds that up until it
+    /// is settled.
+    #[inline(always)]
+    pub(super) fn push_finished(&mut self, mut finished: Finished) {
+        if matches!(finished.outcome, Outcome::Ack)
+            && let Some(keys) = &mut self.keys
+            && let Some(key) = finished.delivery.key.take()
+        {
+            keys.release(key, &mut self.ready);
         }
+        // A feed may bring this very delivery back for a retry.
+        finished.delivery.is_alone = false;
+        self.finished.push(finished);
     }
 }

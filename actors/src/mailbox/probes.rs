@@ -1,27 +1,27 @@
 //! Which message an open circuit breaker tries. One that has failed before may fail again for
 //! reasons of its own, and so keep the breaker open for all the others.
 
-use callboard_core::transport::Delivery;
+use callboard_core::broker::Delivery;
 
 use super::Mailbox;
 
 /// Lower is better.
-fn suspicion(delivery: &Delivery) -> (u32, u32) {
+fn rank(delivery: &Delivery) -> (u32, u32) {
     (delivery.failures(), delivery.attempt)
 }
 
 /// Whether it is as good a probe as any can be.
-pub(crate) fn is_untried(delivery: &Delivery) -> bool {
-    suspicion(delivery) <= (0, 1)
+pub(super) fn is_untried(delivery: &Delivery) -> bool {
+    rank(delivery) <= (0, 1)
 }
 
 impl Mailbox {
     /// Whether the breaker is open and every queued message has been tried before.
-    pub(crate) fn lacks_probe(&self) -> bool {
-        let mut unsorted = self.keys.iter().flat_map(|keys| &keys.unsorted);
+    pub(super) fn lacks_probe(&self) -> bool {
+        let mut unkeyed = self.keys.iter().flat_map(|keys| &keys.unkeyed);
         self.gate.breaker_is_open()
             && !self.ready.iter().any(is_untried)
-            && !unsorted.any(is_untried)
+            && !unkeyed.any(is_untried)
             && !self.arrivals.any(is_untried)
     }
 
@@ -33,7 +33,7 @@ impl Mailbox {
             self.arrivals.unpack(1, &mut self.ready);
             found = Some(self.ready.len() - 1).filter(|last| is_untried(&self.ready[*last]));
         }
-        let least = || (0..self.ready.len()).min_by_key(|it| suspicion(&self.ready[*it]));
+        let least = || (0..self.ready.len()).min_by_key(|it| rank(&self.ready[*it]));
         if let Some(mut probe) = found.or_else(least).and_then(|it| self.ready.remove(it)) {
             probe.is_alone = true;
             self.ready.push_front(probe);

@@ -3,11 +3,10 @@
 use tokio::time::Instant;
 
 use super::Mailbox;
-use crate::progress::{Limit, Sample};
+use crate::health::{Bottleneck, Sample};
 
 impl Mailbox {
     pub(crate) fn sample(&mut self, now: Instant) -> Sample {
-        self.cut_runs();
         let (queued, parked, workers) = (self.queued(), self.parked(), self.gate.workers());
         let mut sample = Sample {
             waiting: match self.gate.is_filling_batch(queued, now) {
@@ -19,10 +18,10 @@ impl Mailbox {
             batch: self.gate.batch,
             held_key: self.keys.as_ref().and_then(|keys| keys.longest_held(now)),
             limit: match self.gate.rate_reached(now) {
-                _ if self.running() >= workers => Limit::Workers(workers),
-                Some(rate) => Limit::Rate(rate),
-                None if queued > 0 => Limit::Workers(workers),
-                None => Limit::Broker,
+                _ if self.running() >= workers => Bottleneck::Workers(workers),
+                Some(rate) => Bottleneck::Rate(rate),
+                None if queued > 0 => Bottleneck::Workers(workers),
+                None => Bottleneck::Broker,
             },
             is_halted: self.gate.is_paused || self.gate.breaker_is_open(),
             ..Sample::default()
@@ -30,7 +29,7 @@ impl Mailbox {
         for index in self.calls(|_| true) {
             let slot = &mut self.slots[index];
             let age = now.saturating_duration_since(*slot.since.get_or_insert(now));
-            let mut keys = slot.share.deliveries.iter().filter_map(|it| it.key);
+            let mut keys = slot.assignment.deliveries.iter().filter_map(|it| it.key);
             if keys.any(|key| {
                 self.keys
                     .as_ref()
@@ -38,7 +37,7 @@ impl Mailbox {
             }) {
                 sample.blocking_call.get_or_insert(age);
             }
-            sample.in_mailbox += slot.share.deliveries.len() as u64;
+            sample.in_mailbox += slot.assignment.deliveries.len() as u64;
             sample.calls.push(age);
         }
         sample.oldest_message = self.oldest_call().map(|(_, message)| message.label());

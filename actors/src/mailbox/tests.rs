@@ -1,15 +1,25 @@
 //! Workers and the supervisor at one mailbox, in seeded orders that threads would seldom hit.
 
-use callboard_core::{HandlerOutcome, Outcome};
+use std::time::Duration;
 
-use super::*;
-use crate::{Settings, Workers, activity::Place};
+use callboard_core::{HandlerOutcome, Message, Outcome, broker::Delivery, settle::Capabilities};
+use tokio::time::Instant;
+
+use super::{
+    Mailbox,
+    activity::UserCode,
+    consumers::Consumers,
+    outcomes::{CallResult, Finished},
+    runs::Call,
+    shared::SharedMailbox,
+};
+use crate::settings::{Settings, Workers};
 
 const MESSAGES: u64 = 3_000;
 
 /// What the calls did, by the receipts of their messages.
 #[derive(Default)]
-struct Books {
+struct Calls {
     started: Vec<u64>,
     succeeded: Vec<u64>,
     failed: Vec<u64>,
@@ -21,7 +31,7 @@ fn mailbox(workers: usize) -> Mailbox {
         workers: Some(Workers::Fixed(workers)),
         ..Settings::default()
     };
-    let mut mailbox = Mailbox::new(Gate::new(&settings), 1, None, false);
+    let mut mailbox = Mailbox::new(&settings, &Capabilities::FORGETS, Consumers::new(1, 1));
     let deliveries = (0..MESSAGES).map(|receipt| {
         let mut delivery = Delivery::new(Message::new("jobs", ""), receipt, 1);
         delivery.weight = 10;
@@ -31,37 +41,42 @@ fn mailbox(workers: usize) -> Mailbox {
     mailbox
 }
 
-fn play(mailbox: &mut Mailbox, workers: usize, seed: u64) -> Books {
-    let (mut random, mut books) = (fastrand::Rng::with_seed(seed), Books::default());
+fn play(mailbox: &mut Mailbox, workers: usize, seed: u64) -> Calls {
+    let (mut random, mut seen) = (fastrand::Rng::with_seed(seed), Calls::default());
     let mut calls: Vec<Option<Call>> = (0..workers).map(|_| None).collect();
-    while books.succeeded.len() + books.failed.len() < MESSAGES as usize {
+    while seen.succeeded.len() + seen.failed.len() < MESSAGES as usize {
         if random.u32(..100) == 0 {
             mailbox.cut_runs();
-            let waiting = MESSAGES as usize - books.started.len();
+            let waiting = MESSAGES as usize - seen.started.len();
             assert_eq!(mailbox.queued(), waiting, "seed {seed}");
-            assert_eq!(mailbox.queued_bytes(), 10 * waiting, "seed {seed}");
-            assert_eq!(mailbox.outcomes.acked.len(), books.succeeded.len());
+            assert_eq!(mailbox.queued_bytes, 10 * waiting, "seed {seed}");
+            let ended = seen.succeeded.len() + seen.failed.len();
+            assert_eq!(mailbox.finished.len(), ended);
         }
         let worker = &mut calls[random.usize(..workers)];
         if let Some(mut call) = worker.take() {
             let receipt = call.deliveries()[0].receipt;
-            let (outcome, book) = match random.u32(..200) {
-                0 => (HandlerOutcome::retry(), &mut books.failed),
-                _ => (HandlerOutcome::ack(), &mut books.succeeded),
+            let (outcome, list) = match random.u32(..200) {
+                0 => (HandlerOutcome::retry(), &mut seen.failed),
+                _ => (HandlerOutcome::ack(), &mut seen.succeeded),
             };
-            book.push(receipt);
+            list.push(receipt);
             if outcome.is_ack() && call.advance() {
-                books.calls_within_runs += 1;
+                seen.calls_within_runs += 1;
                 *worker = Some(call);
             } else {
-                mailbox.finish(call.end(), &mut Ending::new(outcome, None));
+                mailbox.finish(call.end(), &mut CallResult::new(outcome, None));
             }
         } else {
             *worker = mailbox.start(0);
         }
-        (books.started).extend(worker.iter().map(|call| call.deliveries()[0].receipt));
+        (seen.started).extend(worker.iter().map(|call| call.deliveries()[0].receipt));
     }
-    books
+    seen
+}
+
+fn acked_and_others(mailbox: &mut Mailbox) -> (Vec<Finished>, Vec<Finished>) {
+    (mailbox.take_finished().into_iter()).partition(|it| it.outcome == Outcome::Ack)
 }
 
 fn sorted(receipts: impl IntoIterator<Item = u64>) -> Vec<u64> {
@@ -74,17 +89,17 @@ fn sorted(receipts: impl IntoIterator<Item = u64>) -> Vec<u64> {
 async fn each_message_has_one_call_and_its_own_outcome_wherever_runs_are_cut() {
     for (seed, workers) in (0..24).zip([1, 2, 7].into_iter().cycle()) {
         let mut mailbox = mailbox(workers);
-        let books = play(&mut mailbox, workers, seed);
-        assert!(books.calls_within_runs > 1_000, "seed {seed}");
-        assert!(workers > 1 || books.started.is_sorted(), "seed {seed}");
-        assert_eq!(sorted(books.started), Vec::from_iter(0..MESSAGES));
+        let seen = play(&mut mailbox, workers, seed);
+        assert!(seen.calls_within_runs > 1_000, "seed {seed}");
+        assert!(workers > 1 || seen.started.is_sorted(), "seed {seed}");
+        assert_eq!(sorted(seen.started), Vec::from_iter(0..MESSAGES));
 
-        let Outcomes { acked, others, .. } = mailbox.take_outcomes();
+        let (acked, others) = acked_and_others(&mut mailbox);
         let acked = sorted(acked.iter().map(|it| it.delivery.receipt));
-        assert_eq!(acked, sorted(books.succeeded), "seed {seed}");
+        assert_eq!(acked, sorted(seen.succeeded), "seed {seed}");
         assert!(others.iter().all(|it| it.outcome == Outcome::Retry));
         let failed = sorted(others.iter().map(|it| it.delivery.receipt));
-        assert_eq!(failed, sorted(books.failed), "seed {seed}");
+        assert_eq!(failed, sorted(seen.failed), "seed {seed}");
 
         assert_eq!((mailbox.started(), mailbox.running()), (MESSAGES, 0));
         assert_eq!(mailbox.timings.handler.count(), MESSAGES);
@@ -100,16 +115,19 @@ fn amid_a_run(mailbox: &mut Mailbox) -> (Call, u64) {
             let before = call.deliveries()[0].receipt;
             return (call, before);
         }
-        mailbox.finish(call.end(), &mut Ending::new(HandlerOutcome::ack(), None));
+        mailbox.finish(
+            call.end(),
+            &mut CallResult::new(HandlerOutcome::ack(), None),
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn time_behind_a_block_is_granted_once_and_not_to_the_culprit() {
     let mut mailbox = mailbox(2);
-    let [culprit, other] = [(); 2].map(|()| mailbox.start(0).unwrap().ticket());
+    let [culprit, other] = [(); 2].map(|()| mailbox.start(0).unwrap().id());
     let time = Duration::from_secs(3);
-    mailbox.note_block(0, Some(Place::Call(culprit.serial)), time);
+    mailbox.note_block(0, Some(UserCode::Call(culprit.serial)), time);
     let granted = [culprit, other, other].map(|it| mailbox.grant_time(it));
     assert_eq!(granted, [Duration::ZERO, time, Duration::ZERO]);
 }
@@ -119,12 +137,13 @@ async fn a_call_that_blocks_amid_a_run_is_the_only_one_to_time_out() {
     let mut mailbox = mailbox(1);
     let (mut call, before) = amid_a_run(&mut mailbox);
     let limit = Duration::from_secs(1);
-    mailbox.note_block(0, Some(Place::Call(call.ticket().serial)), limit);
+    mailbox.note_block(0, Some(UserCode::Call(call.id().serial)), limit);
     for _ in 0..2 {
+        mailbox.cut_runs();
         mailbox.age_calls(Instant::now(), Some(limit), Duration::ZERO);
         tokio::time::advance(limit * 2).await;
     }
-    let Outcomes { acked, others, .. } = mailbox.take_outcomes();
+    let (acked, others) = acked_and_others(&mut mailbox);
     assert_eq!(acked.len() as u64, before);
     assert_eq!(others.len(), 1);
     assert_eq!(others[0].delivery.receipt, before);
@@ -137,16 +156,41 @@ async fn a_call_that_blocks_amid_a_run_is_the_only_one_to_time_out() {
     assert_eq!(next.deliveries()[0].receipt, before + 1);
     assert_eq!(call.deliveries()[0].receipt, before);
     assert!(!call.advance());
-    mailbox.finish(call.end(), &mut Ending::new(HandlerOutcome::ack(), None));
-    assert!(mailbox.take_outcomes().is_empty());
+    mailbox.finish(
+        call.end(),
+        &mut CallResult::new(HandlerOutcome::ack(), None),
+    );
+    assert!(mailbox.take_finished().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_dead_consumers_run_starts_again_at_its_unfinished_call() {
     let mut mailbox = mailbox(1);
     let (_, before) = amid_a_run(&mut mailbox);
+    mailbox.cut_runs();
     mailbox.requeue_running(0);
-    assert_eq!(mailbox.take_outcomes().acked.len() as u64, before);
+    assert_eq!(acked_and_others(&mut mailbox).0.len() as u64, before);
     let left = mailbox.take_queued(|_| true);
     assert!(left.iter().map(|it| it.receipt).eq(before..MESSAGES));
+}
+
+#[tokio::test(start_paused = true)]
+async fn payloads_are_copied_only_until_a_mailbox_that_overflowed_is_empty() {
+    let settings = Settings {
+        mailbox_bytes: Some(1),
+        ..Settings::default()
+    };
+    let mailbox = SharedMailbox::new(&settings, &Capabilities::FORGETS, Consumers::new(1, 1));
+    let message = Message::new("jobs", "payload");
+    let place = message.payload.as_ptr();
+    let admit = || mailbox.admit(vec![Delivery::new(message.clone(), 0, 1)].into(), 0);
+    let is_copied = |it: Vec<Delivery>| it[0].message.payload.as_ptr() != place;
+    let take_queued = || mailbox.with(|it| it.take_queued(|_| true));
+
+    assert!(admit().is_empty());
+    assert!(!is_copied(admit()));
+    assert!(is_copied(admit()));
+    take_queued();
+    assert!(admit().is_empty());
+    assert!(!is_copied(take_queued()));
 }

@@ -51,7 +51,7 @@ pub fn app(arguments: TokenStream, function: TokenStream) -> TokenStream {
         #function
 
         fn main() -> ::std::process::ExitCode {
-            ::callboard::main(#name)
+            ::callboard::__private::main(#name)
         }
     }
     .into()

@@ -53,6 +53,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         None => (quote!(<__S: ::core::marker::Sync>), quote!(__S)),
     };
     let (mut bounds, mut extracts, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
+    let mut begins = Vec::new();
     for (index, ty) in types[1..].iter().enumerate() {
         arguments.push(match context_state(ty) {
             Some(Some(_)) => quote!(__ctx),
@@ -62,6 +63,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 let extract = quote_spanned!(ty.span()=> ::callboard::Extract<#state>);
                 bounds.push(quote!(#ty: #extract));
                 extracts.push(quote!(let #value = <#ty as #extract>::extract(__ctx)?;));
+                begins.push(quote!(<#ty as #extract>::begin(__ctx, __transactions).await?;));
                 quote!(#value)
             }
         });
@@ -77,7 +79,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
     // Not with the name's span, which cannot see this variable if a `macro_rules!` passed the name in.
     let input = quote!(__input);
     let call = quote_spanned! {name.span()=>
-        ::callboard::end_its_scope_before_the_await_or_use_a_send_type(#name(#input, #(#arguments),*))
+        ::callboard::__private::end_its_scope_before_the_await_or_use_a_send_type(#name(#input, #(#arguments),*))
     };
     // Errors in what follows are shown at the return type, and not at the attribute.
     Ok(quote_spanned! {Span::call_site().located_at(place)=>
@@ -87,12 +89,12 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
 
         #(#docs)*
         #visibility fn #name() -> ::callboard::Subscriber<#name, #payload> {
-            ::callboard::readable::<#payload>();
+            ::callboard::__private::readable::<#payload>();
             let (__payload, __reply) = {
-                use ::callboard::schema::{Known as _, Unknown as _};
+                use ::callboard::__private::{Known as _, Unknown as _};
                 (
-                    (&::callboard::schema::Probe::<#item, false>::NEW).schema(),
-                    (&::callboard::schema::Probe::<#output, true>::NEW).schema(),
+                    (&::callboard::__private::Probe::<#item, false>::NEW).schema(),
+                    (&::callboard::__private::Probe::<#output, true>::NEW).schema(),
                 )
             };
             ::callboard::subscriber(#source, #name {})
@@ -118,6 +120,15 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 #(#extracts)*
                 let __call = #call.await;
                 ::callboard::IntoOutcome::into_outcome(__call)
+            }
+
+            #[inline]
+            async fn begin_transactions(
+                __ctx: &::callboard::Context<'_, (), #state>,
+                __transactions: &mut ::callboard::Transactions,
+            ) -> ::core::result::Result<(), ::callboard::HandlerOutcome> {
+                #(#begins)*
+                ::core::result::Result::Ok(())
             }
         }
     })

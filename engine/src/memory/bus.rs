@@ -1,16 +1,25 @@
 //! The memory broker's queues, and which of them a subject reaches.
 
-use std::{collections::BTreeMap, iter::repeat_n, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    iter::repeat_n,
+    sync::Arc,
+    time::Duration,
+};
 
-use callboard_core::{DeadLetter, Message, TimerQueue, after, transport::Delivery};
+use callboard_core::{
+    BrokerError, DeadLetter, Message, Packed, TimerQueue, after,
+    broker::{Delivery, Source},
+    publish::Receipt,
+};
+use callboard_nats::{Core, subject};
 use foldhash::HashMap;
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
 };
 
-use super::backlog::Backlog;
-use crate::{source::Kind, subject};
+use super::streams::Streams;
 
 const MAX_BACKLOG: usize = 1 << 25;
 const MAX_CACHED_ROUTES: usize = 16 * 1024;
@@ -22,18 +31,21 @@ pub(super) struct Bus {
     routes: HashMap<Arc<str>, Vec<Choice>>,
     inboxes: HashMap<String, oneshot::Sender<Message>>,
     pub(super) letters: Vec<DeadLetter>,
+    pub(super) streams: Streams,
+    /// By subscription, the pending Core retries of one that has stopped.
+    pub(super) copies: HashMap<Arc<str>, Vec<(Instant, Packed)>>,
 }
 
 /// Queues that take turns: a queue group's members, or a single queue.
 struct Choice {
     queues: Vec<u64>,
-    turn: usize,
+    next: usize,
 }
 
 pub(super) struct Queue {
-    source: Kind,
+    source: Source,
     also_reads: Option<String>,
-    pub(super) ready: Backlog,
+    pub(super) ready: VecDeque<Delivery>,
     /// Each message with the attempt that it is due for.
     pub(super) delayed: TimerQueue<Delivery>,
     pub(super) changed: Arc<Notify>,
@@ -43,17 +55,15 @@ pub(super) struct Queue {
 
 impl Queue {
     fn group(&self) -> Option<&str> {
-        match &self.source {
-            Kind::Core(core) => core.group.as_deref(),
-            _ => None,
-        }
+        self.source.get().and_then(Core::group)
     }
 }
 
 impl Bus {
     /// A new queue, or the durable one that `source` names.
-    pub(super) fn open(&mut self, source: &Kind, also_reads: Option<&str>) -> u64 {
+    pub(super) fn open(&mut self, source: &Source, also_reads: Option<&str>) -> u64 {
         self.routes.clear();
+        self.streams.provide(source);
         if let Some(durable) = source.durable()
             && let Some((id, queue)) = self
                 .queues
@@ -67,7 +77,7 @@ impl Bus {
         let queue = Queue {
             source: source.clone(),
             also_reads: also_reads.map(str::to_owned),
-            ready: Backlog::default(),
+            ready: VecDeque::new(),
             delayed: TimerQueue::default(),
             changed: Arc::default(),
             is_awaited: false,
@@ -109,14 +119,14 @@ impl Bus {
         inbox
     }
 
-    /// Returns how many got the message.
+    /// Also returns how many got the message.
     pub(super) fn publish(
         &mut self,
-        message: Message,
+        mut message: Message,
         delay: Option<Duration>,
-    ) -> Result<usize, String> {
+    ) -> Result<(Receipt, usize), BrokerError> {
         if let Some(answer) = self.inboxes.remove(&*message.subject) {
-            return Ok(answer.send(message).is_ok().into());
+            return Ok((Receipt::default(), answer.send(message).is_ok().into()));
         }
         if !self.routes.contains_key(&message.subject) {
             self.add_route(&message.subject)?;
@@ -126,34 +136,39 @@ impl Bus {
             .get_mut(&message.subject)
             .map_or(&mut [][..], |choices| choices);
         for choice in choices.iter_mut() {
-            choice.turn = (choice.turn + 1) % choice.queues.len();
-            let queue = &self.queues[&choice.queues[choice.turn]];
+            choice.next = (choice.next + 1) % choice.queues.len();
+            let queue = &self.queues[&choice.queues[choice.next]];
             if queue.ready.len() >= MAX_BACKLOG {
-                return Err(format!(
+                return Err(BrokerError::refused(format!(
                     "{} already has {MAX_BACKLOG} messages waiting",
                     queue.source
-                ));
+                )));
             }
         }
-        for (choice, message) in choices.iter().zip(repeat_n(message, choices.len())) {
-            let Some(queue) = self.queues.get_mut(&choice.queues[choice.turn]) else {
+        let receipt = self.streams.store(&mut message)?;
+        if receipt.is_duplicate {
+            return Ok((receipt, 0));
+        }
+        for (choice, mut message) in choices.iter().zip(repeat_n(message, choices.len())) {
+            let Some(queue) = self.queues.get_mut(&choice.queues[choice.next]) else {
                 continue;
             };
+            self.streams.place(&queue.source, &mut message);
             match delay {
                 Some(delay) => queue
                     .delayed
                     .push(after(Instant::now(), delay), Delivery::new(message, 0, 1)),
-                None => queue.ready.push(message),
+                None => queue.ready.push_back(Delivery::new(message, 0, 1)),
             }
             if std::mem::take(&mut queue.is_awaited) {
                 queue.changed.notify_waiters();
             }
         }
-        Ok(choices.len())
+        Ok((receipt, choices.len()))
     }
 
-    fn add_route(&mut self, subject: &Arc<str>) -> Result<(), String> {
-        subject::check_literal(subject).map_err(|fault| format!("the subject {fault}"))?;
+    fn add_route(&mut self, subject: &Arc<str>) -> Result<(), BrokerError> {
+        check_subject(subject)?;
         let mut choices: Vec<Choice> = Vec::new();
         for (id, queue) in &self.queues {
             if !queue.source.reads(subject) && queue.also_reads.as_deref() != Some(&**subject) {
@@ -167,7 +182,7 @@ impl Bus {
                 // A random first turn, or a group's first member would get every new subject.
                 None => choices.push(Choice {
                     queues: vec![*id],
-                    turn: fastrand::usize(..1024),
+                    next: fastrand::usize(..1024),
                 }),
             }
         }
@@ -177,4 +192,9 @@ impl Bus {
         self.routes.insert(subject.clone(), choices);
         Ok(())
     }
+}
+
+pub(super) fn check_subject(subject: &str) -> Result<(), BrokerError> {
+    subject::check_literal(subject)
+        .map_err(|fault| BrokerError::invalid(format!("the subject {fault}")))
 }

@@ -1,72 +1,76 @@
 //! One subscription on the memory broker.
 
-use std::{future::pending, rc::Rc, sync::Arc};
+use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    DeadLetter, Message, Packed, after,
-    settle::Abilities,
-    transport::{Backlog, Delivery, Feed, Lot, Order, Outlet, Port, Settlement, Verdict},
+    Packed, after,
+    broker::{
+        Backlog, BrokerFuture, CopyPublisher, Delivery, Dispatcher, Feed, Instruction, KnownBroker,
+        Plan, Settlement, Taken, Verdict,
+    },
+    settle::Capabilities,
 };
+use callboard_nats::Route;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use super::bus::Bus;
-use crate::{
-    copies::{self, Route},
-    mount::Plan,
-    source::Kind,
-};
 
 pub(super) struct MemoryFeed {
-    outlet: Rc<MemoryOutlet>,
+    bus: Arc<Mutex<Bus>>,
+    /// For a Core source.
+    copies: Option<Rc<MemoryCopies>>,
     queue: u64,
-    abilities: Abilities,
+    capabilities: Capabilities,
     /// Whether a message that is handed back has used up a delivery, as on JetStream.
     counts_hand_backs: bool,
 }
 
-struct MemoryOutlet {
+struct MemoryCopies {
     bus: Arc<Mutex<Bus>>,
-    route: Option<Route>,
-    dead_letter: Option<String>,
+    subscription: Arc<str>,
+    route: Route,
 }
 
 impl MemoryFeed {
-    pub(super) fn open(bus: Arc<Mutex<Bus>>, plan: &Plan) -> Self {
-        let queue = bus.lock().open(
-            &plan.source,
-            plan.route.as_ref().and_then(Route::extra_subject),
-        );
-        let abilities = match &plan.source {
-            Kind::Core(_) => Abilities::FORGETS,
-            Kind::Bare(_) | Kind::JetStream(_) => Abilities::KEEPS,
-            Kind::Pulsar(source) => source.abilities(),
-        };
+    pub(super) fn open(bus: Arc<Mutex<Bus>>, plan: &Plan, siblings: &[Plan]) -> Self {
+        let route = Route::of(plan, siblings, "memory");
+        let queue = (bus.lock()).open(&plan.source, route.as_ref().and_then(Route::extra_subject));
         Self {
-            outlet: Rc::new(MemoryOutlet {
-                bus,
-                route: plan.route.clone(),
-                dead_letter: plan.dead_letter.clone(),
+            copies: route.map(|route| {
+                Rc::new(MemoryCopies {
+                    bus: bus.clone(),
+                    subscription: plan.name.clone(),
+                    route,
+                })
             }),
+            bus,
             queue,
-            abilities,
-            counts_hand_backs: matches!(plan.source, Kind::JetStream(_)),
+            capabilities: plan.source.capabilities(),
+            counts_hand_backs: plan.source.stream().is_some(),
         }
     }
 
-    async fn feed(&mut self, mut port: Port) {
+    async fn feed(&mut self, mut dispatcher: Dispatcher) {
         let changed = self
-            .outlet
             .bus
             .lock()
             .queue(self.queue)
             .map(|queue| queue.changed.clone())
             .unwrap_or_default();
-        if self.abilities.keeps {
+        let left =
+            (self.copies.as_ref()).and_then(|it| self.bus.lock().copies.remove(&it.subscription));
+        if let Some(copies) = left {
+            let wait = |(due, copy): (Instant, _)| (due - Instant::now(), copy);
+            dispatcher
+                .intake()
+                .adopt(copies.into_iter().map(wait).collect());
+        }
+        if self.capabilities.keeps {
             // Read on demand, since a feed with no room does not hear of new messages.
-            let (bus, queue) = (self.outlet.bus.clone(), self.queue);
-            port.intake().set_backlog_gauge(Arc::new(move || {
+            let (bus, queue) = (self.bus.clone(), self.queue);
+            dispatcher.intake().set_backlog_gauge(Arc::new(move || {
                 let total = bus.lock().queue(queue).map_or(0, |it| it.ready.len()) as u64;
                 let available = total;
                 Backlog { total, available }
@@ -74,10 +78,10 @@ impl MemoryFeed {
         }
         loop {
             let change = changed.notified();
-            if port.is_paused() {
-                port.intake().hand_back_queue(false);
+            if dispatcher.is_paused() {
+                dispatcher.intake().hand_back_queue(false);
             }
-            let next_due = self.deliver(&mut port);
+            let next_due = self.deliver(&mut dispatcher);
             let due = async {
                 match next_due {
                     Some(due) => sleep_until(due).await,
@@ -86,18 +90,18 @@ impl MemoryFeed {
             };
             tokio::select! {
                 biased;
-                order = port.next_order() => match order {
-                    Order::Settle(settlements) => self.settle(settlements),
-                    Order::Recheck => {}
-                    Order::StopIntake(_done) if self.abilities.keeps => {}
-                    Order::StopIntake(_done) => {
-                        let mut bus = self.outlet.bus.lock();
-                        let (lots, _) = self.take(&mut bus, usize::MAX);
+                instruction = dispatcher.next_instruction() => match instruction {
+                    Instruction::Settle(settlements) => self.settle(settlements),
+                    Instruction::Recheck => {}
+                    Instruction::StopIntake(_done) if self.capabilities.keeps => {}
+                    Instruction::StopIntake(_done) => {
+                        let mut bus = self.bus.lock();
+                        let (deliveries, _) = self.take(&mut bus, usize::MAX);
                         bus.leave(self.queue);
                         drop(bus);
-                        self.pass_on(lots, &mut port);
+                        self.pass_on(deliveries, &mut dispatcher);
                     }
-                    Order::Close => return,
+                    Instruction::Close => return,
                 },
                 () = change => {}
                 () = due => {}
@@ -106,48 +110,50 @@ impl MemoryFeed {
     }
 
     /// Delivers what there is room for, and says when a delayed message next falls due.
-    fn deliver(&self, port: &mut Port) -> Option<Instant> {
-        let room = if self.abilities.keeps {
-            port.room()
+    fn deliver(&self, dispatcher: &mut Dispatcher) -> Option<Instant> {
+        let room = if self.capabilities.keeps {
+            dispatcher.room()
         } else {
             usize::MAX
         };
         if room == 0 {
             return None;
         }
-        let (lots, next_due) = self.take(&mut self.outlet.bus.lock(), room);
-        self.pass_on(lots, port);
+        let (deliveries, next_due) = self.take(&mut self.bus.lock(), room);
+        self.pass_on(deliveries, dispatcher);
         next_due
     }
 
-    fn take(&self, bus: &mut Bus, room: usize) -> (Vec<Lot>, Option<Instant>) {
+    fn take(&self, bus: &mut Bus, room: usize) -> (Vec<Delivery>, Option<Instant>) {
         let Some(queue) = bus.queue(self.queue) else {
             return (Vec::new(), None);
         };
         let now = Instant::now();
         let due = std::iter::from_fn(|| queue.delayed.pop_due(now)).take(room);
-        let due = Vec::from_iter(due);
-        let (room, mut lots) = (room - due.len(), vec![due.into()]);
-        queue.ready.take(room, &mut lots);
+        let mut deliveries = Vec::from_iter(due);
+        let count = queue.ready.len().min(room - deliveries.len());
+        deliveries.extend(queue.ready.drain(..count));
+        // A burst must not hold its memory for good.
+        if queue.ready.capacity() > 4096.max(queue.ready.len() * 4) {
+            queue.ready.shrink_to(queue.ready.len() * 2);
+        }
         match queue.ready.len() {
             0 => queue.is_awaited = true,
             // There may be room left, so it looks again.
             _ => queue.changed.notify_waiters(),
         }
-        (lots, queue.delayed.next_due())
+        (deliveries, queue.delayed.next_due())
     }
 
-    fn pass_on(&self, lots: Vec<Lot>, port: &mut Port) {
-        for mut lot in lots {
-            if let Some(route) = &self.outlet.route {
-                let accepted = lot.open(usize::MAX).into_iter().filter_map(|it| {
-                    let on_extra_subject = route.extra_subject() == Some(&it.message.subject);
-                    route.accept(it.message, on_extra_subject)
-                });
-                lot = Vec::from_iter(accepted).into();
-            }
-            port.deliver(lot);
+    fn pass_on(&self, mut deliveries: Vec<Delivery>, dispatcher: &mut Dispatcher) {
+        if let Some(MemoryCopies { route, .. }) = self.copies.as_deref() {
+            let accepted = deliveries.into_iter().filter_map(|it| {
+                let on_extra_subject = route.extra_subject() == Some(&it.message.subject);
+                route.accept(it.message, on_extra_subject)
+            });
+            deliveries = accepted.collect();
         }
+        dispatcher.deliver(deliveries);
     }
 
     fn settle(&mut self, mut settlements: Vec<Settlement>) {
@@ -156,7 +162,7 @@ impl MemoryFeed {
         if settlements.is_empty() {
             return;
         }
-        let mut bus = self.outlet.bus.lock();
+        let mut bus = self.bus.lock();
         let Some(queue) = bus.queue(self.queue) else {
             return;
         };
@@ -177,61 +183,61 @@ impl MemoryFeed {
                 _ => handed_back.push(next),
             }
         }
-        queue.ready.put_back(handed_back);
+        (handed_back.into_iter().rev()).for_each(|it| queue.ready.push_front(it));
         queue.changed.notify_waiters();
     }
 }
 
 impl Drop for MemoryFeed {
     fn drop(&mut self) {
-        self.outlet.bus.lock().leave(self.queue);
+        self.bus.lock().leave(self.queue);
     }
 }
 
 impl Feed for MemoryFeed {
-    fn abilities(&self) -> Abilities {
-        self.abilities
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
-    fn outlet(&self) -> Rc<dyn Outlet> {
-        self.outlet.clone()
+    fn copies(&self) -> Option<Rc<dyn CopyPublisher>> {
+        Some(self.copies.clone()?)
     }
 
-    fn run(mut self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()> {
-        Box::pin(async move { self.feed(port).await })
+    fn run(mut self: Box<Self>, dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
+        Box::pin(async move { self.feed(dispatcher).await })
     }
 }
 
-impl Outlet for MemoryOutlet {
-    fn store_letter<'a>(
-        &'a self,
-        letter: &'a DeadLetter,
-    ) -> LocalBoxFuture<'a, Result<(), String>> {
+impl CopyPublisher for MemoryCopies {
+    fn publish<'a>(&'a self, copies: &'a [&Packed]) -> BrokerFuture<'a, ()> {
         Box::pin(async {
             let mut bus = self.bus.lock();
-            if let Some(destination) = &self.dead_letter {
-                bus.publish(
-                    Message {
-                        subject: destination.as_str().into(),
-                        ..copies::letter_message(letter)
-                    },
-                    None,
-                )?;
-            }
-            bus.letters.push(letter.clone());
-            Ok(())
+            let mut copies = copies.iter().map(|copy| self.route.stamp(copy));
+            copies.try_for_each(|copy| bus.publish(copy, None).map(drop))
         })
     }
 
-    fn publish_copies<'a>(
-        &'a self,
-        copies: &'a [&Packed],
-    ) -> LocalBoxFuture<'a, Result<(), String>> {
-        Box::pin(async {
-            let route = self.route.as_ref().ok_or("only Core makes copies")?;
-            let mut bus = self.bus.lock();
-            let mut copies = copies.iter().map(|copy| route.stamp(copy));
-            copies.try_for_each(|copy| bus.publish(copy, None).map(drop))
-        })
+    fn offer<'a>(&'a self, copies: &'a [(Duration, Packed)]) -> LocalBoxFuture<'a, Vec<Taken>> {
+        let timed = copies
+            .iter()
+            .map(|(wait, copy)| (after(Instant::now(), *wait), copy.clone()));
+        if !copies.is_empty() {
+            (self
+                .bus
+                .lock()
+                .copies
+                .entry(self.subscription.clone())
+                .or_default())
+            .extend(timed);
+        }
+        Box::pin(async { vec![Taken::Saved; copies.len()] })
+    }
+
+    fn retry_handler(&self) -> Option<Arc<str>> {
+        self.route.retry_handler.clone()
+    }
+
+    fn broker(&self) -> Option<Arc<dyn KnownBroker>> {
+        None
     }
 }

@@ -1,27 +1,28 @@
 //! A broker inside the process.
 
-mod backlog;
 mod bus;
+mod dead_letters;
 mod feed;
-mod sender;
-mod shelf;
+mod producer;
+mod source;
+mod streams;
 
 use std::{rc::Rc, sync::Arc};
 
 use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Headers, Message,
-    publish::{PublishError, Sender},
-    transport::Feed,
+    broker::{AppInstance, BrokerFuture, Connect, Connection, DeadLetterStore, Feed, Plan, Source},
+    publish::{Destination, Producer, PublishError},
 };
-use futures_util::future::LocalBoxFuture;
+use callboard_nats::Core;
 use parking_lot::Mutex;
 
-use self::{bus::Bus, feed::MemoryFeed};
-use crate::{
-    broker::{Broker, Connection, Family, Identity, Transport},
-    dead::Shelf,
-    mount::Plan,
+use self::{
+    bus::{Bus, check_subject},
+    dead_letters::MemoryLetters,
+    feed::MemoryFeed,
+    source::Subject,
 };
 
 /// A broker inside the process, with wildcards, groups, acknowledgements and delays. Clones share
@@ -75,12 +76,9 @@ impl MemoryBroker {
 
 #[cfg(feature = "testing")]
 impl MemoryBroker {
-    pub(crate) fn publish_after(
-        &self,
-        message: Message,
-        delay: Option<std::time::Duration>,
-    ) -> Result<(), String> {
-        self.bus.lock().publish(message, delay).map(drop)
+    /// Makes the stream that `source` reads, as an operator would before the app starts.
+    pub(crate) fn provide(&self, source: &Source) {
+        self.bus.lock().streams.provide(source);
     }
 
     /// The same for its clones, and for no other broker.
@@ -89,66 +87,61 @@ impl MemoryBroker {
     }
 }
 
-impl From<MemoryBroker> for Broker {
-    fn from(broker: MemoryBroker) -> Self {
-        Self(Box::new(broker))
+impl Connect for MemoryBroker {
+    fn protocol(&self) -> &'static str {
+        source::PROTOCOL
     }
-}
 
-impl Transport for MemoryBroker {
-    fn family(&self) -> Family {
-        Family::Memory
+    fn serves_any_protocol(&self) -> bool {
+        true
     }
 
     fn address(&self) -> String {
         "memory".to_owned()
     }
 
-    fn connect(
-        self: Box<Self>,
-        _: Rc<Identity>,
-    ) -> LocalBoxFuture<'static, Result<Box<dyn Connection>, String>> {
-        Box::pin(async { Ok(self as _) })
+    fn source(&self, name: &str, plan: &Plan, _: &str) -> Source {
+        match plan.out_retry {
+            Some(_) => Core::bare(name.to_owned()).into(),
+            None => Subject(name.to_owned()).into(),
+        }
     }
 
-    #[cfg(feature = "testing")]
-    fn as_memory(&self) -> Option<&MemoryBroker> {
-        Some(self)
+    fn connect(&self, _: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
+        Box::pin(async { Ok(Box::new(self.clone()) as _) })
     }
 }
 
 impl Connection for MemoryBroker {
-    fn shelves<'a>(
+    fn check_reply_to<'a>(
         &'a self,
-        plan: &'a Plan,
-    ) -> LocalBoxFuture<'a, Result<Vec<Box<dyn Shelf>>, String>> {
-        Box::pin(async {
-            Ok(vec![
-                Box::new(shelf::MemoryShelf::new(self, &plan.name)) as _
-            ])
-        })
+        destination: &'a Destination,
+        plans: &'a [Plan],
+    ) -> BrokerFuture<'a, bool> {
+        let is_streamed =
+            |it: &Plan| it.source.stream().is_some() && it.source.reads(destination.name());
+        let needs_stream =
+            destination.needs_stream() || destination.is_bare() && plans.iter().any(is_streamed);
+        let checked = check_subject(destination.name());
+        Box::pin(async move { checked.map(|()| needs_stream) })
     }
 
-    fn sender(&self) -> Rc<dyn Sender> {
+    fn subscribe<'a>(
+        &'a self,
+        plan: &'a Plan,
+        siblings: &'a [Plan],
+    ) -> BrokerFuture<'a, Box<dyn Feed>> {
+        Box::pin(async { Ok(Box::new(MemoryFeed::open(self.bus.clone(), plan, siblings)) as _) })
+    }
+
+    fn producer(&self) -> Rc<dyn Producer> {
         Rc::new(self.clone())
     }
 
-    fn is_streamed<'a>(
-        &'a self,
-        destination: &'a str,
-    ) -> LocalBoxFuture<'a, Result<Option<bool>, String>> {
-        Box::pin(async {
-            crate::subject::check_literal(destination)
-                .map(|()| None)
-                .map_err(|fault| format!("the subject {fault}"))
+    fn dead_letters(&self, plan: &Plan) -> Rc<dyn DeadLetterStore> {
+        Rc::new(MemoryLetters {
+            bus: self.bus.clone(),
+            plan: plan.clone(),
         })
-    }
-
-    fn open<'a>(
-        &'a self,
-        plan: &'a Plan,
-        _: &'a [Plan],
-    ) -> LocalBoxFuture<'a, Result<Box<dyn Feed>, String>> {
-        Box::pin(async { Ok(Box::new(MemoryFeed::open(self.bus.clone(), plan)) as _) })
     }
 }

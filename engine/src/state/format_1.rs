@@ -13,12 +13,12 @@ use std::{
 
 use bytes::{Buf, BufMut};
 use callboard_actors::Change;
+use callboard_core::broker::Origin;
 use redb::{
     Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, TableHandle,
 };
 
 use super::{
-    origin::Origin,
     orphan::{Label, Orphan, Result, Saved},
     waiting::Waiting,
 };
@@ -33,11 +33,11 @@ const DAMAGED: &str = "the file is damaged";
 pub(super) struct Format1 {
     database: Database,
     path: PathBuf,
-    lanes: Vec<Lane>,
+    sections: Vec<Section>,
     is_damaged: bool,
 }
 
-struct Lane {
+struct Section {
     table: String,
     label: Label,
     waiting: Waiting,
@@ -85,7 +85,7 @@ pub(super) fn open(path: &Path) -> Result<Option<Format1>> {
     };
     // Records have no checksums, and the database's own are not read otherwise.
     let is_damaged = !database.check_integrity()?;
-    let (read, mut lanes) = (database.begin_read()?, Vec::new());
+    let (read, mut sections) = (database.begin_read()?, Vec::new());
     let format = read.open_table(table("format"))?;
     if format.get(0)?.is_none_or(|format| format.value() != [1]) {
         return Err(DAMAGED.into());
@@ -100,7 +100,7 @@ pub(super) fn open(path: &Path) -> Result<Option<Format1>> {
                 }
             }
         }
-        lanes.push(Lane {
+        sections.push(Section {
             table: name.name().to_owned(),
             label: label(name.name()).ok_or(DAMAGED)?,
             waiting,
@@ -109,29 +109,32 @@ pub(super) fn open(path: &Path) -> Result<Option<Format1>> {
     Ok(Some(Format1 {
         database,
         path: path.to_owned(),
-        lanes,
+        sections,
         is_damaged,
     }))
 }
 
 impl Orphan for Format1 {
-    fn lanes(&self) -> Vec<(u16, Label, usize)> {
-        let lanes = (0..)
-            .zip(&self.lanes)
+    fn sections(&self) -> Vec<(u16, Label, usize)> {
+        let sections = (0..)
+            .zip(&self.sections)
             .filter(|(_, it)| it.waiting.count > 0);
-        let lanes = lanes.map(|(lane, it)| (lane, it.label.clone(), it.waiting.count));
-        lanes.collect()
+        let sections = sections.map(|(section, it)| (section, it.label.clone(), it.waiting.count));
+        sections.collect()
     }
 
-    fn read(&self, lane: u16, place: &mut u64) -> Result<Option<Vec<Saved>>> {
-        let lane = &self.lanes[usize::from(lane)];
-        let rows = self.database.begin_read()?.open_table(table(&lane.table))?;
+    fn read(&self, section: u16, place: &mut u64) -> Result<Option<Vec<Saved>>> {
+        let section = &self.sections[usize::from(section)];
+        let rows = self
+            .database
+            .begin_read()?
+            .open_table(table(&section.table))?;
         let (mut copies, mut bytes) = (Vec::new(), 0);
         for row in rows.range(*place..)? {
             let (number, row) = row?;
             *place = number.value().checked_add(1).ok_or(DAMAGED)?;
             for record in records(row.value())? {
-                if record.due != REMOVED && lane.waiting.has(record.id) {
+                if record.due != REMOVED && section.waiting.has(record.id) {
                     copies.push(Saved::new(record.id, record.due, record.packed)?);
                     bytes += record.packed.len();
                 }
@@ -145,8 +148,8 @@ impl Orphan for Format1 {
         Ok(Some(copies).filter(|it| !it.is_empty()))
     }
 
-    fn remove(&mut self, lane: u16, removals: &[Change]) -> Result<()> {
-        let lane = &mut self.lanes[usize::from(lane)];
+    fn remove(&mut self, section: u16, removals: &[Change]) -> Result<()> {
+        let section = &mut self.sections[usize::from(section)];
         let removals = removals.iter().filter_map(|change| match change {
             Change::Remove { id, length } => Some((*id, *length)),
             Change::Add { .. } => None,
@@ -158,12 +161,12 @@ impl Orphan for Format1 {
             row.put_u32(length as u32);
         }
         let write = self.database.begin_write()?;
-        let mut rows = write.open_table(table(&lane.table))?;
+        let mut rows = write.open_table(table(&section.table))?;
         let next = rows.last()?.map_or(0, |(last, _)| last.value() + 1);
         rows.insert(next, &row[..])?;
         drop(rows);
         write.commit()?;
-        removals.for_each(|(id, _)| lane.waiting.remove(id, 0));
+        removals.for_each(|(id, _)| section.waiting.remove(id, 0));
         Ok(())
     }
 
@@ -172,7 +175,7 @@ impl Orphan for Format1 {
     }
 
     fn close(self: Box<Self>) -> io::Result<()> {
-        if self.lanes().is_empty() && !self.is_damaged {
+        if self.sections().is_empty() && !self.is_damaged {
             // While it is still locked.
             fs::remove_file(&self.path)?;
         }

@@ -3,14 +3,12 @@
 //! Format 2 is the byte 2, the packed message, and the CRC-32C of both, big-endian. Format 1 is the
 //! byte 1 and the packed message.
 
-#![cfg_attr(not(feature = "nats"), allow(dead_code))]
-
 use std::io::Write;
 
-use callboard_core::{Message, Packed};
+use callboard_core::{Message, Packed, broker::Origin};
 use crc32c::crc32c;
 
-use super::{StateFolder, origin::Origin};
+use super::StateFolder;
 
 pub(super) const FOLDER: &str = "dead";
 pub(super) const EXTENSION: &str = "letter";
@@ -20,24 +18,21 @@ const ADDRESS_HEADER: &str = "x-callboard-broker";
 const SERVERS_HEADER: &str = "x-callboard-broker-servers";
 
 impl StateFolder {
-    pub(crate) fn store_letter(
+    pub(super) fn write_letter(
         &self,
         name: &str,
         mut letter: Message,
         broker: Origin,
-    ) -> Result<(), String> {
+    ) -> std::io::Result<()> {
         letter.headers.insert(ADDRESS_HEADER, broker.address);
         (letter.headers).insert(SERVERS_HEADER, broker.servers.join(" "));
         let mut bytes = [&[2], Packed::new(&letter, 0).as_bytes()].concat();
         bytes.extend(crc32c(&bytes).to_be_bytes());
-        let store = || {
-            let draft = self.path()?.join(FOLDER).join(format!("{name}.draft"));
-            let mut file = super::create(&draft)?;
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            super::publish(&draft, &draft.with_extension(EXTENSION))
-        };
-        store().map_err(|error| self.explain(error))
+        let draft = self.path()?.join(FOLDER).join(format!("{name}.draft"));
+        let mut file = super::create(&draft)?;
+        file.write_all(&bytes)?;
+        file.sync_all()?;
+        super::publish(&draft, &draft.with_extension(EXTENSION))
     }
 }
 
@@ -105,7 +100,7 @@ mod tests {
     fn a_new_letter_is_in_format_2() {
         let root = tempfile::TempDir::new().unwrap();
         let folder = StateFolder(Some(root.path().to_owned()));
-        (folder.store_letter("1", letter(), broker(&["NA", "NB"]))).unwrap();
+        (folder.write_letter("1", letter(), broker(&["NA", "NB"]))).unwrap();
         let stored = std::fs::read(root.path().join("dead/1.letter")).unwrap();
         assert_eq!(stored, FORMAT_2);
     }

@@ -1,14 +1,10 @@
 //! The state folder: what Core cannot keep at the broker.
 
+mod cursor;
 mod file;
 mod format_1;
 mod letter;
-mod origin;
 mod orphan;
-#[cfg(feature = "nats")]
-mod probe;
-#[cfg(feature = "nats")]
-mod shelf;
 mod waiting;
 mod writer;
 
@@ -17,14 +13,19 @@ use std::{
     fs::{DirBuilder, File, OpenOptions},
     io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
+use callboard_core::{
+    BrokerError, Message,
+    broker::{BrokerFuture, KnownBroker, LetterCursor, LocalStore, Origin},
+};
+use callboard_nats::subject;
 use etcetera::BaseStrategy;
+use tokio::task::spawn_blocking;
 
-#[cfg(feature = "nats")]
-pub(crate) use self::shelf::FolderShelf;
-pub(crate) use self::{origin::KnownBroker, writer::CopyWriter};
-use crate::subject;
+use self::cursor::FolderCursor;
+pub(crate) use self::writer::{CopyWriter, SectionNumber};
 
 /// One app's part of the state folder. Nothing is made until it is needed.
 #[derive(Clone)]
@@ -55,11 +56,54 @@ impl StateFolder {
             .ok_or_else(|| io::Error::other("there is no home folder; set CALLBOARD_STATE_DIR"))
     }
 
+    fn error(&self, error: impl std::fmt::Display) -> BrokerError {
+        BrokerError::unavailable(self.explain(error))
+    }
+
     fn explain(&self, error: impl std::fmt::Display) -> String {
         match &self.0 {
             Some(path) => format!("state folder {}: {error}", path.display()),
             None => error.to_string(),
         }
+    }
+}
+
+impl LocalStore for StateFolder {
+    /// Permission bits do not tell of read-only mounts, so it makes a file in the nearest folder
+    /// that exists, and removes it.
+    fn check(&self) -> Result<(), BrokerError> {
+        let probe = || {
+            let path = std::path::absolute(self.path()?)?;
+            let nearest = path.ancestors().find(|it| it.exists());
+            let name = format!(".callboard-check-{:016x}", fastrand::u64(..));
+            let file = nearest.ok_or(io::ErrorKind::NotFound)?.join(name);
+            File::create_new(&file)?;
+            std::fs::remove_file(file)
+        };
+        probe().map_err(|error| self.error(error))
+    }
+
+    fn store_letter(
+        &self,
+        name: String,
+        letter: Message,
+        broker: Origin,
+    ) -> BrokerFuture<'static, ()> {
+        let (folder, writing) = (self.clone(), self.clone());
+        let written = spawn_blocking(move || writing.write_letter(&name, letter, broker));
+        Box::pin(async move {
+            let written = written.await.unwrap_or_else(|error| Err(error.into()));
+            written.map_err(|error| folder.error(error))
+        })
+    }
+
+    fn letters(
+        &self,
+        subscription: &str,
+        broker: Arc<dyn KnownBroker>,
+        restore: fn(&mut Message),
+    ) -> Box<dyn LetterCursor> {
+        Box::new(FolderCursor::new(self, subscription, broker, restore))
     }
 }
 

@@ -9,10 +9,10 @@ use std::{
 };
 
 use callboard_actors::Change;
-use callboard_core::Packed;
+use callboard_core::{Packed, broker::Origin};
 use serde::{Deserialize, Serialize};
 
-use super::{file::CopyFile, format_1, origin::Origin};
+use super::{file::CopyFile, format_1};
 
 pub(super) type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -43,13 +43,13 @@ impl Saved {
 /// It is locked until it is dropped.
 pub(super) trait Orphan: Send {
     /// Each subscription that has copies here: its number in this file, and how many it has.
-    fn lanes(&self) -> Vec<(u16, Label, usize)>;
+    fn sections(&self) -> Vec<(u16, Label, usize)>;
 
     /// The next few of one's copies, or `None` after the last. `place` starts at zero.
-    fn read(&self, lane: u16, place: &mut u64) -> Result<Option<Vec<Saved>>>;
+    fn read(&self, section: u16, place: &mut u64) -> Result<Option<Vec<Saved>>>;
 
     /// Returns once the removals are on disk.
-    fn remove(&mut self, lane: u16, removals: &[Change]) -> Result<()>;
+    fn remove(&mut self, section: u16, removals: &[Change]) -> Result<()>;
 
     /// Whether it may have held more than can be read.
     fn is_damaged(&self) -> bool;

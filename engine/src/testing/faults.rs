@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use callboard_core::{after, transport::Delivery};
+use callboard_core::{BrokerError, after, broker::Delivery};
+use callboard_nats::subject;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::record::Record;
-use crate::{Message, subject};
+use crate::Message;
 
 /// In seeded mode, a fault takes one in this many of its chances.
 const ODDS: u32 = 10;
@@ -109,9 +110,9 @@ impl Faults {
         self.outage.borrow().filter(|it| Instant::now() < it.until)
     }
 
-    pub(super) fn check_connection(&self) -> Result<(), String> {
+    pub(super) fn check_connection(&self) -> Result<(), BrokerError> {
         self.outage()
-            .map_or(Ok(()), |_| Err(Self::OUTAGE.to_owned()))
+            .map_or(Ok(()), |_| Err(BrokerError::unavailable(Self::OUTAGE)))
     }
 
     fn note(&self, fault: Fault, message: &Message) -> bool {

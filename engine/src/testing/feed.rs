@@ -4,12 +4,13 @@ use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed, after,
-    settle::Abilities,
-    transport::{
-        BacklogGauge, Concern, Delivery, Demand, Feed, Intake, Isolation, Lot, Order, Outlet, Port,
-        Settlement, TimeLeft, Verdict,
+    broker::{
+        BacklogGauge, Concern, CopyPublisher, Deliveries, Delivery, Demand, Dispatcher, Feed,
+        Instruction, Intake, Isolation, Plan, Settlement, TimeLeft, Verdict,
     },
+    settle::Capabilities,
 };
+use callboard_nats::JetStreamSubject;
 use futures_util::future::{LocalBoxFuture, join};
 use parking_lot::Mutex;
 use tokio::{
@@ -17,73 +18,64 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{
-    Fault,
-    faults::Faults,
-    rig::{Rig, Rigged},
-};
-use crate::{Message, mount::Plan, source::Kind};
+use super::{Fault, broker::Shared, faults::Faults};
+use crate::Message;
 
 /// JetStream's default.
 const ACK_WAIT: Duration = Duration::from_secs(30);
 
-pub(super) struct RiggedFeed {
-    feed: Box<dyn Feed>,
-    plan: Plan,
-    rig: Rig,
+pub(super) struct ProxyFeed {
+    pub(super) feed: Box<dyn Feed>,
+    pub(super) copies: Option<Rc<dyn CopyPublisher>>,
+    pub(super) plan: Plan,
+    pub(super) shared: Arc<Shared>,
 }
 
-impl RiggedFeed {
-    pub(super) fn new(feed: Box<dyn Feed>, plan: Plan, rig: Rig) -> Self {
-        Self { feed, plan, rig }
-    }
-}
-
-impl Feed for RiggedFeed {
-    fn abilities(&self) -> Abilities {
-        let mut abilities = self.feed.abilities();
-        if abilities.ack_timeout.is_some() && !self.rig.has_ack_timeouts {
-            abilities.default_timeout = None;
+impl Feed for ProxyFeed {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = self.feed.capabilities();
+        if capabilities.ack_timeout.is_some() && !self.shared.has_ack_timeouts {
+            capabilities.default_timeout = None;
         }
-        abilities
+        capabilities
     }
 
-    fn outlet(&self) -> Rc<dyn Outlet> {
-        let outlet = (self.feed.outlet(), self.plan.clone());
-        Rc::new(Rigged(outlet, self.rig.clone()))
+    fn copies(&self) -> Option<Rc<dyn CopyPublisher>> {
+        self.copies.clone()
     }
 
-    fn run(self: Box<Self>, port: Port) -> LocalBoxFuture<'static, ()> {
-        let Self { feed, plan, rig } = *self;
-        let abilities = feed.abilities();
-        let ack_wait = match &plan.source {
-            Kind::JetStream(it) => Some(abilities.lease.or(it.ack_wait).unwrap_or(ACK_WAIT)),
-            _ => None,
-        };
-        (rig.intakes.lock()).insert(plan.name.clone(), port.intake().clone());
-        let tap = Arc::new(Tap {
-            intake: port.intake().clone(),
-            source: plan.source,
-            keeps: abilities.keeps,
+    fn run(self: Box<Self>, dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
+        let Self {
+            feed, plan, shared, ..
+        } = *self;
+        let capabilities = feed.capabilities();
+        let ack_wait = (plan.source.get::<JetStreamSubject>()).map(|it| {
+            capabilities
+                .lease
+                .or(it.declared_ack_wait())
+                .unwrap_or(ACK_WAIT)
+        });
+        (shared.intakes.lock()).insert(plan.name.clone(), dispatcher.intake().clone());
+        let proxy = Arc::new(ProxyIntake {
+            intake: dispatcher.intake().clone(),
+            keeps: capabilities.keeps,
             ack_wait,
-            rig,
+            shared,
             held: Mutex::default(),
             lease_lost: Notify::new(),
         });
-        tap.restore_copies(&plan.name);
-        let (orders, inbox) = mpsc::unbounded_channel();
-        let feed = feed.run(Port::new(tap.clone(), inbox));
-        Box::pin(async move { _ = join(feed, tap.relay(port, orders)).await })
+        let (instructions, inbox) = mpsc::unbounded_channel();
+        let feed = feed.run(Dispatcher::new(proxy.clone(), inbox));
+        Box::pin(async move { _ = join(feed, proxy.relay(dispatcher, instructions)).await })
     }
 }
 
-struct Tap {
+struct ProxyIntake {
     intake: Arc<dyn Intake>,
-    source: Kind,
     keeps: bool,
     /// On JetStream.
     ack_wait: Option<Duration>,
-    rig: Rig,
+    shared: Arc<Shared>,
     held: Mutex<Held>,
     lease_lost: Notify,
 }
@@ -99,31 +91,27 @@ struct Held {
     unsettled: Vec<Delivery>,
 }
 
-impl Tap {
-    fn restore_copies(&self, name: &str) {
-        let stand_in = self.rig.stand_in.as_ref();
-        if let Some(copies) = stand_in.and_then(|it| it.storage.lock().copies.remove(name)) {
-            let wait = |(due, copy): (Instant, _)| (due - Instant::now(), copy);
-            self.intake.adopt(copies.into_iter().map(wait).collect());
-        }
-    }
-
+impl ProxyIntake {
     /// When the outage ends, if there is one for this subscription.
     fn cut_off_until(&self) -> Option<Instant> {
-        let outage = self.rig.faults.outage()?;
+        let outage = self.shared.faults.outage()?;
         (self.keeps || !outage.spares_core).then_some(outage.until)
     }
 
-    /// Passes orders on, and keeps the faults' times.
-    async fn relay(&self, mut port: Port, orders: mpsc::UnboundedSender<Order>) {
-        let mut outages = self.rig.faults.outage.subscribe();
+    /// Passes instructions on, and keeps the faults' times.
+    async fn relay(
+        &self,
+        mut dispatcher: Dispatcher,
+        instructions: mpsc::UnboundedSender<Instruction>,
+    ) {
+        let mut outages = self.shared.faults.outage.subscribe();
         let mut was_cut_off = false;
         loop {
             let back_at = self.cut_off_until();
             if std::mem::replace(&mut was_cut_off, back_at.is_some()) != was_cut_off {
                 let cause = back_at.map(|_| Faults::OUTAGE.to_owned());
                 self.intake.report(Concern::Connection, cause);
-                let _ = orders.send(Order::Recheck);
+                let _ = instructions.send(Instruction::Recheck);
             }
             let alarm = async {
                 match back_at.or_else(|| self.redeliver_lapsed()) {
@@ -131,17 +119,17 @@ impl Tap {
                     None => pending().await,
                 }
             };
-            let order = tokio::select! {
+            let instruction = tokio::select! {
                 biased;
-                order = port.next_order() => order,
+                instruction = dispatcher.next_instruction() => instruction,
                 _ = outages.changed() => continue,
                 () = self.lease_lost.notified() => continue,
                 () = alarm => continue,
             };
-            let _ = match order {
-                Order::Settle(settlements) => orders.send(self.settle(settlements)),
-                Order::Close => break,
-                order => orders.send(order),
+            let _ = match instruction {
+                Instruction::Settle(settlements) => instructions.send(self.settle(settlements)),
+                Instruction::Close => break,
+                instruction => instructions.send(instruction),
             };
         }
         let unsettled = std::mem::take(&mut self.held.lock().unsettled).into_iter();
@@ -149,12 +137,12 @@ impl Tap {
             delivery,
             verdict: Verdict::HandBack,
         });
-        let _ = orders.send(Order::Settle(handed_back.collect()));
-        let _ = orders.send(Order::Close);
+        let _ = instructions.send(Instruction::Settle(handed_back.collect()));
+        let _ = instructions.send(Instruction::Close);
     }
 
     /// What the broker gets to hear.
-    fn settle(&self, settlements: Vec<Settlement>) -> Order {
+    fn settle(&self, settlements: Vec<Settlement>) -> Instruction {
         let mut held = self.held.lock();
         let mut heard = Vec::new();
         for Settlement { delivery, verdict } in settlements {
@@ -165,13 +153,16 @@ impl Tap {
             }
             let is_lost = || {
                 self.cut_off_until().is_some()
-                    || self.rig.faults.strikes(Fault::LostAck, &delivery.message)
+                    || self
+                        .shared
+                        .faults
+                        .strikes(Fault::LostAck, &delivery.message)
             };
             let verdict = match verdict {
                 Verdict::Ack if self.keeps && is_lost() => {
                     Verdict::Retry(self.ack_wait.unwrap_or_default())
                 }
-                Verdict::Redeliver(wait) if !wait.is_zero() && !self.rig.has_ack_timeouts => {
+                Verdict::Redeliver(wait) if !wait.is_zero() && !self.shared.has_ack_timeouts => {
                     held.unsettled.push(delivery);
                     continue;
                 }
@@ -179,7 +170,7 @@ impl Tap {
             };
             heard.push(Settlement { delivery, verdict });
         }
-        Order::Settle(heard)
+        Instruction::Settle(heard)
     }
 
     /// Says when the next lease runs out.
@@ -202,16 +193,11 @@ impl Tap {
     }
 }
 
-impl Intake for Tap {
-    fn deliver(&self, mut lot: Lot) {
-        let Rig { faults, record, .. } = &self.rig;
+impl Intake for ProxyIntake {
+    fn deliver(&self, arrived: Deliveries) {
+        let Shared { faults, record, .. } = &*self.shared;
         let mut deliveries = Vec::new();
-        for mut delivery in lot.open(usize::MAX) {
-            // Every settlement must pass here, and the message may get a position.
-            delivery.is_local = false;
-            if let Some(stand_in) = &self.rig.stand_in {
-                stand_in.place(&self.source, &mut delivery.message);
-            }
+        for delivery in arrived.into_vec() {
             let (message, attempt) = (&delivery.message, delivery.attempt);
             if !self.keeps && self.cut_off_until().is_some() {
                 record.note(format!("{} was lost in the outage", message.label()));
@@ -254,6 +240,10 @@ impl Intake for Tap {
         if self.cut_off_until().is_none() {
             self.intake.hand_back_queue(keeps_order);
         }
+    }
+
+    fn revoke(&self, is_lost: &dyn Fn(&Delivery) -> bool) {
+        self.intake.revoke(is_lost);
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {

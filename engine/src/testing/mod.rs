@@ -31,37 +31,37 @@
 //! # }
 //! ```
 
-mod bench;
+mod broker;
 mod calls;
+mod client;
+mod environment;
 mod faults;
 mod feed;
-mod layout;
 mod published;
 mod record;
-mod rig;
-mod stage;
-mod stand_in;
+mod runtime;
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use bytes::Bytes;
 use callboard_core::MAX_DELAY;
+use callboard_nats::subject;
 use futures_util::future::LocalBoxFuture;
 
-use self::{
-    bench::Bench,
-    layout::{Door, Layout, codec_of},
-    record::Facts,
-    stage::Stage,
-};
 pub use self::{
     calls::{Call, Calls},
     faults::Fault,
     published::Published,
 };
+use self::{
+    client::{Client, Clients},
+    environment::Environment,
+    record::Facts,
+    runtime::PausedRuntime,
+};
 use crate::{
-    App, DeadLetter, Encode, Error, Health, Message, Payload, Problem, PublishError, RunningApp,
-    Status, SubscriptionHealth, subject,
+    App, BrokerError, DeadLetter, Encode, Error, Health, Message, Mounts, Payload, Problem,
+    PublishError, RunningApp, Status, SubscriptionHealth,
 };
 
 type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
@@ -74,8 +74,8 @@ type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
 ///
 /// When a test panics, its [`history`](Self::history) is printed.
 pub struct TestApp {
-    bench: Bench,
-    current: RefCell<(RunningApp, Rc<Layout>)>,
+    environment: Environment,
+    current: RefCell<(RunningApp, Rc<Clients>)>,
     /// In seeded mode.
     restart: Option<(u64, Restart)>,
 }
@@ -84,13 +84,21 @@ impl TestApp {
     /// Starts the app. Start-up makes the same checks as in production, less those that need a
     /// server.
     pub async fn start(app: impl App) -> Result<Self, Error> {
-        Self::on(Bench::new(Some(Stage::new().await?), false, None), app).await
+        Self::on(
+            Environment::new(Some(PausedRuntime::new().await?), false, None),
+            app,
+        )
+        .await
     }
 
     /// Like [`start`](Self::start), and Pulsar's `ack_timeout` runs out as it does on a broker: the
     /// call is cancelled and the message comes again.
     pub async fn start_with_ack_timeouts(app: impl App) -> Result<Self, Error> {
-        Self::on(Bench::new(Some(Stage::new().await?), true, None), app).await
+        Self::on(
+            Environment::new(Some(PausedRuntime::new().await?), true, None),
+            app,
+        )
+        .await
     }
 
     /// Like [`start_with_ack_timeouts`](Self::start_with_ack_timeouts), and `seed` strews the test
@@ -104,8 +112,8 @@ impl TestApp {
     ) -> Result<Self, Error> {
         // The engine's jitter.
         fastrand::seed(seed);
-        let bench = Bench::new(Some(Stage::new().await?), true, Some(seed));
-        let mut test = Self::on(bench, app()).await?;
+        let environment = Environment::new(Some(PausedRuntime::new().await?), true, Some(seed));
+        let mut test = Self::on(environment, app()).await?;
         test.restart = Some((seed, Box::new(move |test| Box::pin(test.restart(app())))));
         Ok(test)
     }
@@ -115,18 +123,18 @@ impl TestApp {
     /// Each method then returns once the app has shown no change for a moment. On a slow machine
     /// that may be too soon, so use [`wait_for`](Self::wait_for) before asserting.
     pub async fn start_live(app: impl App) -> Result<Self, Error> {
-        if stage::is_paused() {
+        if runtime::is_paused() {
             let advice = "a live test needs a clock that runs; use a plain `#[tokio::test]`";
             return Err(Problem::general(advice).into());
         }
-        Self::on(Bench::new(None, true, None), app).await
+        Self::on(Environment::new(None, true, None), app).await
     }
 
-    async fn on(bench: Bench, app: impl App) -> Result<Self, Error> {
-        let (running, layout) = bench.launch(app).await?;
+    async fn on(environment: Environment, app: impl App) -> Result<Self, Error> {
+        let (running, clients) = environment.launch(app).await?;
         Ok(Self {
-            bench,
-            current: RefCell::new((running, layout.into())),
+            environment,
+            current: RefCell::new((running, clients.into())),
             restart: None,
         })
     }
@@ -136,7 +144,14 @@ impl TestApp {
     /// # Panics
     /// If `value` cannot be written in that format, or `subject` cannot be published to.
     pub async fn publish(&self, subject: &str, value: &(impl Encode + ?Sized)) {
-        let encode = |door: &Door| Ok(Message::new(subject, value.encode(&door.codec(subject))?));
+        let encode = |client: &Client| {
+            Ok(Message::new(
+                subject,
+                value
+                    .encode(&client.codec(subject))
+                    .map_err(BrokerError::invalid)?,
+            ))
+        };
         self.send(subject, encode).await;
     }
 
@@ -150,28 +165,32 @@ impl TestApp {
         self.send(&message.subject, |_| Ok(message.clone())).await;
     }
 
-    async fn send(&self, subject: &str, message: impl Fn(&Door) -> Result<Message, String>) {
-        let layout = self.layout();
-        let send = async |door: &Door| {
+    async fn send(&self, subject: &str, message: impl Fn(&Client) -> Result<Message, BrokerError>) {
+        let clients = self.clients();
+        let send = async |client: &Client| {
             // Nothing comes to a subscription that is paused or has stopped.
             let is_reader = |it: &SubscriptionHealth| {
-                door.readers(subject).any(|plan| *plan.name == it.name)
+                client
+                    .find(|plan| *plan.name == it.name && plan.source.reads(subject))
+                    .is_some()
                     && !matches!(it.status, Status::Paused | Status::Stopping)
             };
             let received = || {
                 let readers = self.health().subscriptions.into_iter().filter(is_reader);
                 readers.map(|it| it.counts.received).reduce(|a, b| a + b)
             };
-            let before = self.bench.is_live().then(received).flatten();
-            if !door.send(message(door)?).await?.is_duplicate && before.is_some() {
-                self.bench.await_delivery(|| received() != before).await;
+            let before = self.environment.is_live().then(received).flatten();
+            if !client.send(message(client)?).await?.is_duplicate && before.is_some() {
+                self.environment
+                    .await_delivery(|| received() != before)
+                    .await;
             }
-            Ok::<_, String>(())
+            Ok::<_, BrokerError>(())
         };
         let line = format!("the test published a message on `{subject}`");
-        self.bench.record.note(line);
-        for door in layout.doors(subject) {
-            if let Err(error) = self.run(send(door)).await {
+        self.environment.record.note(line);
+        for client in clients.of(subject) {
+            if let Err(error) = self.run(send(client)).await {
                 panic!("cannot publish: {error}");
             }
         }
@@ -180,7 +199,7 @@ impl TestApp {
 
     /// In seeded mode, sometimes disconnects or restarts the app.
     async fn upset(&self) {
-        let (faults, Some((_, restart))) = (&self.bench.faults, &self.restart) else {
+        let (faults, Some((_, restart))) = (&self.environment.faults, &self.restart) else {
             return;
         };
         match faults.roll(50) {
@@ -202,13 +221,14 @@ impl TestApp {
         value: &(impl Encode + ?Sized),
         timeout: Duration,
     ) -> Result<R, PublishError> {
-        let layout = self.layout();
-        let door = layout.doors(subject)[0];
-        let codec = door.codec(subject);
+        let clients = self.clients();
+        let client = clients.of(subject)[0];
+        let codec = client.codec(subject);
         let answer = async {
-            let request = Message::new(subject, value.encode(&codec)?);
-            R::decode(&door.request(request, timeout).await?, &codec)
-                .map_err(|error| format!("its answer cannot be read: {error}"))
+            let request =
+                Message::new(subject, value.encode(&codec).map_err(BrokerError::invalid)?);
+            R::decode(&client.request(request, timeout).await?, &codec)
+                .map_err(|error| BrokerError::invalid(error).context("its answer cannot be read"))
         };
         let answer = self.run(answer).await;
         answer.map_err(|cause| PublishError::new(subject, cause))
@@ -225,7 +245,7 @@ impl TestApp {
     /// If that takes longer than `limit`.
     pub async fn wait_for(&self, name: &str, calls: usize, limit: Duration) -> Calls {
         self.subscription(name);
-        let mut facts = self.bench.record.facts.subscribe();
+        let mut facts = self.environment.record.facts.subscribe();
         let is_met = |facts: &Facts| facts.calls.get(name).map_or(0, Vec::len) >= calls;
         let met = async { _ = facts.wait_for(is_met).await };
         let _ = self
@@ -242,7 +262,7 @@ impl TestApp {
     /// Makes `fault` strike once: the next message that it can strike whose subject or topic
     /// matches `pattern`.
     pub fn inject(&self, fault: Fault, pattern: &str) {
-        self.bench.faults.arm(fault, pattern);
+        self.environment.faults.arm(fault, pattern);
     }
 
     /// Cuts the app off from its brokers, from now until `time` has passed.
@@ -250,7 +270,7 @@ impl TestApp {
     /// Meanwhile its publishes fail, its acknowledgements are [lost](Fault::LostAck), JetStream and
     /// Pulsar keep what comes, and Core does not.
     pub async fn disconnect(&self, time: Duration) {
-        self.bench.faults.disconnect(time, false);
+        self.environment.faults.disconnect(time, false);
         self.run(async {}).await;
     }
 
@@ -260,13 +280,26 @@ impl TestApp {
     /// The brokers keep their messages, pending Core retries keep their due times, and the test's
     /// record goes on.
     pub async fn restart(&self, app: impl App) -> Result<(), Error> {
-        self.bench.record.note("the app restarts".to_owned());
+        self.environment.record.note("the app restarts".to_owned());
         // An app that has stopped itself can be restarted too.
         let _ = self.run(self.running().shutdown_now()).await;
-        let (running, layout) = self.bench.launch(app).await?;
-        *self.current.borrow_mut() = (running, layout.into());
+        let (running, clients) = self.environment.launch(app).await?;
+        *self.current.borrow_mut() = (running, clients.into());
         self.run(async {}).await;
         Ok(())
+    }
+
+    /// Does as [`RunningApp::mount`].
+    pub async fn mount<S: Send + Sync + 'static>(
+        &self,
+        mount: impl FnOnce(&mut Mounts<S>),
+    ) -> Result<(), Error> {
+        self.run(self.running().mount(mount)).await
+    }
+
+    /// Does as [`RunningApp::unmount`], letting time pass as far as that needs.
+    pub async fn unmount(&self, name: &str) -> Result<(), Error> {
+        self.run(self.running().unmount(name)).await
     }
 
     /// The finished calls of a subscription so far.
@@ -275,27 +308,32 @@ impl TestApp {
     /// If the app has no subscription of that name.
     #[track_caller]
     pub fn subscription(&self, name: &str) -> Calls {
-        let layout = self.layout();
-        let Some(plan) = layout.plans().find(|plan| *plan.name == *name) else {
-            let names: Vec<_> = layout.plans().map(|plan| &plan.name).collect();
+        let (clients, facts) = (self.clients(), self.environment.record.facts.borrow());
+        let codec = clients
+            .0
+            .iter()
+            .find_map(|it| it.find(|plan| *plan.name == *name));
+        // One that is unmounted keeps its calls.
+        let Some(codec) = codec.or_else(|| facts.calls.get(name).map(|_| Default::default()))
+        else {
+            let names = Vec::from_iter(self.health().subscriptions.into_iter().map(|it| it.name));
             panic!("the app has no subscription {name:?}; it has {names:?}");
         };
-        let facts = self.bench.record.facts.borrow();
         Calls {
             name: name.to_owned(),
             calls: facts.calls.get(name).cloned().unwrap_or_default(),
-            codec: codec_of(plan),
+            codec,
         }
     }
 
     /// What the app has published to subjects or topics that match `pattern`, retry copies included.
     /// What a broker refused, or a stream took for a duplicate, is not.
     pub fn published(&self, pattern: &str) -> Published {
-        let (layout, facts) = (self.layout(), self.bench.record.facts.borrow());
+        let (clients, facts) = (self.clients(), self.environment.record.facts.borrow());
         let all = facts.published.iter();
         let matching = all.filter(|(_, message)| subject::covers(pattern, &message.subject));
         let with_codec = matching.map(|(broker, message)| {
-            let codec = layout.0.get(*broker).map(|it| it.codec(&message.subject));
+            let codec = clients.0.get(*broker).map(|it| it.codec(&message.subject));
             (message.clone(), codec.unwrap_or_default())
         });
         let (messages, codecs) = with_codec.unzip();
@@ -308,12 +346,12 @@ impl TestApp {
 
     /// Every dead letter so far.
     pub fn dead_letters(&self) -> Vec<DeadLetter> {
-        self.bench.record.facts.borrow().letters.clone()
+        self.environment.record.facts.borrow().letters.clone()
     }
 
     /// The latest publishes, calls, dead letters and faults, a line for each.
     pub fn history(&self) -> String {
-        self.bench.record.history()
+        self.environment.record.history()
     }
 
     /// How each subscription is doing.
@@ -332,12 +370,12 @@ impl TestApp {
         self.run(self.running().shutdown()).await
     }
 
-    fn layout(&self) -> Rc<Layout> {
+    fn clients(&self) -> Rc<Clients> {
         self.current.borrow().1.clone()
     }
 
     async fn run<T>(&self, future: impl Future<Output = T>) -> T {
-        self.bench.run(&self.running(), future).await
+        self.environment.run(&self.running(), future).await
     }
 }
 

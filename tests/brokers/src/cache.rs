@@ -1,9 +1,11 @@
 //! Downloads, made once per user and shared by every test process.
 
-use std::env;
-use std::fs::{self, File};
-use std::path::{self, Path, PathBuf};
-use std::process::Command;
+use std::{
+    env,
+    fs::{self, File},
+    path::{self, Path, PathBuf},
+    process::Command,
+};
 
 /// The path in an environment variable, made absolute because brokers run in folders of their own.
 pub(crate) fn path_from_env(variable: &str) -> Option<PathBuf> {

@@ -1,8 +1,10 @@
 //! Just enough HTTP for the brokers' admin endpoints.
 
-use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::time::Duration;
+use std::{
+    io::{self, Read, Write},
+    net::{Ipv4Addr, TcpStream},
+    time::Duration,
+};
 
 /// Sends one request to a loopback port and returns the status and the body.
 pub(crate) fn request(

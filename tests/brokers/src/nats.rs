@@ -1,13 +1,14 @@
 //! `nats-server`, alone or as a JetStream cluster.
 
-use std::path::PathBuf;
-use std::process::Command;
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use serde_json::Value;
 
-use crate::server::Server;
-use crate::{cache, free_port, http};
+use crate::{cache, free_port, http, server::Server};
 
 const VERSION: &str = "2.15.3";
 /// The last release of the oldest line that Callboard supports.

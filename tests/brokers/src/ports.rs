@@ -1,9 +1,12 @@
 //! Ports that stay free while a broker is down.
 
-use std::net::{Ipv4Addr, TcpListener};
-use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
-use std::{fs, process};
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpListener},
+    ops::Range,
+    process,
+    sync::{Mutex, PoisonError},
+};
 
 use tokio::net::TcpSocket;
 

@@ -1,14 +1,18 @@
 //! A network that fails on request.
 
-use std::future::pending;
-use std::net::{self, Ipv4Addr};
-use std::sync::mpsc as blocking;
-use std::thread::{self, JoinHandle};
+use std::{
+    future::pending,
+    net::{self, Ipv4Addr},
+    sync::mpsc as blocking,
+    thread::{self, JoinHandle},
+};
 
-use tokio::io::copy_bidirectional;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 
 use crate::free_port;
 

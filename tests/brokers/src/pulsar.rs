@@ -1,13 +1,10 @@
 //! Apache Pulsar, standalone.
 
-use std::path::PathBuf;
-use std::process::Command;
-use std::sync::LazyLock;
+use std::{path::PathBuf, process::Command, sync::LazyLock};
 
 use serde_json::Value;
 
-use crate::server::Server;
-use crate::{cache, free_port, http};
+use crate::{cache, free_port, http, server::Server};
 
 /// Keep in step with `pulsar/pom.xml`.
 const VERSION: &str = "4.2.4";

@@ -1,6 +1,7 @@
 use std::{fmt, sync::Arc};
 
-use crate::one_line;
+use super::ProducerHandle;
+use crate::{BrokerError, one_line};
 
 /// Where a reply or a published message goes.
 ///
@@ -9,33 +10,46 @@ use crate::one_line;
 #[derive(Clone, Debug)]
 pub struct Destination {
     pub(super) name: Arc<str>,
-    pub(super) kind: Kind,
-    pub(super) broker: Option<String>,
-    pub(super) fault: Option<String>,
+    /// `None` for a bare string.
+    protocol: Option<&'static str>,
+    needs_stream: bool,
+    broker: Option<String>,
+    fault: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Bare,
-    Subject,
-    Stream,
-    Topic,
+/// A destination whose broker has been found.
+#[derive(Clone, Debug)]
+pub struct Address {
+    /// The broker's place in the app.
+    pub broker: usize,
+    /// The subject or topic.
+    pub name: Arc<str>,
+    /// See [`Outgoing::needs_stream`](super::Outgoing::needs_stream).
+    pub needs_stream: bool,
 }
 
 impl Destination {
     /// A NATS Core subject. A message counts as sent once the server has received it.
     pub fn subject(subject: impl Into<Arc<str>>) -> Self {
-        Self::new(subject.into(), Kind::Subject)
+        Self::with_protocol("nats", subject)
     }
 
     /// A NATS subject that a JetStream stream stores. A message counts as sent once it has.
     pub fn stream(subject: impl Into<Arc<str>>) -> Self {
-        Self::new(subject.into(), Kind::Stream)
+        Self {
+            needs_stream: true,
+            ..Self::subject(subject)
+        }
     }
 
     /// A Pulsar topic. A message counts as sent once the broker has stored it.
     pub fn topic(topic: impl Into<Arc<str>>) -> Self {
-        Self::new(topic.into(), Kind::Topic)
+        Self::with_protocol("pulsar", topic)
+    }
+
+    /// A name at the app's broker of this protocol, for a broker from another crate.
+    pub fn with_protocol(protocol: &'static str, name: impl Into<Arc<str>>) -> Self {
+        Self::new(name.into(), Some(protocol))
     }
 
     /// Appends one token to a NATS subject. Use it for text from outside: a dot, a wildcard or
@@ -65,30 +79,75 @@ impl Destination {
     }
 
     /// Whether it was given as a bare string.
-    #[doc(hidden)]
     pub fn is_bare(&self) -> bool {
-        self.kind == Kind::Bare
+        self.protocol.is_none()
     }
 
-    fn new(name: Arc<str>, kind: Kind) -> Self {
+    /// Whether a stream must confirm what is sent there.
+    pub fn needs_stream(&self) -> bool {
+        self.needs_stream
+    }
+
+    fn new(name: Arc<str>, protocol: Option<&'static str>) -> Self {
         Self {
             name,
-            kind,
+            protocol,
+            needs_stream: false,
             broker: None,
             fault: None,
         }
     }
 }
 
+impl Address {
+    /// Finds the broker for `destination`, preferring `home`.
+    pub fn find(
+        destination: &Destination,
+        brokers: &[ProducerHandle],
+        home: usize,
+    ) -> Result<Self, BrokerError> {
+        if let Some(fault) = &destination.fault {
+            return Err(BrokerError::invalid(fault));
+        }
+        let is_exact =
+            |it: &ProducerHandle| destination.protocol.is_none_or(|its| its == it.protocol);
+        let serves = |it: &ProducerHandle| is_exact(it) || it.serves_any_protocol;
+        let mut exact = (0..brokers.len()).filter(|index| is_exact(&brokers[*index]));
+        let broker = match &destination.broker {
+            Some(name) => {
+                let is_it = |it: &ProducerHandle| it.name.as_ref() == Some(name) && serves(it);
+                (brokers.iter().position(is_it))
+                    .ok_or_else(|| format!("the app has no broker of that kind named {name:?}"))
+            }
+            None if brokers.get(home).is_some_and(is_exact) => Ok(home),
+            None => match (exact.next(), exact.next()) {
+                (Some(only), None) => Ok(only),
+                (Some(_), Some(_)) => {
+                    Err("the app has several brokers of that kind; name one with `.on(..)`".into())
+                }
+                (None, _) if brokers.get(home).is_some_and(serves) => Ok(home),
+                (None, _) => {
+                    Err("the app has no broker of that kind; add one with `with_broker`".into())
+                }
+            },
+        };
+        Ok(Self {
+            broker: broker.map_err(BrokerError::invalid)?,
+            name: destination.name.clone(),
+            needs_stream: destination.needs_stream,
+        })
+    }
+}
+
 impl From<&str> for Destination {
     fn from(name: &str) -> Self {
-        Self::new(name.into(), Kind::Bare)
+        Self::new(name.into(), None)
     }
 }
 
 impl From<String> for Destination {
     fn from(name: String) -> Self {
-        Self::new(name.into(), Kind::Bare)
+        Self::new(name.into(), None)
     }
 }
 

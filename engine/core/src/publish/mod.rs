@@ -1,27 +1,20 @@
 //! Sending messages: from a handler, from a hook, or from outside the app.
 
 mod destination;
-mod post;
+mod producer;
+mod router;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub use self::{
-    destination::Destination,
-    post::{Address, Family, InFlight, Outgoing, Parcel, Post, Receipt, Receipts, Sender},
+    destination::{Address, Destination},
+    producer::{InFlight, Outgoing, ProduceRequest, Producer, ProducerHandle, Receipt, Receipts},
+    router::{Interceptor, Producers, Router, stopped},
 };
-use crate::{
-    Codec, Context, Encode, Extract, HandlerOutcome, Layers, MESSAGE_ID_HEADER, Message, Payload,
-};
-
-/// The app's brokers and its own middleware, known once it has connected.
-#[doc(hidden)]
-pub type Directory = Arc<OnceLock<(Vec<Post>, Layers)>>;
+use crate::{BrokerError, Encode, ErrorKind, MESSAGE_ID_HEADER, Message, Payload, one_line};
 
 /// Publishes on the app's brokers. It is cheap to clone, and works on any thread and runtime.
 ///
@@ -29,17 +22,8 @@ pub type Directory = Arc<OnceLock<(Vec<Post>, Layers)>>;
 /// gets one from the engine or the running app.
 #[derive(Clone)]
 pub struct Publisher {
-    home: Arc<Home>,
+    router: Arc<Router>,
     cause: Option<Arc<Message>>,
-}
-
-struct Home {
-    directory: Directory,
-    broker: usize,
-    /// A mount's own, for its own broker.
-    codec: Option<Codec>,
-    /// A mount's own, which include the app's.
-    layers: Option<Layers>,
 }
 
 /// Why a message was not confirmed. After a timeout or an outage the broker may have it all the same.
@@ -51,40 +35,34 @@ pub struct PublishError {
     pub destination: String,
     /// What went wrong.
     pub cause: String,
+    /// Which kind of thing that is.
+    pub kind: ErrorKind,
 }
 
 impl PublishError {
-    #[doc(hidden)]
-    pub fn new(destination: &str, cause: impl Into<String>) -> Self {
+    /// The error of a publish to `destination`.
+    pub fn new(destination: &str, cause: BrokerError) -> Self {
         Self {
-            destination: crate::one_line(destination, 256),
-            cause: cause.into(),
+            destination: one_line(destination, 256),
+            cause: cause.to_string(),
+            kind: cause.kind(),
+        }
+    }
+}
+
+impl From<Arc<Router>> for Publisher {
+    fn from(router: Arc<Router>) -> Self {
+        Self {
+            router,
+            cause: None,
         }
     }
 }
 
 impl Publisher {
-    #[doc(hidden)]
-    pub fn new(
-        directory: Directory,
-        broker: usize,
-        codec: Option<Codec>,
-        layers: Option<Layers>,
-    ) -> Self {
-        Self {
-            home: Arc::new(Home {
-                directory,
-                broker,
-                codec,
-                layers,
-            }),
-            cause: None,
-        }
-    }
-
     pub(crate) fn because_of(&self, cause: &Arc<Message>) -> Self {
         Self {
-            home: self.home.clone(),
+            router: self.router.clone(),
             cause: Some(cause.clone()),
         }
     }
@@ -92,75 +70,12 @@ impl Publisher {
     /// Prepares a message. Await it to send it; that returns once the broker has confirmed.
     pub fn publish(&self, to: impl Into<Destination>, value: &(impl Encode + ?Sized)) -> Publish {
         let to = to.into();
-        let draft = self.directory().and_then(|(posts, _)| {
-            let address = Address::find(&to, posts, self.home.broker)?;
-            Ok((address.broker, self.draft(&address, value)?))
-        });
+        let address = self.router.find(&to);
         Publish {
             publisher: self.clone(),
             name: to.name,
-            draft,
+            draft: address.and_then(|it| Ok((it.broker, self.router.draft(&it, value)?))),
         }
-    }
-
-    #[doc(hidden)]
-    pub fn draft(
-        &self,
-        address: &Address,
-        value: &(impl Encode + ?Sized),
-    ) -> Result<Outgoing, String> {
-        let message = Message::new(
-            address.name.clone(),
-            value.encode(self.codec(address.broker)?)?,
-        );
-        Ok(Outgoing {
-            message,
-            needs_stream: address.needs_stream,
-            is_awaited: false,
-            delay: None,
-        })
-    }
-
-    /// Lets the middleware see a message.
-    #[doc(hidden)]
-    pub fn inspect(&self, message: &mut Message, cause: Option<&Message>) -> Result<(), String> {
-        self.home
-            .layers
-            .as_ref()
-            .unwrap_or(&self.directory()?.1)
-            .publish(message, cause)
-    }
-
-    #[doc(hidden)]
-    pub fn post(&self, broker: usize, parcel: Parcel) -> Result<(), String> {
-        self.directory()?.0[broker]
-            .parcels
-            .send(parcel)
-            .map_err(|_| STOPPED.to_owned())
-    }
-
-    fn directory(&self) -> Result<&(Vec<Post>, Layers), String> {
-        self.home
-            .directory
-            .get()
-            .ok_or_else(|| "the app has not started".to_owned())
-    }
-
-    fn codec(&self, broker: usize) -> Result<&Codec, String> {
-        let own = self
-            .home
-            .codec
-            .as_ref()
-            .filter(|_| broker == self.home.broker);
-        Ok(own.unwrap_or(&self.directory()?.0[broker].codec))
-    }
-}
-
-const STOPPED: &str = "the app has stopped";
-
-impl<S> Extract<S> for Publisher {
-    fn extract(ctx: &Context<'_, (), S>) -> Result<Self, HandlerOutcome> {
-        Ok(ctx.publisher())
     }
 }
 
@@ -169,7 +84,7 @@ impl<S> Extract<S> for Publisher {
 pub struct Publish {
     publisher: Publisher,
     name: Arc<str>,
-    draft: Result<(usize, Outgoing), String>,
+    draft: Result<(usize, Outgoing), BrokerError>,
 }
 
 impl Publish {
@@ -218,15 +133,17 @@ impl Publish {
         } = self;
         let answer = async {
             let (broker, mut request) = draft?;
-            publisher.inspect(&mut request.message, publisher.cause.as_deref())?;
+            publisher
+                .router
+                .intercept(&mut request.message, publisher.cause.as_deref())?;
             let (answer, answered) = oneshot::channel();
-            publisher.post(
+            publisher.router.send(
                 broker,
-                Parcel::Request(request.message, timeout.min(crate::MAX_DELAY), answer),
+                ProduceRequest::Request(request.message, timeout.min(crate::MAX_DELAY), answer),
             )?;
-            let answer = answered.await.map_err(|_| STOPPED)??;
-            R::decode(&answer, publisher.codec(broker)?)
-                .map_err(|error| format!("its answer cannot be read: {error}"))
+            let answer = answered.await.map_err(|_| stopped())??;
+            R::decode(&answer, publisher.router.codec(broker)?)
+                .map_err(|error| BrokerError::invalid(error).context("its answer cannot be read"))
         };
         answer
             .await
@@ -260,16 +177,20 @@ impl IntoFuture for Publish {
         } = self;
         let receipt = async move {
             let (broker, mut outgoing) = draft?;
-            publisher.inspect(&mut outgoing.message, publisher.cause.as_deref())?;
+            publisher
+                .router
+                .intercept(&mut outgoing.message, publisher.cause.as_deref())?;
             outgoing.is_awaited = true;
             let (confirm, confirmed) = oneshot::channel();
-            publisher.post(broker, Parcel::Publish(outgoing, confirm))?;
-            confirmed.await.map_err(|_| STOPPED)?
+            publisher
+                .router
+                .send(broker, ProduceRequest::Publish(outgoing, confirm))?;
+            confirmed.await.map_err(|_| stopped())?
         };
         Box::pin(async move {
             receipt
                 .await
-                .map_err(|cause: String| PublishError::new(&name, cause))
+                .map_err(|cause| PublishError::new(&name, cause))
         })
     }
 }

@@ -28,8 +28,8 @@ impl CopyFile {
     /// Takes a step if most of the file is waste, or if someone has deleted it. Says whether more
     /// steps are to come.
     pub(in crate::state) fn compact(&mut self) -> io::Result<bool> {
-        let lanes = self.lanes.values().map(|it| &it.waiting);
-        let needed: usize = lanes.map(|it| it.bytes + it.count * HEAD_BYTES).sum();
+        let sections = self.sections.values().map(|it| &it.waiting);
+        let needed: usize = sections.map(|it| it.bytes + it.count * HEAD_BYTES).sum();
         let is_wasteful = self.header.length > 2 * needed as u64 + SLACK;
         if self.compaction.is_none() && !is_wasteful && !self.is_deleted() {
             return Ok(false);
@@ -52,9 +52,9 @@ impl CopyFile {
             }),
         };
         let labels = self
-            .lanes
+            .sections
             .iter()
-            .map(|(lane, it)| (*lane, it.label.clone()));
+            .map(|(section, it)| (*section, it.label.clone()));
         let labels: Vec<_> = labels.collect();
         let goal = work.read + EFFORT * (end - work.length);
         work.length = end;

@@ -101,7 +101,7 @@ pub(super) enum Kind {
 #[derive(Clone, Copy)]
 pub(super) struct Record<'a> {
     pub(super) kind: Kind,
-    pub(super) lane: u16,
+    pub(super) section: u16,
     pub(super) id: u64,
     pub(super) due: u64,
     pub(super) length: usize,
@@ -115,10 +115,10 @@ enum Flaw {
 }
 
 impl<'a> Record<'a> {
-    pub(super) fn label(lane: u16, body: &'a [u8]) -> Self {
+    pub(super) fn label(section: u16, body: &'a [u8]) -> Self {
         Self {
             kind: Kind::Label,
-            lane,
+            section,
             id: 0,
             due: 0,
             length: body.len(),
@@ -126,7 +126,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    pub(super) fn of(lane: u16, change: &'a Change) -> Self {
+    pub(super) fn of(section: u16, change: &'a Change) -> Self {
         let (kind, id, due, length, body) = match change {
             Change::Add { id, due, copy } => {
                 let due = due.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -138,7 +138,7 @@ impl<'a> Record<'a> {
         };
         Self {
             kind,
-            lane,
+            section,
             id,
             due,
             length,
@@ -152,7 +152,7 @@ impl<'a> Record<'a> {
         let (checked, checksum) = head.split_at_mut(HEAD_BYTES - 4);
         let mut fields = &mut *checked;
         fields.put_u8(self.kind as u8);
-        fields.put_u16(self.lane);
+        fields.put_u16(self.section);
         fields.put_u64(self.id);
         fields.put_u64(self.due);
         fields.put_u32(self.length as u32);
@@ -169,7 +169,7 @@ impl<'a> Record<'a> {
         let mut kinds = [Kind::Add, Kind::Remove, Kind::Label].into_iter();
         let kind = kinds.find(|it| *it as u8 == head[0]).ok_or(Flaw::Damaged)?;
         let mut fields = &head[1..];
-        let (lane, id, due) = (fields.get_u16(), fields.get_u64(), fields.get_u64());
+        let (section, id, due) = (fields.get_u16(), fields.get_u64(), fields.get_u64());
         let (length, checksum) = (fields.get_u32() as usize, fields.get_u32());
         if fields.get_u32() != crc32c_append(salt, &head[..HEAD_BYTES - 4]) {
             return Err(Flaw::Damaged);
@@ -181,7 +181,7 @@ impl<'a> Record<'a> {
         }
         Ok(Self {
             kind,
-            lane,
+            section,
             id,
             due,
             length,

@@ -36,13 +36,13 @@ pub(super) struct CopyFile {
     path: PathBuf,
     /// Its length is where the next record goes.
     header: Header,
-    lanes: BTreeMap<u16, Lane>,
+    sections: BTreeMap<u16, Section>,
     compaction: Option<Box<Compaction>>,
 }
 
 /// One subscription's part.
 #[derive(Default)]
-struct Lane {
+struct Section {
     /// As it is stored.
     label: Vec<u8>,
     waiting: Waiting,
@@ -78,7 +78,7 @@ impl CopyFile {
             file,
             path,
             header,
-            lanes: BTreeMap::new(),
+            sections: BTreeMap::new(),
             compaction: None,
         }
     }
@@ -112,21 +112,21 @@ impl CopyFile {
     }
 
     /// Returns once the changes are on disk. After an error they can be written again.
-    pub(super) fn write(&mut self, lanes: &[(u16, Label, &[Change])]) -> io::Result<()> {
+    pub(super) fn write(&mut self, sections: &[(u16, Label, &[Change])]) -> io::Result<()> {
         let mut labels = Vec::new();
-        for (lane, label, changes) in lanes {
+        for (section, label, changes) in sections {
             let label = serde_json::to_vec(label)?;
-            let known = self.lanes.get(lane).filter(|it| it.waiting.count > 0);
+            let known = self.sections.get(section).filter(|it| it.waiting.count > 0);
             if !changes.is_empty() || known.is_some_and(|it| it.label != label) {
-                labels.push((*lane, label));
+                labels.push((*section, label));
             }
         }
         if labels.is_empty() {
             return Ok(());
         }
         let changes = |kind| {
-            let all = lanes.iter().flat_map(|(lane, _, changes)| {
-                changes.iter().map(|change| Record::of(*lane, change))
+            let all = sections.iter().flat_map(|(section, _, changes)| {
+                changes.iter().map(|change| Record::of(*section, change))
             });
             all.filter(move |record| record.kind == kind)
         };
@@ -148,7 +148,9 @@ impl CopyFile {
         labels: &'a [(u16, Vec<u8>)],
         records: impl Iterator<Item = Record<'a>> + Clone,
     ) -> io::Result<()> {
-        let labels = labels.iter().map(|(lane, it)| Record::label(*lane, it));
+        let labels = labels
+            .iter()
+            .map(|(section, it)| Record::label(*section, it));
         let records = labels.clone().chain(records).chain(labels);
         let write = || {
             let mut length = self.header.length;
@@ -184,58 +186,61 @@ impl CopyFile {
         header.write(&self.file)?;
         self.file.sync_data()?;
         self.file.set_len(header.length)?;
-        (self.header, self.lanes) = (header, BTreeMap::new());
+        (self.header, self.sections) = (header, BTreeMap::new());
         self.abandon_compaction();
         Ok(())
     }
 
     fn apply(&mut self, record: &Record) {
-        let lane = self.lanes.entry(record.lane).or_default();
+        let section = self.sections.entry(record.section).or_default();
         match record.kind {
-            Kind::Label => record.body.clone_into(&mut lane.label),
-            Kind::Add => lane.waiting.add(record.id, record.length),
-            Kind::Remove => lane.waiting.remove(record.id, record.length),
+            Kind::Label => record.body.clone_into(&mut section.label),
+            Kind::Add => section.waiting.add(record.id, record.length),
+            Kind::Remove => section.waiting.remove(record.id, record.length),
         }
     }
 
     /// Whether the copy that `record` is about still waits.
     fn holds(&self, record: &Record) -> bool {
-        (self.lanes.get(&record.lane)).is_some_and(|lane| lane.waiting.has(record.id))
+        (self.sections.get(&record.section)).is_some_and(|section| section.waiting.has(record.id))
     }
 
     fn count(&self) -> usize {
-        self.lanes.values().map(|lane| lane.waiting.count).sum()
+        self.sections
+            .values()
+            .map(|section| section.waiting.count)
+            .sum()
     }
 
-    fn label(&self, lane: u16) -> Option<Label> {
-        serde_json::from_slice(&self.lanes.get(&lane)?.label).ok()
+    fn label(&self, section: u16) -> Option<Label> {
+        serde_json::from_slice(&self.sections.get(&section)?.label).ok()
     }
 }
 
 impl Orphan for CopyFile {
-    fn lanes(&self) -> Vec<(u16, Label, usize)> {
-        let lanes = self.lanes.iter().filter(|(_, it)| it.waiting.count > 0);
-        let lanes =
-            lanes.filter_map(|(lane, it)| Some((*lane, self.label(*lane)?, it.waiting.count)));
-        lanes.collect()
+    fn sections(&self) -> Vec<(u16, Label, usize)> {
+        let sections = self.sections.iter().filter(|(_, it)| it.waiting.count > 0);
+        let sections = sections
+            .filter_map(|(section, it)| Some((*section, self.label(*section)?, it.waiting.count)));
+        sections.collect()
     }
 
-    fn read(&self, lane: u16, place: &mut u64) -> Result<Option<Vec<Saved>>> {
+    fn read(&self, section: u16, place: &mut u64) -> Result<Option<Vec<Saved>>> {
         let part = FIRST_RECORD + *place..self.header.length;
         let chunk = Chunk::read(&self.file, self.header.salt, part)?;
         let (mut records, length) = chunk.records(&mut false);
         *place += length;
-        records.retain(|it| it.kind == Kind::Add && it.lane == lane && self.holds(it));
+        records.retain(|it| it.kind == Kind::Add && it.section == section && self.holds(it));
         let copies = records.iter().map(|it| Saved::new(it.id, it.due, it.body));
         (length > 0).then(|| copies.collect()).transpose()
     }
 
-    fn remove(&mut self, lane: u16, removals: &[Change]) -> Result<()> {
+    fn remove(&mut self, section: u16, removals: &[Change]) -> Result<()> {
         // A failed write may have emptied the file.
-        let Some(label) = self.label(lane) else {
+        let Some(label) = self.label(section) else {
             return Ok(());
         };
-        Ok(self.write(&[(lane, label, removals)])?)
+        Ok(self.write(&[(section, label, removals)])?)
     }
 
     fn is_damaged(&self) -> bool {

@@ -1,10 +1,10 @@
 use std::time::{Duration, UNIX_EPOCH};
 
-use callboard_core::{Headers, Message, Packed};
+use callboard_core::{Headers, Message, Packed, broker::Origin};
 use tempfile::TempDir;
 
 use super::*;
-use crate::state::{origin::Origin, orphan};
+use crate::state::orphan;
 
 /// It must never be made again. `jobs` has added 0, 1 and 2 and removed 1, and `mail` has added 3.
 const FORMAT_2: &[u8] = include_bytes!("../fixtures/format-2.copies");
@@ -42,9 +42,9 @@ fn write(file: &mut CopyFile, changes: &[Change]) -> io::Result<()> {
 
 fn contents(file: &dyn Orphan) -> Vec<(Label, Saved)> {
     let mut all = Vec::new();
-    for (lane, label, _) in file.lanes() {
+    for (section, label, _) in file.sections() {
         let mut place = 0;
-        while let Some(copies) = file.read(lane, &mut place).unwrap() {
+        while let Some(copies) = file.read(section, &mut place).unwrap() {
             all.extend(copies.into_iter().map(|copy| (label.clone(), copy)));
         }
     }

@@ -21,8 +21,8 @@ const LEAST_WAIT: Duration = Duration::from_millis(100);
 
 /// What must happen before a file is worth opening again.
 pub(super) enum Until {
-    /// This lane has room.
-    Room(usize),
+    /// This section has room.
+    Room(u16),
     /// One of these turns out to be this app's.
     Recognised(Vec<Label>),
 }
@@ -32,12 +32,12 @@ pub(super) enum Until {
 pub(super) struct HalfAdopted {
     path: PathBuf,
     file: Box<dyn Orphan>,
-    lane: u16,
+    section: u16,
     removals: Vec<Change>,
 }
 
 enum Owner {
-    Lane(usize),
+    Section(u16),
     Stranger,
     NotYetKnown,
 }
@@ -59,7 +59,7 @@ impl Writer {
                 self.note_damage(&path, fate);
             }
             if !has_extension(EXTENSION)
-                || path.file_stem().is_some_and(|it| *it == *self.instance)
+                || path.file_stem().is_some_and(|it| *it == *self.name)
                 || self.write_fault.is_some()
                 || self.passed_over.contains_key(&path)
             {
@@ -80,19 +80,20 @@ impl Writer {
 
     fn has_come(&self, until: &Until) -> bool {
         match until {
-            Until::Room(lane) => self.lanes[*lane].intake.adopt(Vec::new()),
+            Until::Room(section) => self.sections[section].intake.adopt(Vec::new()),
             Until::Recognised(labels) => {
-                (labels.iter()).any(|label| matches!(self.owner(label), Owner::Lane(_)))
+                (labels.iter()).any(|label| matches!(self.owner(label), Owner::Section(_)))
             }
         }
     }
 
     fn owner(&self, label: &Label) -> Owner {
-        let mut lanes = self.lanes.iter();
-        let lane = lanes.position(|it| *it.name == label.subscription && self.app == label.app);
-        lane.map_or(Owner::Stranger, |lane| {
-            match self.lanes[lane].broker.is(&label.broker) {
-                Some(true) => Owner::Lane(lane),
+        let mut sections = self.sections.iter();
+        let section =
+            sections.find(|(_, it)| *it.name == label.subscription && self.app == label.app);
+        section.map_or(Owner::Stranger, |(&section, its)| {
+            match its.broker.is(&label.broker) {
+                Some(true) => Owner::Section(section),
                 Some(false) => Owner::Stranger,
                 None => Owner::NotYetKnown,
             }
@@ -109,33 +110,34 @@ impl Writer {
             self.note_damage(path, fate);
         }
         let (mut strangers, mut is_sure) = (Vec::new(), true);
-        for (its_lane, label, count) in file.lanes() {
-            let lane = match self.owner(&label) {
-                Owner::Lane(lane) => lane,
+        for (its_section, label, count) in file.sections() {
+            let section = match self.owner(&label) {
+                Owner::Section(section) => section,
                 other => {
                     is_sure &= matches!(other, Owner::Stranger);
                     strangers.push((label, count));
                     continue;
                 }
             };
-            let (suspect, mut place) = (suspect::find(&*file, its_lane)?, 0);
-            while let Some(copies) = file.read(its_lane, &mut place)? {
+            let (suspect, mut place) = (suspect::find(&*file, its_section)?, 0);
+            while let Some(copies) = file.read(its_section, &mut place)? {
                 if copies.is_empty() {
                     continue;
                 }
-                let Some(removals) = self.take_over(lane, copies, suspect) else {
+                let Some(removals) = self.take_over(section, copies, suspect) else {
                     // It is full or stopping. A later search, or the next instance, goes on.
-                    self.passed_over.insert(path.to_owned(), Until::Room(lane));
+                    self.passed_over
+                        .insert(path.to_owned(), Until::Room(section));
                     return Ok(());
                 };
                 // Each copy is in this instance's file before it leaves the other.
                 if self.write_fault.is_some()
-                    || survive(|| file.remove(its_lane, &removals)).is_err()
+                    || survive(|| file.remove(its_section, &removals)).is_err()
                 {
                     self.half_adopted.push(HalfAdopted {
                         path: path.to_owned(),
                         file,
-                        lane: its_lane,
+                        section: its_section,
                         removals,
                     });
                     return Ok(());
@@ -165,7 +167,7 @@ impl Writer {
     /// Schedules copies and tries to save them. Returns what then removes them from their old file.
     fn take_over(
         &mut self,
-        lane: usize,
+        section: u16,
         copies: Vec<Saved>,
         suspect: Option<u64>,
     ) -> Option<Vec<Change>> {
@@ -176,11 +178,14 @@ impl Writer {
             true => suspect::mark(&it.copy, wait(it.due)),
             false => (wait(it.due), it.copy),
         });
-        self.lanes[lane].intake.adopt(copies.collect()).then(|| {
-            self.take_all();
-            self.save();
-            removals
-        })
+        self.sections[&section]
+            .intake
+            .adopt(copies.collect())
+            .then(|| {
+                self.take_all();
+                self.save();
+                removals
+            })
     }
 
     pub(super) fn finish_adopting(&mut self) {
@@ -188,7 +193,7 @@ impl Writer {
             return;
         }
         for mut half in mem::take(&mut self.half_adopted) {
-            if let Err(fault) = survive(|| half.file.remove(half.lane, &half.removals)) {
+            if let Err(fault) = survive(|| half.file.remove(half.section, &half.removals)) {
                 let fate = format!("cannot be written, so its retries may run twice: {fault}");
                 self.note_damage(&half.path, &fate);
                 self.half_adopted.push(half);

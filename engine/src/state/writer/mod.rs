@@ -1,6 +1,7 @@
 //! The thread that writes pending copies behind, and adopts those of instances that have ended.
 
 mod adoption;
+mod handle;
 mod scrub;
 mod suspect;
 #[cfg(test)]
@@ -10,14 +11,14 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     path::{Path, PathBuf},
     sync::{Arc, mpsc},
-    thread,
     time::{Duration, Instant},
 };
 
-use callboard_actors::{Change, Control, CopyStore};
-use callboard_core::transport::{Concern, Intake};
+use callboard_actors::{Change, StopError};
+use callboard_core::broker::{Concern, Intake};
 use tokio::sync::oneshot;
 
+pub(crate) use self::handle::{CopyWriter, SectionNumber};
 use self::{
     adoption::{HalfAdopted, Until},
     scrub::Scrub,
@@ -25,10 +26,9 @@ use self::{
 use super::{
     KnownBroker, StateFolder,
     file::CopyFile,
-    letter,
-    orphan::{Label, Orphan},
+    letter, orphan,
+    orphan::{Label, Orphan, Saved},
 };
-use crate::broker::Identity;
 
 /// How long changes gather before they are written. A killed process loses this much, plus a write.
 const GATHER: Duration = Duration::from_millis(40);
@@ -40,44 +40,71 @@ const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 const NAMED: usize = 3;
 
 enum Request {
-    Record(usize, Vec<Change>),
+    Join(u16, Section),
+    Record(u16, Vec<Change>),
     Flush(oneshot::Sender<()>),
-    Close(oneshot::Sender<Result<(), String>>),
+    Leave(u16, Answer),
+    Close(Answer),
 }
 
-/// The writer before it starts.
-pub(crate) struct CopyWriter {
-    writer: Writer,
-    lanes: Vec<(Arc<str>, Arc<KnownBroker>)>,
-    requests: mpsc::Sender<Request>,
-    hurry: mpsc::SyncSender<()>,
+type Answer = oneshot::Sender<Result<(), StopError>>;
+
+/// One subscription.
+struct Section {
+    intake: Arc<dyn Intake>,
+    name: Arc<str>,
+    broker: Arc<dyn KnownBroker>,
+    /// What is not yet on disk.
+    changes: Vec<Change>,
 }
 
-struct LaneStore {
-    lane: usize,
-    requests: mpsc::Sender<Request>,
-    hurry: mpsc::SyncSender<()>,
-}
-
-impl CopyStore for LaneStore {
-    fn record(&self, changes: Vec<Change>) {
-        let _ = self.requests.send(Request::Record(self.lane, changes));
-    }
-
-    fn flush(&self, done: oneshot::Sender<()>) {
-        let _ = self.requests.send(Request::Flush(done));
-        let _ = self.hurry.try_send(());
+impl Section {
+    fn label(&self, app: &str) -> Label {
+        Label {
+            app: app.to_owned(),
+            subscription: self.name.to_string(),
+            broker: self.broker.origin(),
+        }
     }
 }
 
-impl CopyWriter {
-    pub(crate) fn new(identity: &Identity) -> Self {
-        let ((requests, inbox), (hurry, hurried)) = (mpsc::channel(), mpsc::sync_channel(1));
-        let writer = Writer {
-            folder: identity.state.clone(),
-            app: identity.app.clone(),
-            instance: identity.instance.clone(),
-            lanes: Vec::new(),
+struct Writer {
+    folder: StateFolder,
+    app: String,
+    /// Of its file.
+    name: String,
+    sections: BTreeMap<u16, Section>,
+    leaving: Vec<(u16, Answer)>,
+    inbox: mpsc::Receiver<Request>,
+    /// Ends the gathering early. Waiting on `inbox` would wake the thread for each change.
+    hurried: mpsc::Receiver<()>,
+    file: Option<CopyFile>,
+    flushes: Vec<oneshot::Sender<()>>,
+    closing: Option<Answer>,
+    passed_over: HashMap<PathBuf, Until>,
+    half_adopted: Vec<HalfAdopted>,
+    scrub: Scrub,
+    write_fault: Option<String>,
+    compaction_fault: Option<String>,
+    /// What is wrong with each file, until it is gone.
+    damage: BTreeMap<PathBuf, String>,
+    reported: Option<String>,
+}
+
+impl Writer {
+    fn new(
+        folder: StateFolder,
+        app: String,
+        name: String,
+        inbox: mpsc::Receiver<Request>,
+        hurried: mpsc::Receiver<()>,
+    ) -> Self {
+        Self {
+            folder,
+            app,
+            name,
+            sections: BTreeMap::new(),
+            leaving: Vec::new(),
             inbox,
             hurried,
             file: None,
@@ -90,100 +117,14 @@ impl CopyWriter {
             compaction_fault: None,
             damage: BTreeMap::new(),
             reported: None,
-        };
-        Self {
-            writer,
-            lanes: Vec::new(),
-            requests,
-            hurry,
         }
     }
 
-    pub(crate) fn lane(&mut self, name: &Arc<str>, broker: Arc<KnownBroker>) -> Arc<dyn CopyStore> {
-        self.lanes.push((name.clone(), broker));
-        Arc::new(LaneStore {
-            lane: self.lanes.len() - 1,
-            requests: self.requests.clone(),
-            hurry: self.hurry.clone(),
-        })
-    }
-
-    /// A future that writes what is left and closes the file.
-    pub(crate) fn closer(&self) -> impl Future<Output = Result<(), String>> + use<> {
-        let requests = (!self.lanes.is_empty()).then(|| self.requests.clone());
-        async move {
-            let Some(requests) = requests else {
-                return Ok(());
-            };
-            let (answer, answered) = oneshot::channel();
-            let _ = requests.send(Request::Close(answer));
-            answered
-                .await
-                .unwrap_or_else(|_| Err("the state folder's writer is gone".to_owned()))
-        }
-    }
-
-    pub(crate) fn start(self, control: &Control) {
-        let lanes = self.lanes.into_iter().filter_map(|(name, broker)| {
-            Some(Lane {
-                intake: control.intake(&name)?,
-                name,
-                broker,
-                changes: Vec::new(),
-            })
-        });
-        let mut writer = self.writer;
-        writer.lanes = lanes.collect();
-        let intakes: Vec<_> = writer.lanes.iter().map(|it| it.intake.clone()).collect();
-        if intakes.is_empty() {
-            return;
-        }
-        if let Err(error) = thread::Builder::new()
-            .name("callboard-state".into())
-            .spawn(|| writer.run())
-        {
-            let cause = format!("pending retries are in memory only: {error}");
-            intakes
-                .iter()
-                .for_each(|intake| intake.report(Concern::StateFolder, Some(cause.clone())));
-        }
-    }
-}
-
-/// One subscription.
-struct Lane {
-    intake: Arc<dyn Intake>,
-    name: Arc<str>,
-    broker: Arc<KnownBroker>,
-    /// What is not yet on disk.
-    changes: Vec<Change>,
-}
-
-struct Writer {
-    folder: StateFolder,
-    app: String,
-    instance: String,
-    lanes: Vec<Lane>,
-    inbox: mpsc::Receiver<Request>,
-    /// Ends the gathering early. Waiting on `inbox` would wake the thread for each change.
-    hurried: mpsc::Receiver<()>,
-    file: Option<CopyFile>,
-    flushes: Vec<oneshot::Sender<()>>,
-    closing: Option<oneshot::Sender<Result<(), String>>>,
-    passed_over: HashMap<PathBuf, Until>,
-    half_adopted: Vec<HalfAdopted>,
-    scrub: Scrub,
-    write_fault: Option<String>,
-    compaction_fault: Option<String>,
-    /// What is wrong with each file, until it is gone.
-    damage: BTreeMap<PathBuf, String>,
-    reported: Option<String>,
-}
-
-impl Writer {
     fn run(mut self) {
+        self.take_all();
         let mut next_search = Instant::now();
         while self.closing.is_none() {
+            self.let_leave();
             let is_search_due = Instant::now() >= next_search;
             if is_search_due {
                 self.save();
@@ -194,13 +135,13 @@ impl Writer {
             let is_compacting =
                 (is_search_due || self.compaction_fault.is_none()) && self.compact();
             self.report();
-            let wait = match is_compacting {
+            let wait = match is_compacting || !self.leaving.is_empty() || self.closing.is_some() {
                 true => Duration::ZERO,
                 false => next_search.saturating_duration_since(Instant::now()),
             };
             if let Ok(request) = self.inbox.recv_timeout(wait) {
                 self.take(request);
-                if self.closing.is_none() {
+                if self.closing.is_none() && self.leaving.is_empty() {
                     let _ = self.hurried.recv_timeout(GATHER);
                 }
                 self.take_all();
@@ -210,6 +151,7 @@ impl Writer {
                 self.flushes.clear();
             }
         }
+        self.let_leave();
         let result = self.close();
         if let Some(closing) = self.closing.take() {
             // Every lock goes before the next instance can start.
@@ -218,28 +160,83 @@ impl Writer {
         }
     }
 
-    fn close(&mut self) -> Result<(), String> {
+    fn close(&mut self) -> Result<(), StopError> {
         self.save();
         self.finish_adopting();
         let is_deleted = |writer: &Self| writer.file.as_ref().is_some_and(CopyFile::is_deleted);
         while is_deleted(self) && self.compact() {}
         self.report();
-        let changes = self.lanes.iter().flat_map(|lane| &lane.changes);
+        let changes = self.sections.values().flat_map(|section| &section.changes);
         let mut lost = changes
             .filter(|it| matches!(it, Change::Add { .. }))
             .count();
         if let Some(mut file) = self.file.take() {
             if file.is_deleted() {
-                lost += file.lanes().iter().map(|(.., count)| count).sum::<usize>();
+                lost += file
+                    .sections()
+                    .iter()
+                    .map(|(.., count)| count)
+                    .sum::<usize>();
             }
             if let Err(error) = file.sign_off().and(Box::new(file).close()) {
                 tracing::warn!("{}", self.folder.explain(error));
             }
         }
         match self.write_fault.as_ref().or(self.compaction_fault.as_ref()) {
-            Some(fault) if lost > 0 => Err(format!("{lost} pending retries are lost: {fault}")),
+            Some(fault) if lost > 0 => Err(StopError(format!(
+                "{lost} pending retries are lost: {fault}"
+            ))),
             _ => Ok(()),
         }
+    }
+
+    /// Forgets the subscriptions that were unmounted.
+    fn let_leave(&mut self) {
+        for (number, answer) in std::mem::take(&mut self.leaving) {
+            self.save();
+            let section = self.sections.remove(&number);
+            self.passed_over
+                .retain(|_, until| !matches!(until, Until::Room(its) if *its == number));
+            let moved = section.map_or(Ok(()), |section| self.move_out(number, section));
+            let explain = |error| {
+                format!(
+                    "pending retries could not be saved: {}",
+                    self.folder.explain(error)
+                )
+            };
+            let _ = answer.send(moved.map_err(|error| StopError(explain(error))));
+        }
+    }
+
+    /// Gives a subscription's copies a file of their own, which whoever mounts it next adopts.
+    fn move_out(&mut self, number: u16, section: Section) -> orphan::Result<()> {
+        let saved = self
+            .file
+            .as_ref()
+            .is_some_and(|it| it.sections().iter().any(|(its, ..)| *its == number));
+        if !saved && section.changes.is_empty() {
+            return Ok(());
+        }
+        let name = format!("{}-{:08x}", self.name, fastrand::u32(..));
+        let (mut other, label) = (
+            CopyFile::create(&self.folder, &name)?,
+            section.label(&self.app),
+        );
+        if let Some(own) = &mut self.file {
+            let (mut place, mut removals) = (0, Vec::new());
+            while let Some(copies) = own.read(number, &mut place)? {
+                removals.extend(copies.iter().map(|it| Change::removal(it.id, &it.copy)));
+                let adds = copies
+                    .into_iter()
+                    .map(|Saved { id, due, copy }| Change::Add { id, due, copy });
+                other.write(&[(0, label.clone(), &Vec::from_iter(adds))])?;
+            }
+            own.remove(number, &removals)?;
+        }
+        // Those that a fault has kept out of the app's file.
+        other.write(&[(0, label, &section.changes)])?;
+        other.sign_off()?;
+        Ok(Box::new(other).close()?)
     }
 
     fn take_all(&mut self) {
@@ -250,19 +247,30 @@ impl Writer {
 
     fn take(&mut self, request: Request) {
         match request {
-            Request::Record(lane, changes) => self.lanes[lane].changes.extend(changes),
+            Request::Join(number, section) => {
+                section
+                    .intake
+                    .report(Concern::StateFolder, self.reported.clone());
+                self.sections.insert(number, section);
+            }
+            Request::Record(number, changes) => {
+                if let Some(section) = self.sections.get_mut(&number) {
+                    section.changes.extend(changes);
+                }
+            }
+            Request::Leave(number, answer) => self.leaving.push((number, answer)),
             Request::Flush(done) => self.flushes.push(done),
             Request::Close(answer) => self.closing = Some(answer),
         }
     }
 
     fn save(&mut self) {
-        (self.lanes.iter_mut()).for_each(|lane| net(&mut lane.changes));
+        (self.sections.values_mut()).for_each(|section| net(&mut section.changes));
         self.write_fault = self.write().err().map(|error| self.folder.explain(error));
         if self.write_fault.is_some() {
             return self.flushes.clear();
         }
-        (self.lanes.iter_mut()).for_each(|lane| lane.changes = Vec::new());
+        (self.sections.values_mut()).for_each(|section| section.changes = Vec::new());
         let is_on_disk = !self.file.as_ref().is_some_and(CopyFile::is_deleted);
         for done in self.flushes.drain(..).filter(|_| is_on_disk) {
             let _ = done.send(());
@@ -272,18 +280,20 @@ impl Writer {
     fn write(&mut self) -> std::io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
-            None if self.lanes.iter().all(|lane| lane.changes.is_empty()) => return Ok(()),
-            None => (self.file).insert(CopyFile::create(&self.folder, &self.instance)?),
+            None if self
+                .sections
+                .values()
+                .all(|section| section.changes.is_empty()) =>
+            {
+                return Ok(());
+            }
+            None => (self.file).insert(CopyFile::create(&self.folder, &self.name)?),
         };
-        let lanes = (0..).zip(&self.lanes).map(|(number, lane)| {
-            let label = Label {
-                app: self.app.clone(),
-                subscription: lane.name.to_string(),
-                broker: lane.broker.origin(),
-            };
-            (number, label, &*lane.changes)
-        });
-        file.write(&Vec::from_iter(lanes))
+        let sections = self
+            .sections
+            .iter()
+            .map(|(number, section)| (*number, section.label(&self.app), &*section.changes));
+        file.write(&Vec::from_iter(sections))
     }
 
     /// See [`CopyFile::compact`].
@@ -319,8 +329,8 @@ impl Writer {
             .chain((more > 0).then(|| format!("{more} more files cannot be read")));
         let cause = Some(Vec::from_iter(causes).join("; ")).filter(|it| !it.is_empty());
         if self.reported != cause {
-            for lane in &self.lanes {
-                lane.intake.report(Concern::StateFolder, cause.clone());
+            for section in self.sections.values() {
+                section.intake.report(Concern::StateFolder, cause.clone());
             }
             self.reported = cause;
         }

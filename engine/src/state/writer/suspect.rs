@@ -11,10 +11,10 @@ use callboard_core::Packed;
 use crate::state::orphan::{Orphan, Result};
 
 /// The suspect's number, if there is one.
-pub(super) fn find(file: &dyn Orphan, lane: u16) -> Result<Option<u64>> {
+pub(super) fn find(file: &dyn Orphan, section: u16) -> Result<Option<u64>> {
     let (mut earliest, mut place) = ((SystemTime::now(), None), 0);
     while file.was_killed()
-        && let Some(copies) = file.read(lane, &mut place)?
+        && let Some(copies) = file.read(section, &mut place)?
     {
         earliest = copies
             .iter()

@@ -2,7 +2,7 @@ use std::time::SystemTime;
 
 use callboard_core::{
     Message, Packed,
-    transport::{Demand, Lot},
+    broker::{Deliveries, Demand, Origin},
 };
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -17,7 +17,7 @@ struct Adopter {
 }
 
 impl Intake for Adopter {
-    fn deliver(&self, _: Lot) {}
+    fn deliver(&self, _: Deliveries) {}
 
     fn demand(&self) -> Demand {
         unreachable!("the writer fetches nothing")
@@ -31,21 +31,38 @@ impl Intake for Adopter {
     }
 }
 
+struct OneBroker;
+
+impl KnownBroker for OneBroker {
+    fn origin(&self) -> Origin {
+        Origin {
+            address: "nats://a:4222".to_owned(),
+            servers: Vec::new(),
+        }
+    }
+
+    fn is(&self, origin: &Origin) -> Option<bool> {
+        Some(*origin == self.origin())
+    }
+}
+
 fn writer(root: &TempDir, instance: &str, intake: Arc<Adopter>, changes: Vec<Change>) -> Writer {
-    let identity = Identity {
-        app: "test".to_owned(),
-        instance: instance.to_owned(),
-        state: StateFolder(Some(root.path().to_owned())),
-        keeps_copies: true,
-        wait: crate::broker_wait::BrokerWait::new(Duration::ZERO),
-    };
-    let mut writer = CopyWriter::new(&identity).writer;
-    writer.lanes = vec![Lane {
+    let folder = StateFolder(Some(root.path().to_owned()));
+    let (inbox, hurried) = (mpsc::channel().1, mpsc::channel().1);
+    let mut writer = Writer::new(
+        folder,
+        "test".to_owned(),
+        instance.to_owned(),
+        inbox,
+        hurried,
+    );
+    let section = Section {
         intake,
         name: "jobs".into(),
-        broker: Arc::new(KnownBroker::new("nats://a:4222".to_owned())),
+        broker: Arc::new(OneBroker),
         changes,
-    }];
+    };
+    writer.sections.insert(0, section);
     writer
 }
 
@@ -81,7 +98,7 @@ fn a_file_that_cannot_be_rewritten_is_not_left_to_a_replica() {
         },
         removal,
     ] {
-        owner.lanes[0].changes = vec![change];
+        owner.sections.get_mut(&0).unwrap().changes = vec![change];
         owner.save();
     }
     // A folder in the draft's place stops even root.

@@ -1,0 +1,67 @@
+//! What health says beside its causes.
+
+use callboard_core::{broker::Concern, pace::Trend};
+
+/// What an operator can do about it.
+pub(crate) fn advice(concern: Concern) -> &'static str {
+    match concern {
+        Concern::Connection => "check the broker and the network; it reconnects by itself",
+        Concern::Subscription => {
+            "check the stream, consumer or topic at the broker; it keeps trying"
+        }
+        Concern::Permission => "give the app's user that permission at the broker",
+        Concern::Flow => "mend at the broker what the cause names; messages then flow again",
+        Concern::Retention => "raise the stream's limits, or add workers or replicas",
+        Concern::Interruption => {
+            "check the network and the producers' headers, or move to JetStream, which keeps messages"
+        }
+        Concern::Stall => {
+            "find what the call waits for; give a handler that blocks `threads(n)`, and a slow one a `timeout`"
+        }
+        Concern::Threads => {
+            "find what blocks; `max_attempts` keeps one message from taking a thread with each retry"
+        }
+        Concern::Restarts => "look for a handler that stops its actix `System` or `Arbiter`",
+        Concern::Failures => {
+            "mend the cause, or set `max_attempts` so that the message becomes a dead letter"
+        }
+        Concern::Overflow => {
+            "raise `workers` or `mailbox`, or move to JetStream, which holds a backlog"
+        }
+        Concern::DeadLetters => {
+            "make room with `dead replay` or `dead purge`, or let the app write to the store; it keeps trying"
+        }
+        Concern::Notes => "let the app make and write to its store for notes",
+        Concern::Copies => {
+            "check that the app may publish to the retry subject; the copies are kept"
+        }
+        Concern::StateFolder => {
+            "make the state folder writable, or set CALLBOARD_STATE_DIR; move a damaged file out of it"
+        }
+        Concern::Breaker => "mend what the handler depends on; the breaker closes by itself",
+        Concern::Target => "start the actor again, or restart the app",
+        Concern::Replies => {
+            "check that the reply's destination exists, and that the app may publish there"
+        }
+        Concern::Budget => "mend the cause of the crashes",
+        Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
+        Concern::HeldKey => {
+            "mend what that message waits for, or set `give_up_after` or `max_attempts`"
+        }
+        Concern::Standstill => {
+            "find what the handler waits for or why it retries, or raise the limit that the cause names"
+        }
+        Concern::Behind => "raise the limit that the cause names, or add replicas",
+    }
+}
+
+/// What is worth knowing of a trend that is no trouble.
+pub(crate) fn news(trend: Option<Trend>) -> Option<String> {
+    let Trend::CatchingUp(left) = trend? else {
+        return None;
+    };
+    let seconds = left.as_secs();
+    Some(format!(
+        "catching up: the backlog should be gone in about {seconds} s"
+    ))
+}

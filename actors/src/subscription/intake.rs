@@ -1,0 +1,118 @@
+//! A subscription as its feed sees it.
+
+use std::{sync::Arc, time::Duration};
+
+use callboard_core::{
+    Packed,
+    broker::{BacklogGauge, Concern, Deliveries, Delivery, Demand, Intake, Isolation, TimeLeft},
+};
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::oneshot;
+
+use super::{
+    Subscription,
+    registry::isolate,
+    settler::{hand_back, hand_back_queued, settle, settle_refused},
+};
+use crate::mailbox::Finished;
+
+pub(crate) struct SubscriptionIntake(pub(crate) Arc<Subscription>);
+
+impl Intake for SubscriptionIntake {
+    fn deliver(&self, mut deliveries: Deliveries) {
+        let subscription = &self.0;
+        if subscription.is_virtual {
+            subscription.monitor.changed.notify_one();
+        }
+        subscription.monitor.stats.lock().counts.received += deliveries.len() as u64;
+        subscription.feed.received(deliveries.len());
+        if deliveries.whole().any(|it| it.defect.is_some()) {
+            let mut all = deliveries.into_vec();
+            let defective = all.extract_if(.., |it| it.defect.is_some());
+            let finished = defective
+                .filter_map(|mut it| it.defect.take().map(|defect| Finished::new(it, *defect)));
+            settle(subscription, finished.collect());
+            deliveries = all.into();
+        }
+        if subscription.feed.capabilities.keeps {
+            return subscription.mailbox.push(deliveries);
+        }
+        let is_unsaved = |it: &Delivery| it.is_copy && it.receipt == 0;
+        if deliveries.whole().any(is_unsaved) {
+            let unsaved = deliveries.whole_mut().filter(|it| is_unsaved(it));
+            subscription.retries.lock().keep(unsaved);
+        }
+        let refused = subscription
+            .mailbox
+            .admit(deliveries, subscription.letters.bytes());
+        settle_refused(subscription, refused);
+    }
+
+    fn demand(&self) -> Demand {
+        self.0.mailbox.demand(self.0.letters.count())
+    }
+
+    fn take_overdue(&self) -> usize {
+        self.0.mailbox.take_overdue()
+    }
+
+    fn set_backlog_gauge(&self, gauge: BacklogGauge) {
+        self.0.monitor.stats.lock().backlog = Some(gauge);
+    }
+
+    fn is_paused(&self) -> bool {
+        self.0.feed.capabilities.keeps && self.0.mailbox.with(|it| it.gate.hands_back)
+    }
+
+    fn hand_back_queue(&self, keeps_order: bool) {
+        if self.is_paused() {
+            hand_back_queued(&self.0, keeps_order);
+        }
+    }
+
+    fn revoke(&self, is_lost: &dyn Fn(&Delivery) -> bool) {
+        hand_back(&self.0, self.0.mailbox.with(|it| it.take_queued(is_lost)));
+    }
+
+    fn set_time_left(&self, time_left: TimeLeft) {
+        self.0.feed.set_time_left(time_left);
+    }
+
+    fn isolate(&self) -> LocalBoxFuture<'static, Option<Box<dyn Isolation>>> {
+        Box::pin(isolate(self.0.clone()))
+    }
+
+    fn count_disconnect(&self, cause: &'static str) {
+        *self
+            .0
+            .monitor
+            .stats
+            .lock()
+            .disconnects
+            .entry(cause)
+            .or_default() += 1;
+    }
+
+    fn report(&self, concern: Concern, cause: Option<String>) {
+        let is_wrong = cause.is_some();
+        if self.0.monitor.report(concern, cause) {
+            if concern == Concern::Connection {
+                self.0.mailbox.with(|it| it.set_disconnected(is_wrong));
+            }
+            self.0.monitor.changed.notify_one();
+        }
+    }
+
+    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
+        let Subscription { retries, feed, .. } = &*self.0;
+        let adopts = retries.has_room(0) && !feed.capabilities.keeps && !self.0.is_stopping();
+        if adopts {
+            retries.schedule(copies);
+        }
+        adopts
+    }
+
+    fn flush(&self) -> oneshot::Receiver<()> {
+        self.0.retries.lock().flush()
+    }
+}

@@ -1,0 +1,149 @@
+//! What users write: handlers, their arguments and middleware.
+
+mod context;
+mod dedupe;
+mod middleware;
+mod outcome;
+mod transaction;
+mod typed_headers;
+
+use std::{future::ready, ops::Deref};
+
+pub use self::{
+    context::{Context, SubscriptionInfo},
+    dedupe::{Dedupe, Handled},
+    middleware::{Layers, Middleware, Next},
+    outcome::{HandlerOutcome, IntoOutcome},
+    transaction::{Transaction, Transactions},
+    typed_headers::TypedHeaders,
+};
+use crate::{Encode, Publisher};
+
+/// A message handler. `#[subscriber]` writes an implementation from a function.
+///
+/// `In` is the payload, or a slice of them for a batch, and `S` the app's state. `Reply` is `()` or a [`Reply<T>`]. `Outs` is `()`,
+/// or anything that can be [extracted](Extract), such as a [`Publisher`](crate::Publisher). `Cx`
+/// stays `()`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not handle `{In}` in an app whose state is `{S}`",
+    note = "a handler's state must be the type that `on_startup` returns"
+)]
+pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Sync {
+    /// Handles one message. `Ok` acknowledges it; `Err` asks for any other outcome.
+    fn handle(
+        &self,
+        input: &In,
+        outs: &Outs,
+        ctx: &mut Context<'_, Cx, S>,
+    ) -> impl Future<Output = Result<Reply, HandlerOutcome>> + Send;
+
+    /// Does as [`Extract::begin`], for a handler that extracts its own arguments. The engine
+    /// begins `Outs` itself.
+    fn begin_transactions(
+        _ctx: &Context<'_, Cx, S>,
+        _transactions: &mut Transactions,
+    ) -> impl Future<Output = Result<(), HandlerOutcome>> {
+        ready(Ok(()))
+    }
+}
+
+/// A handler's answer. It goes to the mount's `reply_to`, or else to the requester.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply<T>(pub T);
+
+/// What a handler gives on success: `()` or a [`Reply`].
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot answer with `{Self}`",
+    note = "answer with `()`, or with `Reply(value)` where the value is `serde::Serialize`"
+)]
+pub trait Answer {
+    /// Whether there is ever something to send.
+    const IS_REPLY: bool;
+
+    /// What to send.
+    fn value(&self) -> Option<&dyn Encode>;
+}
+
+impl Answer for () {
+    const IS_REPLY: bool = false;
+
+    #[inline]
+    fn value(&self) -> Option<&dyn Encode> {
+        None
+    }
+}
+
+impl<T: Encode> Answer for Reply<T> {
+    const IS_REPLY: bool = true;
+
+    fn value(&self) -> Option<&dyn Encode> {
+        Some(&self.0)
+    }
+}
+
+/// An argument of a `#[subscriber]` function that is taken from the [`Context`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a handler's argument",
+    note = "after the payload, a handler takes `State<T>`, `Publisher`, `TypedHeaders<T>` and `&mut Context`"
+)]
+pub trait Extract<S>: Sized {
+    /// Makes the argument. On `Err` the handler is not called, and that is the outcome.
+    fn extract(ctx: &Context<'_, (), S>) -> Result<Self, HandlerOutcome>;
+
+    /// Runs before the call and its middleware, to begin a [`Transaction`] that
+    /// [`extract`](Self::extract) then finds with [`Context::transaction`]. On `Err` neither the
+    /// middleware nor the handler is called, and that is the outcome.
+    fn begin(
+        _ctx: &Context<'_, (), S>,
+        _transactions: &mut Transactions,
+    ) -> impl Future<Output = Result<(), HandlerOutcome>> {
+        ready(Ok(()))
+    }
+}
+
+impl<S> Extract<S> for Publisher {
+    fn extract(ctx: &Context<'_, (), S>) -> Result<Self, HandlerOutcome> {
+        Ok(ctx.publisher())
+    }
+}
+
+impl<S> Extract<S> for () {
+    #[inline]
+    fn extract(_: &Context<'_, (), S>) -> Result<Self, HandlerOutcome> {
+        Ok(())
+    }
+}
+
+/// A part of the state `S`. Derive it on the state to offer each field.
+#[diagnostic::on_unimplemented(
+    message = "the app's state `{S}` has no `{Self}`",
+    note = "return a state with such a field from `on_startup`, and `#[derive(FromRef)]` on it"
+)]
+pub trait FromRef<S> {
+    /// Clones the part.
+    fn from_ref(state: &S) -> Self;
+}
+
+impl<S: Clone> FromRef<S> for S {
+    fn from_ref(state: &S) -> Self {
+        state.clone()
+    }
+}
+
+/// A handler's argument: a clone of the app's state, or of one [part](FromRef) of it.
+#[derive(Clone, Copy, Debug)]
+pub struct State<T>(pub T);
+
+impl<S, T: FromRef<S>> Extract<S> for State<T> {
+    fn extract(ctx: &Context<'_, (), S>) -> Result<Self, HandlerOutcome> {
+        Ok(Self(T::from_ref(ctx.state())))
+    }
+}
+
+impl<T> Deref for State<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

@@ -1,0 +1,94 @@
+//! How messages from any thread reach a broker's connection.
+
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{BrokerError, Codec, Message};
+
+/// A message to send. Its subject is where it goes.
+#[derive(Debug)]
+pub struct Outgoing {
+    /// The message.
+    pub message: Message,
+    /// On NATS, whether a stream must confirm that it has stored it.
+    pub needs_stream: bool,
+    /// Whether a caller or a broker waits for its receipt. Confirmations that nobody waits for may gather.
+    pub is_awaited: bool,
+    /// How long the broker holds it back.
+    pub delay: Option<Duration>,
+}
+
+/// What a broker says of a message that it has taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// Its sequence, if a JetStream stream stored it.
+    pub sequence: Option<u64>,
+    /// Whether that stream already had a message of its id, and so kept that one instead.
+    pub is_duplicate: bool,
+}
+
+impl Receipt {
+    /// The receipt of a stream.
+    pub fn stored(sequence: u64, is_duplicate: bool) -> Self {
+        Self {
+            sequence: Some(sequence),
+            is_duplicate,
+        }
+    }
+}
+
+/// What came of each message of a batch.
+pub type Receipts = Vec<Result<Receipt, BrokerError>>;
+
+/// A batch that has been sent. It resolves, in bounded time, once the broker has confirmed or
+/// refused each message.
+pub struct InFlight(pub LocalBoxFuture<'static, Receipts>);
+
+/// A connection's sending side. It runs on the engine's thread, and checks every name that it sends.
+pub trait Producer {
+    /// Sends the messages in order, after those of earlier calls.
+    fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight>;
+
+    /// Whether messages to one destination are confirmed at about the same time, so that callers
+    /// lose nothing by sharing a batch.
+    fn confirms_together(&self) -> bool {
+        false
+    }
+
+    /// Sends a request and waits for its answer, until it is dropped.
+    fn request(&self, _request: Message) -> LocalBoxFuture<'static, Result<Message, BrokerError>> {
+        Box::pin(async { Err(BrokerError::invalid("this broker has no request-reply")) })
+    }
+}
+
+/// Work for a [`Producer`].
+pub enum ProduceRequest {
+    /// A message, and where its receipt goes.
+    Publish(Outgoing, oneshot::Sender<Result<Receipt, BrokerError>>),
+    /// Replies, and what to call on the engine's thread with their receipts.
+    Replies(Vec<Outgoing>, Box<dyn FnOnce(Receipts) + Send>),
+    /// A request, how long it may take, and where its answer goes.
+    Request(
+        Message,
+        Duration,
+        oneshot::Sender<Result<Message, BrokerError>>,
+    ),
+}
+
+/// One of the app's brokers, as publishers on any thread see it.
+#[derive(Clone)]
+pub struct ProducerHandle {
+    /// As `name_broker` gave it.
+    pub name: Option<String>,
+    /// See [`Connect::protocol`](crate::broker::Connect::protocol).
+    pub protocol: &'static str,
+    /// See [`Connect::serves_any_protocol`](crate::broker::Connect::serves_any_protocol).
+    pub serves_any_protocol: bool,
+    /// Its default format.
+    pub codec: Codec,
+    /// The way to its [`Producer`].
+    pub requests: mpsc::UnboundedSender<ProduceRequest>,
+}

@@ -1,0 +1,80 @@
+//! From a value and a destination to a request for the right broker's producer.
+
+use std::sync::{Arc, OnceLock};
+
+use super::{Address, Destination, Outgoing, ProduceRequest, ProducerHandle};
+use crate::{BrokerError, Codec, Encode, Message};
+
+/// Sees a message before it is sent, with the message whose handler sends it, and may change or
+/// refuse it.
+pub type Interceptor =
+    Arc<dyn Fn(&mut Message, Option<&Message>) -> Result<(), String> + Send + Sync>;
+
+/// The app's brokers and its own middleware, known once it has connected.
+pub type Producers = Arc<OnceLock<(Vec<ProducerHandle>, Interceptor)>>;
+
+/// The engine's side of a [`Publisher`](super::Publisher).
+#[derive(Default)]
+pub struct Router {
+    /// Where it can send.
+    pub producers: Producers,
+    /// The broker of a bare destination.
+    pub home: usize,
+    /// A mount's own, for its own broker.
+    pub codec: Option<Codec>,
+    /// A mount's own, which includes the app's.
+    pub interceptor: Option<Interceptor>,
+}
+
+/// The error for what is sent after shutdown.
+pub fn stopped() -> BrokerError {
+    BrokerError::unavailable("the app has stopped")
+}
+
+impl Router {
+    pub(super) fn find(&self, destination: &Destination) -> Result<Address, BrokerError> {
+        Address::find(destination, &self.connected()?.0, self.home)
+    }
+
+    /// Encodes `value` in the format for `address`.
+    pub fn draft(
+        &self,
+        address: &Address,
+        value: &(impl Encode + ?Sized),
+    ) -> Result<Outgoing, BrokerError> {
+        let payload = value.encode(self.codec(address.broker)?);
+        Ok(Outgoing {
+            message: Message::new(address.name.clone(), payload.map_err(BrokerError::invalid)?),
+            needs_stream: address.needs_stream,
+            is_awaited: false,
+            delay: None,
+        })
+    }
+
+    /// Lets the middleware see a message.
+    pub fn intercept(
+        &self,
+        message: &mut Message,
+        cause: Option<&Message>,
+    ) -> Result<(), BrokerError> {
+        let interceptor = self.interceptor.as_ref().unwrap_or(&self.connected()?.1);
+        interceptor(message, cause).map_err(BrokerError::invalid)
+    }
+
+    /// Queues a request for the producer of the broker at this place in the app.
+    pub fn send(&self, broker: usize, request: ProduceRequest) -> Result<(), BrokerError> {
+        self.connected()?.0[broker]
+            .requests
+            .send(request)
+            .map_err(|_| stopped())
+    }
+
+    pub(super) fn codec(&self, broker: usize) -> Result<&Codec, BrokerError> {
+        let own = self.codec.as_ref().filter(|_| broker == self.home);
+        Ok(own.unwrap_or(&self.connected()?.0[broker].codec))
+    }
+
+    fn connected(&self) -> Result<&(Vec<ProducerHandle>, Interceptor), BrokerError> {
+        (self.producers.get()).ok_or_else(|| BrokerError::unavailable("the app has not started"))
+    }
+}

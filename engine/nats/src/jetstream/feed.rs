@@ -1,0 +1,398 @@
+//! One JetStream subscription: pulling, renewing leases and settling.
+
+mod recovery;
+
+use std::{mem::take, pin::pin, rc::Rc, time::Duration};
+
+use async_nats::{Subject, Subscriber};
+use bytes::Bytes;
+use callboard_core::{
+    BrokerError, Outcome, Position,
+    broker::{
+        BrokerSource, Concern, Delivery, Dispatcher, Feed, Instruction, Notes, Plan, Settlement,
+        Verdict,
+    },
+    settle::Capabilities,
+    spares,
+};
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use tokio::{
+    task::unconstrained,
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
+};
+
+use self::recovery::Recovery;
+use super::{
+    admission::Admission,
+    consumer::{Consumer, filters},
+    histories::Histories,
+    inquiry,
+    inquiry::{Answer, Inquiry},
+    leases::{Leases, Stamp, ack_prefix, place},
+    pull::{News, Pulls},
+    retention::Retention,
+    settlements::Settlements,
+    unparsable::Findings,
+};
+use crate::{
+    JetStreamSubject,
+    connection::{
+        api::Api,
+        link::{LAST_WORD, Link},
+        wire,
+        wire::Reader,
+    },
+    dead_letters::notes::{ConsumerNotes, NoteStream},
+};
+
+pub(crate) struct StreamFeed {
+    link: Rc<Link>,
+    /// The consumer's API, through a connection that its messages cannot drop.
+    control_api: Api,
+    consumer: Consumer,
+    /// The source, if the durable may deliver more than that names.
+    narrower: Option<JetStreamSubject>,
+    inbox: Subscriber,
+    reader: Reader,
+    pulls: Pulls,
+    leases: Leases,
+    settlements: Settlements,
+    retention: Retention,
+    histories: Histories,
+    admission: Admission,
+    /// Requests that run beside the loop, so that leases are renewed meanwhile.
+    requests: FuturesUnordered<LocalBoxFuture<'static, Response>>,
+    inquiry: Inquiry,
+    recovery: Recovery,
+    /// The highest sequence that has been received.
+    received: u64,
+    /// Whether any message has come since the last inquiry.
+    has_delivered: bool,
+    is_stopping: bool,
+}
+
+enum Response {
+    Inquired(Answer),
+    Rehearsed(Result<(), BrokerError>),
+    Searched(Findings),
+}
+
+impl StreamFeed {
+    /// Messages come through `link`.
+    pub(crate) async fn open(
+        api: &Api,
+        link: Rc<Link>,
+        notes: &Rc<NoteStream>,
+        plan: &Plan,
+        source: &JetStreamSubject,
+        siblings: &[Plan],
+    ) -> Result<Self, BrokerError> {
+        let consumer = Consumer::open(api.through(link.clone()), source, siblings).await?;
+        consumer.rehearse(&consumer.ack_prefix()).await?;
+        let pulls = Pulls::new(link.client.new_inbox());
+        let subject = pulls.subscription();
+        let subscribe = link.client.subscribe(subject.clone());
+        let subscribe = subscribe.map(|it| it.map_err(BrokerError::unavailable));
+        let inbox = link.confirmed(&[&subject], None, subscribe).await?;
+        let is_wider = consumer.stream_info.is_null() && filters::of(consumer.config()) == [">"];
+        let counts_failures = plan.policy.max_failures.is_some();
+        let notes = ConsumerNotes::new(notes, &consumer.stream, &consumer.name);
+        let notes = Notes::new(notes, counts_failures);
+        Ok(Self {
+            control_api: api.clone(),
+            narrower: is_wider.then(|| source.clone()),
+            inbox,
+            reader: Reader::default(),
+            pulls,
+            leases: Leases::default(),
+            settlements: Settlements::new(consumer.ack_prefix(), consumer.lease()),
+            retention: Retention::new(&consumer, plan.retry_bytes),
+            histories: Histories::default(),
+            admission: Admission::new(notes, link.clone(), plan),
+            requests: FuturesUnordered::new(),
+            inquiry: Inquiry::new(),
+            recovery: Recovery::new(link.connection()),
+            received: consumer.delivered(),
+            has_delivered: false,
+            is_stopping: false,
+            consumer,
+            link,
+        })
+    }
+
+    async fn feed(mut self, mut dispatcher: Dispatcher) {
+        let intake = dispatcher.intake().clone();
+        let (mut condition, mut denials) = (self.link.condition(), self.link.denials.subscribe());
+        (self.link).keep_informed(&intake, vec![self.pulls.subscription()], true);
+        self.admission.notes.report_to(intake.clone());
+        let stream = Some(self.consumer.stream_info.clone());
+        self.retention.learn(stream, &self.consumer, &*intake);
+        intake.report(Concern::Flow, self.consumer.pause());
+        let mut alarm = pin!(sleep(Duration::ZERO));
+        // A lease is skipped once, so it is renewed by half its time at the latest.
+        let mut renewals = interval(
+            (self.consumer.lease() / 4).clamp(Duration::from_millis(5), Duration::from_secs(30)),
+        );
+        renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut batch = Vec::new();
+        loop {
+            self.flush(Instant::now()).await;
+            self.fetch(&mut dispatcher).await;
+            if dispatcher.is_paused() && !self.is_stopping && self.link.is_up() {
+                self.let_go(&mut dispatcher, &mut batch).await;
+            }
+            let deadlines = [
+                self.pulls.deadline(),
+                self.inquiry_due(),
+                self.settlements.deadline(),
+            ];
+            // Moving it later costs next to nothing.
+            let deadline = deadlines.into_iter().flatten().min();
+            (alarm.as_mut()).reset(deadline.unwrap_or_else(|| Instant::now() + inquiry::INTERVAL));
+            tokio::select! {
+                biased;
+                _ = renewals.tick(), if self.leases.len() > 0 => {
+                    if self.link.is_up() {
+                        self.leases.renewals().for_each(|it| self.settlements.renew(it));
+                    }
+                }
+                // Before messages, which on a busy consumer are always ready.
+                Some(response) = self.requests.next() => match response {
+                    Response::Inquired(answer) => self.inquired(answer, &mut dispatcher).await,
+                    Response::Rehearsed(result) => self.rehearsed(result, &dispatcher),
+                    Response::Searched(findings) => self.searched(findings, &mut dispatcher),
+                },
+                Some(step) = self.admission.steps.next() => {
+                    let (suspect, settlement) = self.admission.take_step(step);
+                    dispatcher.deliver(Vec::from_iter(suspect));
+                    settlement.into_iter().for_each(|it| self.tell(it, Instant::now()));
+                }
+                () = &mut alarm => self.ring(),
+                instruction = dispatcher.next_instruction() => match instruction {
+                    Instruction::Settle(settlements) => self.settle(settlements).await,
+                    Instruction::Recheck => {}
+                    Instruction::StopIntake(_done) => {
+                        self.is_stopping = true;
+                        self.link.quiesce([&mut self.inbox]).await;
+                        self.receive(None, &mut dispatcher, &mut batch);
+                        dispatcher.deliver(self.admission.stop());
+                    }
+                    Instruction::Close => return self.close().await,
+                },
+                Some(first) = self.inbox.next(), if !self.is_stopping => self.receive(Some(first), &mut dispatcher, &mut batch),
+                Ok(()) = condition.changed() => {
+                    let condition = *condition.borrow();
+                    self.link_changed(condition);
+                }
+                Ok(denial) = denials.recv() => self.denied(&denial, &dispatcher),
+            }
+        }
+    }
+
+    /// Passes on what has waited, and pulls what there is room for.
+    async fn fetch(&mut self, dispatcher: &mut Dispatcher) {
+        if self.is_stopping {
+            return;
+        }
+        let admitted = self.admission.advance(dispatcher.intake());
+        dispatcher.deliver(admitted);
+        if self.link.is_up()
+            && !self.admission.is_busy()
+            && self.pulls.may_open()
+            && self.recovery.allows_pulls()
+            && let room @ 1.. = dispatcher.room().saturating_sub(self.pulls.owed())
+        {
+            let client = &self.link.client;
+            let (reply, body) = self.pulls.open(room, &self.consumer, client.max_payload());
+            let _ = client
+                .publish_with_reply(self.consumer.pull_subject(), reply, body.into())
+                .await;
+        }
+    }
+
+    /// Leaves a paused subscription's messages to other replicas.
+    async fn let_go(&mut self, dispatcher: &mut Dispatcher, batch: &mut Vec<Delivery>) {
+        if self.pulls.is_open() {
+            if self.pulls.owed() > 0 {
+                // They are on their way to this inbox, and would wait out their leases.
+                return;
+            }
+            // A pull cannot be called off, but the server drops one that nothing listens to.
+            self.link.quiesce([&mut self.inbox]).await;
+            self.receive(None, dispatcher, batch);
+            let old = self.pulls.subscription();
+            self.pulls.move_to(self.link.client.new_inbox());
+            self.link.resubscribed(&old, self.pulls.subscription());
+            // It fails only on a closed client.
+            if let Ok(inbox) = self.link.client.subscribe(self.pulls.subscription()).await {
+                self.inbox = inbox;
+            }
+        }
+        dispatcher.intake().hand_back_queue(false);
+    }
+
+    fn request(&self, request: impl Future<Output = Response> + 'static) {
+        self.requests.push(request.boxed_local());
+    }
+
+    /// Takes all that has arrived.
+    fn receive(
+        &mut self,
+        first: Option<async_nats::Message>,
+        dispatcher: &mut Dispatcher,
+        batch: &mut Vec<Delivery>,
+    ) {
+        let (mut messages, mut bytes, mut statuses) = (0, 0, Vec::new());
+        let max_deliveries = self.consumer.limit("max_deliver");
+        wire::for_each_arrived(first, &mut self.inbox, |arrived| {
+            // A stored message can carry a status line too, but only it has an ack subject.
+            let ack_subject = arrived.reply.take();
+            let stamp = ack_subject.as_deref().and_then(Stamp::parse);
+            let (Some(ack_subject), Some(stamp)) = (ack_subject, stamp) else {
+                return statuses.push((take(&mut messages), take(&mut bytes), arrived.clone()));
+            };
+            if messages == 0 && !ack_subject.starts_with(&self.settlements.prefix) {
+                self.settlements.prefix = ack_prefix(&ack_subject).to_owned();
+            }
+            messages += 1;
+            bytes += arrived.length as u64;
+            let place = place(stamp.position);
+            self.received = self.received.max(place.0);
+            if let Position::Stream {
+                consumer_sequence, ..
+            } = stamp.position
+            {
+                self.retention.count(consumer_sequence, 1);
+            }
+            let mut history = None;
+            if stamp.deliveries > 1 {
+                let comes_again = max_deliveries.is_none_or(|it| u64::from(stamp.deliveries) < it);
+                if self.settlements.defers(place, &ack_subject, comes_again) {
+                    return;
+                }
+                self.retention.release(place.0);
+                history = self.histories.take(place);
+            }
+            let message = self.reader.read(arrived, stamp.position);
+            if !self.leases.take(stamp.position, ack_subject) {
+                return;
+            }
+            let mut delivery = Delivery::new(message, 0, stamp.deliveries);
+            delivery.history = history;
+            if (self.narrower.as_ref()).is_some_and(|it| !it.reads(&delivery.message.subject)) {
+                let reason = "the durable has no filter, and the source does not name this subject";
+                delivery.defect = Some(Box::new(Outcome::Undecodable(reason.to_owned())));
+            }
+            self.admission.add(delivery, batch);
+        });
+        for (messages_before, bytes_before, status) in statuses {
+            self.count(messages_before, bytes_before, dispatcher);
+            self.status(&status, dispatcher);
+        }
+        self.count(messages, bytes, dispatcher);
+        dispatcher.deliver(batch);
+        self.reader.end_burst(&self.link.client);
+    }
+
+    fn count(&mut self, messages: usize, bytes: u64, dispatcher: &Dispatcher) {
+        if messages == 0 {
+            return;
+        }
+        self.pulls.delivered(messages, bytes);
+        if !std::mem::replace(&mut self.has_delivered, true) {
+            self.served(dispatcher);
+        }
+    }
+
+    fn status(&mut self, message: &async_nats::Message, dispatcher: &Dispatcher) {
+        match self.pulls.status(message) {
+            News::Served => self.served(dispatcher),
+            News::Doubt => self.doubt(),
+            News::Refused(cause) => {
+                dispatcher
+                    .intake()
+                    .report(Concern::Subscription, Some(cause));
+                self.inquiry.is_urgent = true;
+            }
+            News::Stale => {}
+        }
+    }
+
+    async fn settle(&mut self, settlements: Vec<Settlement>) {
+        let now = Instant::now();
+        for settlement in settlements {
+            if let Some(settlement) = self.admission.settle(settlement) {
+                self.tell(settlement, now);
+            }
+        }
+        self.flush(now).await;
+    }
+
+    #[inline]
+    fn tell(&mut self, Settlement { delivery, verdict }: Settlement, now: Instant) {
+        let position = delivery.message.position;
+        if let Some(subject) = self.leases.end(position) {
+            self.settlements.add(place(position), subject, verdict, now);
+        }
+        if verdict != Verdict::Ack {
+            self.histories.keep(&delivery, verdict);
+        }
+        if let Verdict::Retry(delay) = verdict {
+            self.retention.watch(&delivery, delay);
+        }
+        spares::keep(delivery.message);
+    }
+
+    async fn flush(&mut self, now: Instant) {
+        let outgoing = self.settlements.take_due(now);
+        self.send(outgoing).await;
+    }
+
+    /// During an outage this waits, and the client sends it all afterwards.
+    async fn send(&self, outgoing: Vec<(Subject, Bytes)>) {
+        let sending = async {
+            for (subject, body) in outgoing {
+                // It fails only on a closed client, and then the server redelivers.
+                let _ = self.link.client.publish(subject, body).await;
+            }
+        };
+        // All in one go, so that they share a write.
+        unconstrained(sending).await;
+    }
+
+    async fn close(mut self) {
+        let last_notes = async {
+            while let Some(settlement) = self.admission.next_last().await {
+                self.tell(settlement, Instant::now());
+            }
+        };
+        let _ = timeout(LAST_WORD, last_notes).await;
+        self.leases
+            .end_all()
+            .for_each(|it| self.settlements.hand_back(it));
+        let outgoing = self.settlements.take_all();
+        self.send(outgoing).await;
+        match self.consumer.is_durable {
+            true => self.confirm().await,
+            false => self.consumer.delete().await,
+        }
+    }
+}
+
+impl Feed for StreamFeed {
+    fn capabilities(&self) -> Capabilities {
+        let max_deliveries = self
+            .consumer
+            .limit("max_deliver")
+            .map(|most| most.try_into().unwrap_or(u32::MAX));
+        Capabilities {
+            lease: Some(self.consumer.lease()),
+            max_deliveries,
+            ..Capabilities::KEEPS
+        }
+    }
+
+    fn run(self: Box<Self>, dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
+        Box::pin(self.feed(dispatcher))
+    }
+}

@@ -1,0 +1,17 @@
+//! Reading a JetStream stream.
+
+mod admission;
+mod consumer;
+mod feed;
+mod histories;
+mod inquiry;
+mod leases;
+mod pull;
+mod retention;
+mod settlements;
+mod unparsable;
+
+pub(super) use self::{
+    consumer::{check, review},
+    feed::StreamFeed,
+};

@@ -1,0 +1,31 @@
+//! NATS Core and JetStream for Callboard, on the `async-nats` client.
+//!
+//! Applications import the `callboard` crate, which re-exports what they need from here.
+//!
+//! Each module imports only those before it: `subject`, `source`, `connection`, `publish`,
+//! `dead_letters`, `core`, `jetstream`, `broker`.
+
+#[cfg(feature = "client")]
+mod broker;
+#[cfg(feature = "client")]
+mod connection;
+#[cfg(feature = "client")]
+mod core;
+#[cfg(feature = "client")]
+mod dead_letters;
+#[cfg(feature = "client")]
+mod jetstream;
+#[cfg(feature = "client")]
+mod publish;
+mod source;
+pub mod subject;
+
+#[cfg(feature = "client")]
+pub use async_nats;
+
+#[cfg(feature = "client")]
+pub use self::broker::NatsBroker;
+pub use self::source::{
+    Core, CoreSubject, CoreWildcard, JetStreamSubject, Retention, Route, Storage, StreamSettings,
+    copies,
+};

@@ -1,0 +1,47 @@
+//! One link for each broker, made when it is first needed and again when it has ended.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+
+use super::{
+    dial::{Dialer, Route},
+    link::{Arrivals, Link},
+};
+use crate::protocol::fault::Fault;
+
+type Attempt = Shared<BoxFuture<'static, Result<Arc<Link>, Fault>>>;
+
+pub(crate) struct Pool {
+    pub(crate) dialer: Arc<Dialer>,
+    arrivals: Option<Arrivals>,
+    links: Mutex<HashMap<Route, Attempt>>,
+}
+
+impl Pool {
+    pub(crate) fn new(dialer: Arc<Dialer>, arrivals: Option<Arrivals>) -> Self {
+        Self {
+            dialer,
+            arrivals,
+            links: Mutex::default(),
+        }
+    }
+
+    /// Callers that come while a connection is being made share the attempt.
+    pub(crate) fn link(&self, route: &Route) -> Attempt {
+        let mut links = self.links.lock();
+        links.retain(|_, attempt| match attempt.peek() {
+            Some(link) => link.as_ref().is_ok_and(|link| link.is_alive()),
+            None => true,
+        });
+        let attempt = links.entry(route.clone()).or_insert_with(|| {
+            let link = Link::connect(self.dialer.clone(), route.clone(), self.arrivals.clone());
+            link.map(|link| link.map(Arc::new)).boxed().shared()
+        });
+        attempt.clone()
+    }
+}

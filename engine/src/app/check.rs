@@ -1,0 +1,48 @@
+//! Checking an app against its brokers without running it.
+
+use callboard_actors::spawn_system;
+use callboard_core::broker::Depth;
+use tokio::sync::oneshot;
+
+use super::{Blueprint, Engine};
+use crate::{CheckReport, mount::brokers::Brokers};
+
+impl<S> Engine<S> {
+    /// Finds all that can be learnt without writing about whether the app would start, and could
+    /// store a dead letter, a retry and a reply. It runs no hook, takes no message, and does not
+    /// wait for a broker.
+    pub fn check(self) -> impl Future<Output = CheckReport> + Send {
+        let blueprint = self.blueprint;
+        async {
+            let (report, reported) = oneshot::channel();
+            let _ = spawn_system(async || drop(report.send(check(blueprint).await)));
+            reported.await.unwrap_or_else(|_| {
+                let mut report = CheckReport::default();
+                report.general().problems(["the engine's thread failed"]);
+                report
+            })
+        }
+    }
+}
+
+async fn check(blueprint: Blueprint) -> CheckReport {
+    let mut report = CheckReport::default();
+    report
+        .problems
+        .extend(blueprint.admin.as_ref().and_then(|it| it.problem()));
+    let instance = blueprint.instance();
+    instance.wait.end();
+    match Brokers::connect(blueprint.brokers, blueprint.layers, instance).await {
+        Ok((brokers, new)) => {
+            report.add(brokers.review(&new.mounts, Depth::Check).await);
+            brokers.close().await;
+        }
+        Err(problems) => {
+            report.problems.extend(problems);
+            report
+                .general()
+                .unchecked("permissions, limits and stores, until the problems are mended");
+        }
+    }
+    report
+}

@@ -1,0 +1,121 @@
+use std::time::SystemTime;
+
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use callboard_pulsar::METADATA_HEADER;
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use crate::{Message, RETRY_COUNT_HEADER};
+
+/// A dead letter as its store has it. It serializes to the form of `dead export`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoredLetter {
+    /// Its subscription, its store and its place there, as in `billing/stream/17`.
+    pub id: String,
+    /// The subscription that gave up.
+    pub subscription: String,
+    /// What that subscription read.
+    pub source: String,
+    /// Why, as [`Cause`](crate::Cause) displays it.
+    pub cause: String,
+    /// The last error.
+    pub error: String,
+    /// How many times it was delivered.
+    pub attempts: u32,
+    /// When it was given up on.
+    pub time: SystemTime,
+    /// Where the source's broker had the message, if it kept it.
+    pub position: Option<String>,
+    /// The message as the handler saw it, less its retry count and reply subject.
+    pub message: Message,
+}
+
+impl StoredLetter {
+    /// Takes off `message` what [`DeadLetter::describe`](crate::DeadLetter::describe) put on it.
+    pub(super) fn read(id: String, subscription: &str, mut message: Message) -> Self {
+        message.headers.remove(RETRY_COUNT_HEADER);
+        let mut fact = |name| message.headers.remove(&format!("x-callboard-{name}"));
+        fact("app");
+        fact("handler");
+        let subject = fact("original-subject");
+        let time = fact("time").and_then(|time| time.parse::<Timestamp>().ok());
+        Self {
+            id,
+            subscription: subscription.to_owned(),
+            source: fact("source").unwrap_or_default(),
+            cause: fact("cause").unwrap_or_default(),
+            error: fact("error").unwrap_or_default(),
+            attempts: fact("attempts").and_then(|it| it.parse().ok()).unwrap_or(0),
+            time: time
+                .and_then(|it| it.try_into().ok())
+                .unwrap_or(SystemTime::UNIX_EPOCH),
+            position: fact("position"),
+            message: Message {
+                subject: subject.map_or(message.subject, Into::into),
+                ..message
+            },
+        }
+    }
+
+    /// Why no handler may be given it, if its payload is not a message's.
+    pub(super) fn defect(&self) -> Option<String> {
+        self.message.headers.get_str(METADATA_HEADER)?;
+        Some(format!(
+            "it holds a raw Pulsar entry, which can only be exported or purged ({})",
+            self.error
+        ))
+    }
+
+    /// Everything but the headers and the payload.
+    pub(crate) fn outline(&self) -> serde_json::Value {
+        json!({
+            "id": self.id,
+            "subscription": self.subscription,
+            "source": self.source,
+            "subject": &*self.message.subject,
+            "cause": self.cause,
+            "error": self.error,
+            "attempts": self.attempts,
+            "time": timestamp(self.time),
+            "position": self.position,
+            "bytes": self.message.payload.len(),
+        })
+    }
+}
+
+impl Serialize for StoredLetter {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut letter, message) = (self.outline(), &self.message);
+        letter["headers"] = json!(message.headers.iter().collect::<Vec<_>>());
+        if let Some(details) = &message.details {
+            if let Some(key) = &details.key {
+                letter["key"] = key.as_str().into();
+                letter["key_is_base64"] = details.key_is_base64.into();
+            }
+            if let Some(key) = &details.ordering_key {
+                put_bytes(&mut letter, "ordering_key", key);
+            }
+            if let Some(time) = details.event_time {
+                letter["event_time"] = time.into();
+            }
+            if details.null_value {
+                letter["null_value"] = true.into();
+            }
+        }
+        put_bytes(&mut letter, "payload", &message.payload);
+        letter.serialize(serializer)
+    }
+}
+
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    format!("{:.3}", Timestamp::try_from(time).unwrap_or_default())
+}
+
+fn put_bytes(letter: &mut serde_json::Value, name: &str, bytes: &[u8]) {
+    match str::from_utf8(bytes) {
+        Ok(text) => letter[name] = text.into(),
+        Err(_) => letter[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
+    }
+}

@@ -1,0 +1,273 @@
+//! The app's subscriptions. Start-up and a running app add them in the same way.
+
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+};
+
+use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
+use callboard_core::{
+    broker::{AT_ONCE, Depth, Feed, Problem},
+    one_line,
+    publish::{Producers, Router},
+};
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::JoinSet};
+
+use super::{
+    brokers::{Brokers, NewMounts, Placed},
+    mounts::{AnyState, MountList},
+    trace,
+};
+use crate::{
+    Error,
+    state::{CopyWriter, SectionNumber},
+};
+
+/// It lives on the engine's thread. [`Remote`](super::remote::Remote) reaches it from others.
+pub(crate) struct Registry {
+    pub(crate) brokers: Rc<Brokers>,
+    pub(crate) children: Children,
+    pub(crate) entries: Entries,
+    /// Turns true once every subscription has stopped.
+    pub(crate) closing: watch::Sender<bool>,
+    pub(crate) writer: CopyWriter,
+    producers: Producers,
+    /// `None` if the app was started only to look at its letters.
+    state: Option<AnyState>,
+    /// Held from checking new mounts until they run, so that the checks still hold.
+    mounting: tokio::sync::Mutex<()>,
+    reviews: RefCell<JoinSet<()>>,
+}
+
+pub(crate) type Entries = Arc<Mutex<Vec<Arc<Entry>>>>;
+
+/// One subscription.
+pub(crate) struct Entry {
+    pub(crate) placed: Placed,
+    /// `None` if the app has no state.
+    pub(crate) spec: Option<Spec>,
+    /// Whether this process is replaying or purging its letters.
+    pub(crate) letters_are_busy: AtomicBool,
+    /// The subscription that runs its Core retries, if that is another.
+    retry_handler: OnceLock<Arc<str>>,
+    /// Until it is unmounted.
+    running: Mutex<Option<(ChildId, Option<SectionNumber>)>>,
+}
+
+/// Subscriptions that are open at their brokers, and not yet running.
+pub(crate) struct Opened(Vec<(Arc<Entry>, Box<dyn Feed>)>);
+
+impl Registry {
+    pub(crate) fn new(
+        brokers: Brokers,
+        children: Children,
+        writer: CopyWriter,
+        producers: Producers,
+        state: Option<AnyState>,
+    ) -> Self {
+        Self {
+            brokers: Rc::new(brokers),
+            children,
+            entries: Entries::default(),
+            closing: watch::Sender::new(false),
+            writer,
+            producers,
+            state,
+            mounting: Default::default(),
+            reviews: RefCell::default(),
+        }
+    }
+
+    /// Joins checked mounts to the app's state.
+    pub(crate) fn bind(&self, new: NewMounts) -> Result<Vec<Arc<Entry>>, Vec<Problem>> {
+        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        for (placed, bind) in new.mounts.into_iter().zip(new.binds) {
+            let handler = self.state.clone().map(bind);
+            if matches!(handler, Some(None)) {
+                let text = "it takes another state than the app has; call every `on_startup` before `with_broker`";
+                problems.push(Problem::of(&placed.mount.name, text));
+            }
+            entries.push(Arc::new(Entry {
+                spec: handler.flatten().map(|handler| self.spec(&placed, handler)),
+                placed,
+                letters_are_busy: AtomicBool::new(false),
+                retry_handler: OnceLock::new(),
+                running: Mutex::default(),
+            }));
+        }
+        unless(problems, entries)
+    }
+
+    fn spec(
+        &self,
+        &Placed { broker, ref mount }: &Placed,
+        handler: Arc<dyn ErasedHandler>,
+    ) -> Spec {
+        let (app, source) = (&*self.brokers.instance.app, &mount.source);
+        Spec {
+            app: app.into(),
+            name: mount.name.clone(),
+            source: source.to_string().into(),
+            stream: source.stream().map(str::to_owned),
+            settings: mount.settings.clone(),
+            handler,
+            store: None,
+            router: Arc::new(Router {
+                producers: self.producers.clone(),
+                home: broker,
+                codec: mount.settings.codec.clone(),
+                interceptor: Some(trace::publishing(&mount.settings.layers)),
+            }),
+            replies: ReplyRoute {
+                address: mount.reply_address.clone(),
+                broker,
+                id_prefix: one_line(&format!("{app} {} {source} ", mount.name), 1024),
+            },
+        }
+    }
+
+    /// Subscribes to all, or to none.
+    pub(crate) async fn open(&self, new: Vec<Arc<Entry>>) -> Result<Opened, Vec<Problem>> {
+        let old = self.entries.lock().clone();
+        let plans = self
+            .brokers
+            .plans(old.iter().chain(&new).map(|it| &it.placed));
+        // Core comes last and only if all else opened, since what it takes cannot be given back.
+        let keeps = |it: &Arc<Entry>| it.placed.mount.source.capabilities().keeps;
+        let (mut problems, mut opened) = (Vec::new(), Vec::new());
+        for group in <[Vec<_>; 2]>::from(new.into_iter().partition::<Vec<_>, _>(keeps)) {
+            let feeds = stream::iter(&group).map(async |entry| {
+                let Placed { broker, mount } = &entry.placed;
+                let connection = self.brokers.connection(*broker);
+                connection
+                    .subscribe(&mount.for_broker(), &plans[*broker])
+                    .await
+            });
+            let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
+            for (entry, feed) in group.into_iter().zip(feeds) {
+                match feed {
+                    Ok(feed) => opened.push((entry, feed)),
+                    Err(error) => problems.push(Problem::of(&entry.placed.mount.name, error)),
+                }
+            }
+            if !problems.is_empty() {
+                break;
+            }
+        }
+        unless(problems, Opened(opened))
+    }
+
+    /// Has the supervisor run them. Says whether it does, which it does not during shutdown.
+    pub(crate) async fn start(&self, Opened(opened): Opened) -> bool {
+        let (mut mounts, mut entries) = (Vec::new(), Vec::new());
+        for (entry, feed) in opened {
+            let Some(mut spec) = entry.spec.clone() else {
+                continue;
+            };
+            let (copies, mut section) = (feed.copies(), None);
+            if let Some(handler) = copies.as_ref().and_then(|it| it.retry_handler()) {
+                entry.retry_handler.get_or_init(|| handler);
+            }
+            if let Some(copies) = copies.filter(|_| self.brokers.instance.keeps_copies) {
+                let store;
+                (store, section) = self.writer.store(&spec.name, copies.broker());
+                spec.store = Some(store);
+            }
+            let Placed { broker, mount } = &entry.placed;
+            let letters = self
+                .brokers
+                .connection(*broker)
+                .dead_letters(&mount.for_broker());
+            mounts.push(Mounted {
+                spec,
+                feed,
+                letters,
+                is_listed: true,
+            });
+            entries.push((entry, section));
+        }
+        let Some(ids) = self.children.add(mounts).await else {
+            return false;
+        };
+        self.writer.start();
+        self.warn_of(entries.iter().map(|(it, _)| it.placed.clone()).collect());
+        for ((entry, section), id) in entries.into_iter().zip(ids) {
+            *entry.running.lock() = Some((id, section));
+            self.entries.lock().push(entry);
+        }
+        true
+    }
+
+    /// Logs what a review finds. The app need not wait for that.
+    fn warn_of(&self, mounts: Vec<Placed>) {
+        let (brokers, mut reviews) = (self.brokers.clone(), self.reviews.borrow_mut());
+        while reviews.try_join_next().is_some() {}
+        reviews.spawn_local(async move {
+            let report = brokers.review(&mounts, Depth::Start).await;
+            (report.problems.iter()).for_each(|problem| tracing::warn!("{problem}"));
+        });
+    }
+
+    pub(crate) fn end_reviews(&self) {
+        self.reviews.take();
+    }
+
+    /// Adds mounts to a running app.
+    pub(crate) async fn mount(&self, broker: usize, list: MountList) -> Result<(), Vec<Problem>> {
+        let _alone = self.mounting.lock().await;
+        let (old, mut new) = (self.entries.lock().clone(), NewMounts::default());
+        let old: Vec<_> = old.iter().map(|it| &it.placed).collect();
+        self.brokers.prepare(broker, list, &mut new);
+        let mut problems = self.brokers.mistakes(&old, &new.mounts);
+        problems.extend(self.brokers.check(&old, &mut new.mounts).await);
+        let opened = self.open(self.bind(unless(problems, new)?)?).await?;
+        match self.start(opened).await {
+            true => Ok(()),
+            false => Err(vec![Problem::general("the app is shutting down")]),
+        }
+    }
+
+    /// Stops one subscription as shutdown would, and forgets it.
+    pub(crate) async fn unmount(&self, name: &str) -> Result<(), Error> {
+        let refusal = |text: String| Error::Mount(vec![Problem::of(name, text)]);
+        let alone = self.mounting.lock().await;
+        let entries = self.entries.lock().clone();
+        if let Some(other) = entries
+            .iter()
+            .find(|it| it.retry_handler.get().is_some_and(|it| **it == *name))
+        {
+            let other = &other.placed.mount.name;
+            return Err(refusal(format!(
+                "it runs the retries of `{other}`; unmount that first"
+            )));
+        }
+        let entry = entries
+            .into_iter()
+            .find(|it| *it.placed.mount.name == *name);
+        let entry =
+            entry.ok_or_else(|| refusal("the app has no subscription of this name".into()))?;
+        let running = entry.running.lock().take();
+        let (id, section) =
+            running.ok_or_else(|| refusal("it is being unmounted already".into()))?;
+        drop(alone);
+
+        let stopped = self.children.remove(id).await;
+        let saved = match section {
+            Some(section) => self.writer.release(section).await,
+            None => Ok(()),
+        };
+        self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
+        stopped.and(saved).map_err(|error| Error::Stopped(error.0))
+    }
+}
+
+fn unless<T>(problems: Vec<Problem>, value: T) -> Result<T, Vec<Problem>> {
+    if problems.is_empty() {
+        Ok(value)
+    } else {
+        Err(problems)
+    }
+}

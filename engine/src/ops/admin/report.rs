@@ -1,0 +1,81 @@
+//! The app's state as JSON, for `status` and the console.
+
+use futures_util::FutureExt;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    EventKind, Histogram, SubscriptionHealth, app::running::View, dead_letters::timestamp,
+    ops::status::outcomes,
+};
+
+const CRASHES: usize = 20;
+
+pub(super) fn app(app: &View) -> Value {
+    let (health, mut events) = (app.control.health(), app.control.events());
+    // Those that have happened are ready at once.
+    let events: Vec<_> = std::iter::from_fn(|| events.recv().now_or_never()?).collect();
+    let crashes = events.into_iter().rev().filter_map(|event| {
+        let (cause, message) = match event.kind {
+            EventKind::Crashed { cause, message } => (cause, Some(message)),
+            EventKind::Restarted { actor } => {
+                (format!("the {actor} actor died, and was replaced"), None)
+            }
+            _ => return None,
+        };
+        Some(json!({
+            "time": timestamp(event.time),
+            "subscription": &*event.subscription,
+            "cause": cause,
+            "message": message,
+        }))
+    });
+    json!({
+        "app": app.info.name,
+        "version": app.info.version,
+        "live": health.is_live(),
+        "ready": health.is_ready(),
+        "healthy": health.is_healthy(),
+        "subscriptions": health.subscriptions.iter().map(subscription).collect::<Vec<_>>(),
+        "crashes": crashes.take(CRASHES).collect::<Vec<_>>(),
+    })
+}
+
+pub(super) fn subscription(it: &SubscriptionHealth) -> Value {
+    let more = [
+        ("received", it.counts.received),
+        ("failures", it.counts.failures),
+        ("crashes", it.counts.crashes),
+        ("restarts", it.counts.restarts),
+    ];
+    let counts = outcomes(&it.counts).into_iter().chain(more);
+    let time = |it: &Histogram| json!({ "count": it.count(), "seconds": it.sum.as_secs_f64() });
+    json!({
+        "name": it.name,
+        "source": it.source,
+        "status": it.status.to_string(),
+        "causes": it.causes,
+        "advice": it.advice,
+        "news": it.news,
+        "paused": it.is_paused,
+        "live": it.is_live,
+        "ready": it.is_ready,
+        "workers": it.workers,
+        "mailbox": it.mailbox,
+        "rate": it.rate_limit.map(|rate| format!("{}/{:?}", rate.messages, rate.per)),
+        "backlog": it.backlog,
+        "falling_behind_per_second": it.falling_behind,
+        "catch_up_seconds": it.catches_up_in.map(|time| time.as_secs()),
+        "queued": it.queued,
+        "parked": it.parked,
+        "running": it.running,
+        "unsettled": it.unsettled,
+        "pending_retries": it.pending_retries,
+        "pending_letters": it.pending_letters,
+        "oldest_call_seconds": it.oldest_running.map(|time| time.as_secs_f64()),
+        "oldest_call_message": it.oldest_message,
+        "counts": counts.map(|(name, count)| (name.into(), count.into())).collect::<Map<_, _>>(),
+        "disconnects": it.disconnects,
+        "handler_time": time(&it.handler_time),
+        "queue_time": time(&it.queue_time),
+    })
+}

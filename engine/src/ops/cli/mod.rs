@@ -1,0 +1,213 @@
+//! The subcommands of a `#[callboard::app]` service.
+
+mod dead;
+mod output;
+#[cfg(feature = "admin")]
+mod remote;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use serde_json::json;
+
+use self::output::{Output, escape};
+use crate::{App, CheckReport, Engine, Error, LetterError, Problem, error::list};
+
+#[derive(Parser)]
+#[command(
+    next_help_heading = "General options",
+    about = "Runs this service, or works on it.",
+    after_help = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 done, but found trouble or stopped early."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// A TOML file of broker URLs and subscriptions' settings
+    #[arg(long, global = true, env = "CALLBOARD_SETTINGS", value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// The admin endpoint: where `run` opens it, and where `status`, `pause`, `resume` and `tune`
+    /// find it. Its token is CALLBOARD_ADMIN_TOKEN
+    #[arg(
+        long,
+        global = true,
+        env = "CALLBOARD_ADMIN",
+        hide_env_values = true,
+        value_name = "ADDRESS"
+    )]
+    #[arg(hide = cfg!(not(feature = "admin")))]
+    admin: Option<String>,
+    /// Print JSON, one value a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Handle messages until SIGINT or SIGTERM (the default)
+    Run,
+    /// Check the configuration against the brokers, and change nothing
+    Check,
+    /// List, show, replay, purge or export dead letters
+    #[command(subcommand)]
+    Dead(dead::Command),
+    /// Print the AsyncAPI 3 document
+    #[cfg(feature = "asyncapi")]
+    Asyncapi,
+    #[cfg(feature = "admin")]
+    #[command(flatten)]
+    Remote(remote::Command),
+}
+
+/// How a command that did its work ended.
+pub(crate) enum Ending {
+    Fine,
+    Troubled,
+}
+
+impl Ending {
+    fn fine_if(is_fine: bool) -> Self {
+        if is_fine { Self::Fine } else { Self::Troubled }
+    }
+}
+
+impl From<Ending> for ExitCode {
+    fn from(ending: Ending) -> Self {
+        match ending {
+            Ending::Fine => Self::SUCCESS,
+            Ending::Troubled => Self::from(3),
+        }
+    }
+}
+
+/// Why a command did not do its work.
+pub(crate) enum Failure {
+    Usage(String),
+    Other(String),
+    /// Its reader has had enough, as `head` does.
+    Unheard,
+}
+
+impl Failure {
+    pub(crate) fn report(self) -> ExitCode {
+        let (text, code) = match self {
+            Self::Usage(text) => (text, 2),
+            Self::Other(text) => (text, 1),
+            Self::Unheard => return ExitCode::FAILURE,
+        };
+        eprintln!(
+            "error: {}",
+            text.lines().map(escape).collect::<Vec<_>>().join("\n")
+        );
+        code.into()
+    }
+}
+
+impl From<String> for Failure {
+    fn from(text: String) -> Self {
+        Self::Other(text)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+impl From<LetterError> for Failure {
+    fn from(error: LetterError) -> Self {
+        match error {
+            LetterError::Request(text) => Self::Usage(text),
+            error => Self::Other(error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::Unheard,
+            _ => Self::Other(error.to_string()),
+        }
+    }
+}
+
+impl Cli {
+    pub(crate) fn is_service(&self) -> bool {
+        matches!(self.command, None | Some(Command::Run))
+    }
+
+    /// `build` is not called for a command that only talks to a running service.
+    pub(crate) async fn run<S: Send + Sync + 'static>(
+        mut self,
+        build: impl FnOnce() -> Engine<S>,
+    ) -> Result<Ending, Failure> {
+        let output = Output { is_json: self.json };
+        match self.command.take().unwrap_or(Command::Run) {
+            Command::Run => self.configure(build())?.run().await?,
+            Command::Check => return check(self.configure(build()), output).await,
+            Command::Dead(command) => return command.run(self.configure(build())?, output).await,
+            #[cfg(feature = "asyncapi")]
+            Command::Asyncapi => output.document(&self.configure(build())?.asyncapi())?,
+            #[cfg(feature = "admin")]
+            Command::Remote(command) => return command.run(self.admin, token(), output).await,
+        }
+        Ok(Ending::Fine)
+    }
+
+    fn configure<S>(self, engine: Engine<S>) -> Result<Engine<S>, Error> {
+        #[cfg(feature = "admin")]
+        let engine = token().into_iter().fold(engine, Engine::admin_token);
+        let engine = match self.admin {
+            #[cfg(feature = "admin")]
+            Some(address) => engine.admin(address),
+            #[cfg(not(feature = "admin"))]
+            Some(_) => Err(crate::Problem::general(
+                "an admin address needs Callboard's `admin` feature",
+            ))?,
+            None => engine,
+        };
+        engine.load_settings(self.settings.as_deref())
+    }
+}
+
+/// Not an option, since other users can read a command line.
+#[cfg(feature = "admin")]
+fn token() -> Option<String> {
+    std::env::var_os("CALLBOARD_ADMIN_TOKEN").map(|it| it.to_string_lossy().into_owned())
+}
+
+async fn check<S: Send + Sync + 'static>(
+    engine: Result<Engine<S>, Error>,
+    output: Output,
+) -> Result<Ending, Failure> {
+    let report = match engine {
+        Ok(engine) => engine.check().await,
+        Err(Error::Startup(problems)) => {
+            let mut report = CheckReport::default();
+            report.problems = problems;
+            report
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let is_ok = report.problems.is_empty();
+    if output.is_json {
+        let json = |notes: &[Problem]| {
+            let note = |it: &Problem| json!({ "subscription": it.subscription, "text": it.text });
+            Vec::from_iter(notes.iter().map(note))
+        };
+        let (problems, unchecked) = (json(&report.problems), json(&report.unchecked));
+        output.json(&json!({ "ok": is_ok, "problems": problems, "unchecked": unchecked }))?;
+    } else {
+        if is_ok {
+            output.line("The configuration is valid, and the brokers agree.")?;
+        }
+        for note in &report.unchecked {
+            output.line(&format!("Not checked: {note}"))?;
+        }
+    }
+    match is_ok {
+        true => Ok(Ending::Fine),
+        false => Err(format!("the check found problems:{}", list(&report.problems)).into()),
+    }
+}

@@ -1,0 +1,214 @@
+//! The commands that talk to a running service's admin endpoint.
+
+use std::{error::Error, time::Duration};
+
+use axum::http::{Method, Request, StatusCode, Uri, header};
+use bytes::Bytes;
+use clap::Subcommand;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use tokio::{net::TcpStream, time::timeout};
+
+use super::{
+    Ending, Failure,
+    output::{Output, cell},
+};
+use crate::ops::requests::Tuning;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+/// Each column's head, and where a subscription's status has its value.
+const COLUMNS: [(&str, &str); 11] = [
+    ("SUBSCRIPTION", "/name"),
+    ("STATUS", "/status"),
+    ("WORKERS", "/workers"),
+    ("MAILBOX", "/mailbox"),
+    ("RATE", "/rate"),
+    ("RUNNING", "/running"),
+    ("QUEUED", "/queued"),
+    ("BACKLOG", "/backlog"),
+    ("ACKED", "/counts/acked"),
+    ("RETRIED", "/counts/retried"),
+    ("DEAD", "/counts/dead_lettered"),
+];
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Show how a running service is doing
+    Status,
+    /// Have a running service start no more calls of a subscription
+    Pause {
+        /// Its name
+        subscription: String,
+    },
+    /// Undo `pause`
+    Resume {
+        /// Its name
+        subscription: String,
+    },
+    /// Change a subscription of a running service, until that restarts
+    Tune {
+        /// Its name
+        subscription: String,
+        #[command(flatten)]
+        tuning: Tuning,
+    },
+}
+
+impl Command {
+    pub(super) async fn run(
+        self,
+        url: Option<String>,
+        token: Option<String>,
+        output: Output,
+    ) -> Result<Ending, Failure> {
+        let service = Service::at(url, token)?;
+        let is_status = matches!(self, Self::Status);
+        let answer = match self {
+            Self::Status => service.ask(Method::GET, "status", None).await?,
+            Self::Pause { subscription } => service.steer(&subscription, "pause", None).await?,
+            Self::Resume { subscription } => service.steer(&subscription, "resume", None).await?,
+            Self::Tune {
+                subscription,
+                tuning,
+            } => {
+                service
+                    .steer(&subscription, "tune", Some(json!(tuning)))
+                    .await?
+            }
+        };
+        if output.is_json {
+            output.json(&answer)?;
+        } else {
+            let subscriptions = answer["subscriptions"].as_array();
+            show(
+                subscriptions.map_or(std::slice::from_ref(&answer), |it| it),
+                output,
+            )?;
+        }
+        Ok(Ending::fine_if(!is_status || answer["healthy"] == true))
+    }
+}
+
+fn show(subscriptions: &[Value], output: Output) -> std::io::Result<()> {
+    let row =
+        |it: &Value| COLUMNS.map(|(_, place)| cell(it.pointer(place).unwrap_or(&Value::Null)));
+    let heads = COLUMNS.map(|(head, _)| head.to_owned());
+    output.table([heads].into_iter().chain(subscriptions.iter().map(row)))?;
+    for it in subscriptions {
+        let name = cell(&it["name"]);
+        for (field, lead) in [("causes", ""), ("advice", "to do: ")] {
+            for text in it[field].as_array().into_iter().flatten() {
+                output.line(&format!("{name}: {lead}{}", cell(text)))?;
+            }
+        }
+        if it["news"].is_string() {
+            output.line(&format!("{name}: {}", cell(&it["news"])))?;
+        }
+        if let Some(seconds) = it["oldest_call_seconds"].as_f64().filter(|it| *it >= 10.0) {
+            let message = cell(&it["oldest_call_message"]);
+            output.line(&format!(
+                "{name}: a call has run for {seconds:.0} s on {message}"
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+struct Service {
+    /// Its host and port.
+    place: String,
+    prefix: String,
+    token: Option<String>,
+}
+
+impl Service {
+    fn at(url: Option<String>, token: Option<String>) -> Result<Self, Failure> {
+        let usage =
+            |text: &str| Failure::Usage(format!("{text}, as in --admin http://127.0.0.1:9090"));
+        let url = url.ok_or_else(|| usage("name the service's admin endpoint"))?;
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        let uri = format!("{scheme}{}", url.trim()).parse::<Uri>().ok();
+        let uri = uri.filter(|it| it.scheme_str() == Some("http") && !url.contains('@'));
+        let uri = uri.ok_or_else(|| {
+            usage("the admin endpoint must be a plain HTTP address without credentials")
+        })?;
+        let (host, port) = (uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(80));
+        Ok(Self {
+            place: format!("{host}:{port}"),
+            prefix: uri
+                .path()
+                .trim_end_matches('/')
+                .trim_end_matches("/console")
+                .to_owned(),
+            token,
+        })
+    }
+
+    async fn steer(&self, name: &str, action: &str, body: Option<Value>) -> Result<Value, Failure> {
+        let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
+        self.ask(
+            Method::POST,
+            &format!("subscriptions/{name}/{action}"),
+            body,
+        )
+        .await
+    }
+
+    async fn ask(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value, Failure> {
+        let place = &self.place;
+        let answer = timeout(PATIENCE, self.exchange(method, path, body)).await;
+        let answer = answer.unwrap_or_else(|_| Err("it did not answer".into()));
+        let (status, body) =
+            answer.map_err(|error| format!("cannot ask the service at {place}: {error}"))?;
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        Err(match (status, body["error"].as_str()) {
+            (StatusCode::OK, _) if body["subscriptions"].is_array() || body["name"].is_string() => {
+                return Ok(body);
+            }
+            (StatusCode::UNAUTHORIZED, Some(error)) => {
+                format!("{error}; set CALLBOARD_ADMIN_TOKEN").into()
+            }
+            (StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, Some(error)) => {
+                Failure::Usage(error.into())
+            }
+            (_, Some(error)) => error.to_owned().into(),
+            (_, None) => {
+                format!("{place} answered {status}, and not as an admin endpoint does").into()
+            }
+        })
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> Result<(StatusCode, Bytes), Box<dyn Error + Send + Sync>> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("{}/{path}", self.prefix))
+            .header(header::HOST, &self.place)
+            .header(header::CONTENT_TYPE, "application/json");
+        if let Some(token) = &self.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        }
+        let body = Bytes::from(body.map(|it| it.to_string()).unwrap_or_default());
+        let socket = TokioIo::new(TcpStream::connect(&self.place).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+        tokio::spawn(connection);
+        let (head, body) = sender
+            .send_request(request.body(Full::new(body))?)
+            .await?
+            .into_parts();
+        Ok((
+            head.status,
+            Limited::new(body, MAX_ANSWER_BYTES)
+                .collect()
+                .await?
+                .to_bytes(),
+        ))
+    }
+}

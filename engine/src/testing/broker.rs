@@ -1,0 +1,235 @@
+//! A proxy between the app and a broker, real or not, that records what is sent and makes faults.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use callboard_actors::run_producer;
+use callboard_core::{
+    BrokerError, DeadLetter, Message, Packed,
+    broker::{
+        AppInstance, BrokerFuture, Connect, Connection, CopyPublisher, DeadLetterStore, Delivery,
+        Feed, Intake, KnownBroker, LetterCursor, Lock, Plan, Source, Taken,
+    },
+    publish::{Destination, InFlight, Outgoing, ProduceRequest, Producer},
+};
+use callboard_nats::{Route, copies};
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use parking_lot::Mutex;
+use tokio::{sync::mpsc, task::spawn_local};
+
+use super::{Fault, faults::Faults, feed::ProxyFeed, record::Record};
+use crate::MemoryBroker;
+
+/// What every part of one broker's proxy shares.
+pub(super) struct Shared {
+    /// The broker that the app names.
+    pub(super) declared: Box<dyn Connect>,
+    /// Its place in the app.
+    pub(super) place: usize,
+    /// What serves instead, unless the test is live.
+    pub(super) substitute: Option<MemoryBroker>,
+    pub(super) has_ack_timeouts: bool,
+    pub(super) faults: Arc<Faults>,
+    pub(super) record: Record,
+    /// By subscription. A Core retry passes no feed, so its duplicate goes here directly.
+    pub(super) intakes: Mutex<foldhash::HashMap<Arc<str>, Arc<dyn Intake>>>,
+    /// What the test itself sends, which meets no faults.
+    pub(super) own_requests: Mutex<Option<mpsc::UnboundedReceiver<ProduceRequest>>>,
+}
+
+/// A part of a broker, behind the proxy.
+pub(super) struct Proxy<T>(pub(super) T, pub(super) Arc<Shared>);
+
+impl Connect for Proxy<()> {
+    fn protocol(&self) -> &'static str {
+        self.1.declared.protocol()
+    }
+
+    fn serves_any_protocol(&self) -> bool {
+        self.1.declared.serves_any_protocol()
+    }
+
+    fn address(&self) -> String {
+        self.1.declared.address()
+    }
+
+    fn source(&self, name: &str, plan: &Plan, app: &str) -> Source {
+        self.1.declared.source(name, plan, app)
+    }
+
+    fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
+        Box::pin(async {
+            let connection = match &self.1.substitute {
+                Some(memory) => memory.connect(instance).await?,
+                None => self.1.declared.connect(instance).await?,
+            };
+            if let Some(requests) = self.1.own_requests.lock().take() {
+                spawn_local(run_producer(connection.producer(), requests));
+            }
+            Ok(Box::new(Proxy(connection, self.1.clone())) as _)
+        })
+    }
+}
+
+impl Connection for Proxy<Box<dyn Connection>> {
+    fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<BrokerError>> {
+        self.0.check(plan)
+    }
+
+    fn check_reply_to<'a>(
+        &'a self,
+        destination: &'a Destination,
+        plans: &'a [Plan],
+    ) -> BrokerFuture<'a, bool> {
+        self.0.check_reply_to(destination, plans)
+    }
+
+    fn subscribe<'a>(
+        &'a self,
+        plan: &'a Plan,
+        siblings: &'a [Plan],
+    ) -> BrokerFuture<'a, Box<dyn Feed>> {
+        Box::pin(async {
+            let feed = self.0.subscribe(plan, siblings).await?;
+            let copies = feed.copies().map(|publisher| {
+                let route = Route::of(plan, siblings, "test");
+                Rc::new(Proxy((publisher, route, plan.name.clone()), self.1.clone())) as _
+            });
+            Ok(Box::new(ProxyFeed {
+                feed,
+                copies,
+                plan: plan.clone(),
+                shared: self.1.clone(),
+            }) as _)
+        })
+    }
+
+    fn producer(&self) -> Rc<dyn Producer> {
+        Rc::new(Proxy(self.0.producer(), self.1.clone()))
+    }
+
+    fn dead_letters(&self, plan: &Plan) -> Rc<dyn DeadLetterStore> {
+        Rc::new(Proxy(
+            (self.0.dead_letters(plan), plan.dead_letter.clone()),
+            self.1.clone(),
+        ))
+    }
+
+    fn stray_letters<'a>(
+        &'a self,
+        subscriptions: &'a [&str],
+    ) -> LocalBoxFuture<'a, Option<String>> {
+        self.0.stray_letters(subscriptions)
+    }
+
+    fn close(&self) -> LocalBoxFuture<'_, ()> {
+        self.0.close()
+    }
+}
+
+impl Producer for Proxy<Rc<dyn Producer>> {
+    fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
+        let shared = self.1.clone();
+        let admit = |outgoing: &Outgoing| {
+            shared.faults.check_connection()?;
+            shared.declared.check_outgoing(outgoing)?;
+            match shared
+                .faults
+                .strikes(Fault::RefusedPublish, &outgoing.message)
+            {
+                true => Err(BrokerError::refused("the test has refused it")),
+                false => Ok(outgoing.message.clone()),
+            }
+        };
+        let admitted: Vec<_> = batch.iter().map(admit).collect();
+        let batch = batch.into_iter().zip(&admitted);
+        let batch = batch
+            .filter_map(|(outgoing, it)| it.is_ok().then_some(outgoing))
+            .collect();
+        Box::pin(async move {
+            let InFlight(receipts) = self.0.send(batch).await;
+            let merge = receipts.map(move |receipts| {
+                let mut receipts = receipts.into_iter();
+                let confirm = |message: Result<Message, BrokerError>| {
+                    let message = message?;
+                    let none = || BrokerError::unavailable("it got no receipt");
+                    let receipt = receipts.next().ok_or_else(none)??;
+                    if !receipt.is_duplicate {
+                        shared.record.published(shared.place, message);
+                    }
+                    Ok(receipt)
+                };
+                admitted.into_iter().map(confirm).collect()
+            });
+            InFlight(merge.boxed_local())
+        })
+    }
+
+    fn request(&self, request: Message) -> BrokerFuture<'static, Message> {
+        if let Err(cause) = self.1.faults.check_connection() {
+            return Box::pin(async { Err(cause) });
+        }
+        self.1.record.published(self.1.place, request.clone());
+        self.0.request(request)
+    }
+}
+
+/// A store, and the mount's `dead_letter` destination.
+impl DeadLetterStore for Proxy<(Rc<dyn DeadLetterStore>, Option<String>)> {
+    fn store<'a>(&'a self, letter: &'a DeadLetter) -> BrokerFuture<'a, ()> {
+        let Self((store, destination), shared) = self;
+        Box::pin(async move {
+            shared.faults.check_connection()?;
+            store.store(letter).await?;
+            shared.record.letter(letter);
+            if let Some(destination) = destination {
+                let mut message = copies::letter_message(letter);
+                message.subject = destination.as_str().into();
+                shared.record.published(shared.place, message);
+            }
+            Ok(())
+        })
+    }
+
+    fn read(&self) -> BrokerFuture<'_, Vec<Box<dyn LetterCursor>>> {
+        self.0.0.read()
+    }
+
+    fn lock(&self) -> BrokerFuture<'_, Option<Lock>> {
+        self.0.0.lock()
+    }
+}
+
+/// A publisher, and its subscription's route and name.
+impl CopyPublisher for Proxy<(Rc<dyn CopyPublisher>, Option<Route>, Arc<str>)> {
+    fn publish<'a>(&'a self, copies: &'a [&Packed]) -> BrokerFuture<'a, ()> {
+        let Self((publisher, route, name), shared) = self;
+        Box::pin(async move {
+            shared.faults.check_connection()?;
+            publisher.publish(copies).await?;
+            let name = publisher.retry_handler().unwrap_or(name.clone());
+            for copy in copies {
+                let message = route
+                    .as_ref()
+                    .map_or_else(|| copy.unpack(), |it| it.stamp(copy));
+                shared.record.published(shared.place, message);
+                let twin = Delivery::of_copy(copy, 0);
+                if shared.faults.strikes_twice(&twin, false) {
+                    shared.intakes.lock()[&name].deliver(vec![twin].into());
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn offer<'a>(&'a self, copies: &'a [(Duration, Packed)]) -> LocalBoxFuture<'a, Vec<Taken>> {
+        self.0.0.offer(copies)
+    }
+
+    fn retry_handler(&self) -> Option<Arc<str>> {
+        self.0.0.retry_handler()
+    }
+
+    fn broker(&self) -> Option<Arc<dyn KnownBroker>> {
+        self.0.0.broker()
+    }
+}
