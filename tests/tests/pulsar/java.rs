@@ -59,6 +59,10 @@ impl Java {
         self.order(format!("read {}", topic.name), subscription)
     }
 
+    pub fn print(&mut self, topic: &Topic, schema: &str, count: usize) -> &mut Self {
+        self.order(format!("print {} {schema}", topic.name), &count.to_string())
+    }
+
     /// Carries the orders out on the shared broker, and returns each key and value that was read.
     pub fn run(&self) -> Vec<(String, String)> {
         let mut input = tempfile::tempfile().unwrap();
