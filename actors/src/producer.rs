@@ -69,8 +69,20 @@ impl Batch {
             return;
         }
         let receipts = producer.send(batch).await;
-        spawn_local(async {
-            for (caller, receipt) in callers.into_iter().zip(receipts.0.await) {
+        let may_wait = producer.hindrances().is_some();
+        spawn_local(async move {
+            let mut callers = callers;
+            let all_have_left = async {
+                for caller in &mut callers {
+                    caller.closed().await;
+                }
+            };
+            let receipts = tokio::select! {
+                biased;
+                receipts = receipts.0 => receipts,
+                () = all_have_left, if may_wait => return,
+            };
+            for (caller, receipt) in callers.into_iter().zip(receipts) {
                 let _ = caller.send(receipt);
             }
         });

@@ -38,7 +38,7 @@
 //! | `nats`, `json`, `macros` | On by default. `macros` includes `settings`: a TOML file and the environment |
 //! | `pulsar`, `pulsar-oauth2` | `PulsarBroker`, which needs `protoc` to build |
 //! | `testing` | `testing::TestApp`: the real actors with no server, on virtual time |
-//! | `msgpack`, `cbor`, `protobuf` | More payload formats |
+//! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
 // Each folder imports only those before it: `state`, `mount`, `dead_letters`, `app`,
@@ -60,15 +60,17 @@ pub use callboard_actors::{
     Counts, Event, EventKind, Events, Health, Histogram, Status, SubscriptionHealth, TuneError,
     Tuner,
 };
+#[cfg(feature = "avro")]
+pub use callboard_core::Avro;
 #[cfg(feature = "json")]
 pub use callboard_core::Format;
 #[cfg(feature = "protobuf")]
 pub use callboard_core::Proto;
 pub use callboard_core::{
     Answer, Backoff, BrokerError, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode,
-    ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome,
+    ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome, KeyValue,
     MESSAGE_ID_HEADER, Message, Middleware, Next, Outcome, Payload, Position, RETRY_COUNT_HEADER,
-    Raw, Reply, State, Supervision, Transaction, Transactions, TypedHeaders,
+    Raw, Reply, Schema, SchemaKind, State, Supervision, Transaction, Transactions, TypedHeaders,
     broker::{Broker, CheckReport, Delivery, Problem, Source},
     pace::{CircuitBreaker, Rate},
     publish::{Destination, Outgoing, Publish, PublishError, Publisher, Receipt},
@@ -86,7 +88,7 @@ pub use callboard_nats::{
 #[cfg(feature = "pulsar-oauth2")]
 pub use callboard_pulsar::OAuth2;
 #[cfg(feature = "pulsar")]
-pub use callboard_pulsar::PulsarBroker;
+pub use callboard_pulsar::{Batching, Compression, KeyHash, ProducerSettings, PulsarBroker};
 pub use callboard_pulsar::{PulsarSubscription, SubscriptionType};
 
 pub use self::{

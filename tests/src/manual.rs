@@ -12,6 +12,9 @@ struct Publishing;
 #[doc = include_str!("../../docs/pulsar.md")]
 struct Pulsar;
 
+#[doc = include_str!("../../docs/pulsar-schemas.md")]
+struct PulsarSchemas;
+
 #[doc = include_str!("../../docs/tuning.md")]
 struct Tuning;
 

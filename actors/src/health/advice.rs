@@ -43,6 +43,10 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
         Concern::Replies => {
             "check that the reply's destination exists, and that the app may publish there"
         }
+        Concern::BackPressure => {
+            "see to the readers or the limits of the replies' topic; nothing is lost meanwhile"
+        }
+        Concern::KeyOrder => "have the producer batch by key, or use a `Failover` subscription",
         Concern::Budget => "mend the cause of the crashes",
         Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
         Concern::HeldKey => {

@@ -82,6 +82,10 @@ impl Intake for SubscriptionIntake {
         Box::pin(isolate(self.0.clone()))
     }
 
+    fn count_order_breaks(&self, messages: usize) {
+        self.0.mailbox.with(|it| it.break_order(messages));
+    }
+
     fn count_disconnect(&self, cause: &'static str) {
         *self
             .0

@@ -53,6 +53,14 @@ impl Replies {
         batches.into_values().flatten().collect()
     }
 
+    /// Why they wait, if they do.
+    pub(super) fn hindrance(&self) -> Option<String> {
+        let has_replies = !self.unconfirmed.lock().batches.is_empty();
+        let address = self.route.address.as_ref().filter(|_| has_replies)?;
+        let cause = self.router.hindrance(address)?;
+        Some(format!("replies to {:?} wait: {cause}", address.name))
+    }
+
     /// Encodes a reply, on the handler's thread. `None` if nobody waits for one.
     pub(crate) fn draft(
         &self,
@@ -67,6 +75,8 @@ impl Replies {
                     broker: route.broker,
                     name: inbox.into(),
                     needs_stream: false,
+                    schema: None,
+                    keeps_key: false,
                 },
                 value,
             )?,
@@ -80,6 +90,15 @@ impl Replies {
                 .headers
                 .append(MESSAGE_ID_HEADER, [&*route.id_prefix, &position].concat());
         }
+        if route.address.as_ref().is_some_and(|it| it.keeps_key)
+            && let Some(from) = &input.details
+            && (from.key.is_some() || from.ordering_key.is_some())
+        {
+            let to = reply.message.details_mut();
+            (to.key, to.key_is_base64) = (from.key.clone(), from.key_is_base64);
+            to.ordering_key.clone_from(&from.ordering_key);
+        }
+        reply.is_reply = true;
         reply.is_awaited = self.is_awaited;
         router.intercept(&mut reply.message, Some(input))?;
         Ok(Some(Box::new(reply)))

@@ -48,6 +48,7 @@ fn sample(subscription: &Subscription, now: Instant) -> Sample {
     use Concern::{Budget, Copies, DeadLetters, Failures, Flow, Replies, Stall, Target};
 
     let monitor = &subscription.monitor;
+    monitor.report(Concern::BackPressure, subscription.replies.hindrance());
     let at_broker = monitor.backlog().map_or(0, |it| it.available);
     let (mut sample, parked, max_queued) = subscription.mailbox.with(|mailbox| {
         let sample = mailbox.sample(now);
@@ -76,7 +77,8 @@ fn sample(subscription: &Subscription, now: Instant) -> Sample {
     let causes = monitor.causes();
     sample.is_halted |= !causes.is_served() || causes.has_any(&[Budget]);
     sample.is_explained =
-        causes.has_any(&[Flow, Failures, DeadLetters, Copies, Stall, Target, Replies]);
+        causes.has_any(&[Flow, Failures, DeadLetters, Copies, Stall, Target, Replies])
+            || causes.has_any(&[Concern::BackPressure]);
     sample
 }
 

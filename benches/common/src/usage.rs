@@ -15,14 +15,16 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub(crate) fn now() -> Self {
+    /// What the process has used so far.
+    pub fn now() -> Self {
         Self {
             wall: read(ClockId::Monotonic),
             cpu: read(ClockId::ProcessCPUTime),
         }
     }
 
-    pub(crate) fn add_since(&mut self, start: Self) {
+    /// Adds what it has used since `start`.
+    pub fn add_since(&mut self, start: Self) {
         let now = Self::now();
         self.wall += now.wall - start.wall;
         self.cpu += now.cpu - start.cpu;

@@ -17,6 +17,8 @@ pub mod spares;
 mod text;
 mod timer_queue;
 
+#[cfg(feature = "avro")]
+pub use self::message::Avro;
 #[cfg(feature = "json")]
 pub use self::message::Format;
 #[cfg(feature = "protobuf")]
@@ -29,8 +31,9 @@ pub use self::{
         TypedHeaders,
     },
     message::{
-        Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, MESSAGE_ID_HEADER,
-        Message, Packed, Payload, Position, RETRY_COUNT_HEADER, Raw,
+        Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, KeyValue,
+        MESSAGE_ID_HEADER, Message, Packed, Payload, Position, RETRY_COUNT_HEADER, Raw, Schema,
+        SchemaKind,
     },
     publish::Publisher,
     settle::{Backoff, CrashBudget, Escalation, Outcome, Supervision},

@@ -15,8 +15,8 @@ use futures_util::future::LocalBoxFuture;
 #[cfg(feature = "oauth2")]
 use crate::OAuth2;
 use crate::{
-    PulsarSubscription,
-    auth::Credentials,
+    ProducerSettings, PulsarSubscription,
+    auth::{Access, Credentials, tls::Certificate},
     client::PulsarConnection,
     connection::{
         dial::{Dialer, Service},
@@ -24,15 +24,15 @@ use crate::{
     },
     consumer::{discovery, feed::PulsarFeed},
     dead_letters::TopicLetters,
-    producer::{Producer, batch},
+    producer::{Producer, Settings, publishing},
     source::{PROTOCOL, topic},
 };
 
 /// A Pulsar cluster, or a proxy in front of one.
 pub struct PulsarBroker {
     url: String,
-    credentials: Arc<Credentials>,
-    roots: Option<Vec<u8>>,
+    access: Access,
+    producers: Settings,
 }
 
 impl PulsarBroker {
@@ -41,15 +41,15 @@ impl PulsarBroker {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
-            credentials: Arc::new(Credentials::None),
-            roots: None,
+            access: Access::default(),
+            producers: Settings::default(),
         }
     }
 
     /// Authenticates with a token.
     #[must_use]
     pub fn token(mut self, token: impl Into<String>) -> Self {
-        self.credentials = Arc::new(Credentials::Token(token.into()));
+        self.access.credentials = Arc::new(Credentials::Token(token.into()));
         self
     }
 
@@ -57,7 +57,7 @@ impl PulsarBroker {
     /// time that the broker asks for a fresh one.
     #[must_use]
     pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.credentials = Arc::new(Credentials::TokenFile(path.into()));
+        self.access.credentials = Arc::new(Credentials::TokenFile(path.into()));
         self
     }
 
@@ -65,14 +65,59 @@ impl PulsarBroker {
     #[cfg(feature = "oauth2")]
     #[must_use]
     pub fn oauth2(mut self, client: OAuth2) -> Self {
-        self.credentials = Arc::new(Credentials::OAuth2(Box::new(client)));
+        self.access.credentials = Arc::new(Credentials::OAuth2(Box::new(client)));
         self
     }
 
     /// Trusts the certificate authorities in `pem`, as well as the system's.
     #[must_use]
     pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.roots = Some(pem.into());
+        self.access.roots = Some(pem.into());
+        self
+    }
+
+    /// Presents a certificate chain with its private key, both in PEM form. Without a token, that
+    /// also authenticates the app.
+    #[must_use]
+    pub fn client_certificate(
+        mut self,
+        chain: impl Into<Vec<u8>>,
+        key: impl Into<Vec<u8>>,
+    ) -> Self {
+        self.access.certificate = Some(Certificate::Given([chain.into(), key.into()]));
+        self
+    }
+
+    /// The same from files, which are read again for each connection.
+    #[must_use]
+    pub fn client_certificate_files(
+        mut self,
+        chain: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        self.access.certificate = Some(Certificate::Files([chain.into(), key.into()]));
+        self
+    }
+
+    /// Asks for the brokers' addresses under this name in their `advertisedListeners`.
+    #[must_use]
+    pub fn listener_name(mut self, name: impl Into<String>) -> Self {
+        self.access.listener_name = Some(name.into());
+        self
+    }
+
+    /// Sets how replies and published messages are routed, batched and compressed.
+    #[must_use]
+    pub fn producers(mut self, settings: ProducerSettings) -> Self {
+        self.producers.insert(None, settings);
+        self
+    }
+
+    /// The same for one topic, in place of those for all.
+    #[must_use]
+    pub fn producer(mut self, topic: &str, settings: ProducerSettings) -> Self {
+        self.producers
+            .insert(Some(topic::short(topic).to_owned()), settings);
         self
     }
 }
@@ -87,7 +132,7 @@ impl Connect for PulsarBroker {
     }
 
     fn check_outgoing(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
-        batch::check(outgoing)
+        publishing::check(outgoing)
     }
 
     fn address(&self) -> String {
@@ -101,7 +146,7 @@ impl Connect for PulsarBroker {
     fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
         Box::pin(async move {
             let service = Service::parse(&self.url).map_err(BrokerError::invalid)?;
-            let dialer = Dialer::new(service, self.credentials.clone(), self.roots.as_deref())?;
+            let dialer = Dialer::new(service, &self.access)?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
             while let Err(fault) = lookup.service().await {
                 let is_away = fault.is_away || fault.is_passing();
@@ -109,10 +154,13 @@ impl Connect for PulsarBroker {
                     return Err(fault.into());
                 }
             }
+            let name = format!("{}-{}", instance.app, instance.id);
+            let producer = Producer::new(lookup.clone(), &name);
             Ok(Box::new(PulsarConnection {
-                producer: Producer::new(lookup.clone()),
+                publisher: producer.for_publishing(self.producers.clone()),
+                producer,
                 lookup,
-                consumer_name: format!("{}-{}", instance.app, instance.id),
+                consumer_name: name,
             }) as _)
         })
     }
@@ -128,7 +176,7 @@ impl Connection for PulsarConnection {
     }
 
     fn producer(&self) -> Rc<dyn publish::Producer> {
-        Rc::new(self.producer.clone())
+        Rc::new(self.publisher.clone())
     }
 
     fn check_reply_to<'a>(

@@ -8,5 +8,7 @@ use crate::{connection::lookup::Lookup, producer::Producer};
 pub(crate) struct PulsarConnection {
     pub(crate) lookup: Arc<Lookup>,
     pub(crate) producer: Producer,
+    /// For replies and published messages.
+    pub(crate) publisher: Producer,
     pub(crate) consumer_name: String,
 }

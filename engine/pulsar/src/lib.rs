@@ -31,6 +31,13 @@ mod tests;
 
 #[cfg(feature = "oauth2")]
 pub use self::auth::oauth2::OAuth2;
-#[cfg(feature = "client")]
-pub use self::broker::PulsarBroker;
 pub use self::source::{METADATA_HEADER, PulsarSubscription, SubscriptionType};
+#[cfg(feature = "client")]
+pub use self::{
+    broker::PulsarBroker,
+    producer::{
+        routing::KeyHash,
+        settings::{Batching, ProducerSettings},
+    },
+    protocol::compression::Compression,
+};

@@ -24,7 +24,6 @@ use pulsar::proto::{
 use tokio::{io::AsyncWriteExt, net::TcpListener, sync::mpsc, time::Instant};
 
 use crate::{
-    auth::Credentials,
     connection::{
         dial::{Dialer, Route, Service},
         link::{Attachment, Link, Role},
@@ -57,6 +56,7 @@ fn session(broker_redelivers: bool) -> Session {
     let rules = Rules {
         max_message_bytes: MAX_BYTES,
         broker_redelivers,
+        routes_by_key: false,
     };
     Session::new(7, Origin::new("t", "t"), rules)
 }
@@ -67,7 +67,7 @@ fn framed(entry: u64, metadata: &MessageMetadata, payload: &[u8]) -> Vec<u8> {
         ..Default::default()
     });
     let mut bytes = Vec::new();
-    frame::put(&mut bytes, &command, Some((metadata, payload)));
+    frame::put_entry(&mut bytes, &command, metadata, &[], payload);
     bytes
 }
 
@@ -262,15 +262,20 @@ proptest! {
     #[test]
     fn chunks_are_joined_in_any_order_and_with_repeats(
         order in Just(vec![0, 1, 2, 3]).prop_shuffle(),
-        repeated in 0..3_usize,
+        repeated in 1..3_usize,
     ) {
         let (mut session, mut out) = (session(true), Vec::new());
-        let indexes = [&order[..3], &[order[repeated], order[3]]].concat();
-        for (entry, index) in indexes.into_iter().enumerate() {
+        // The topic has chunk `repeated` twice in a row, and the broker sends in any order.
+        let place = |index: i32| index as u64 + u64::from(index > repeated as i32);
+        let mut places = Vec::from_iter(order.iter().map(|it| (place(*it), *it)));
+        let original = places.iter().position(|it| it.1 == repeated as i32).unwrap();
+        places.insert(original + 1, (repeated as u64 + 1, repeated as i32));
+        prop_assume!(original < 3);
+        for (entry, index) in places {
             prop_assert!(out.is_empty());
-            session.receive(chunk(entry as u64, index, 4), &mut out);
+            session.receive(chunk(entry, index, 4), &mut out);
         }
-        prop_assert_eq!(&out[0].message.payload[..], [0, 1, 2, 3]);
+        prop_assert_eq!((out.len(), &out[0].message.payload[..]), (1, &[0, 1, 2, 3][..]));
         prop_assert_eq!(ack_all(&mut session, out), (0..5).collect());
     }
 
@@ -403,13 +408,42 @@ fn a_batch_s_progress_is_due_soon_after_its_first_finished_message() {
 }
 
 #[test]
+fn a_batch_that_ends_between_a_reset_and_its_return_acks_only_what_ran_since() {
+    let mut session = session(true);
+    let (metadata, payload) = batch(&vec![vec![1]; 3]);
+    let mut deliveries = receive(&mut session, arrival(0, &metadata, &payload));
+    let (delivery, verdict) = (deliveries.remove(0), Verdict::Ack);
+    session.settle(Settlement { delivery, verdict }, Instant::now());
+    session.save_progress();
+    session.doubt_progress();
+    for delivery in deliveries {
+        session.settle(Settlement { delivery, verdict }, Instant::now());
+    }
+    let acks = speech(&mut session).0.into_iter().map(|it| it.ack_set);
+    assert_eq!(Vec::from_iter(acks), [[0b001]]);
+}
+
+#[test]
+fn a_message_that_is_sent_again_from_its_first_chunk_is_one_message() {
+    let (mut session, mut out) = (session(true), Vec::new());
+    for (entry, index) in (0..).zip([0, 1, 0, 1, 2]) {
+        session.receive(chunk(entry, index, 3), &mut out);
+    }
+    assert_eq!(out.len(), 1);
+    assert_eq!(ack_all(&mut session, out), (0..5).collect());
+}
+
+#[test]
 fn only_a_letter_may_exceed_the_brokers_limit() {
     const LIMIT: usize = 1 << 20;
-    let size = |payload, is_letter| {
-        outgoing::chunk_size(&MessageMetadata::default(), payload, LIMIT, is_letter)
-    };
+    let size = |payload, is_letter| outgoing::chunk_size(100, payload, LIMIT, is_letter);
     assert_eq!(size(LIMIT - 200, false), Ok(None));
-    assert!(size(LIMIT, false).unwrap_err().contains("1048576"));
+    assert!(
+        size(LIMIT, false)
+            .unwrap_err()
+            .to_string()
+            .contains("1048576")
+    );
     assert_eq!(size(LIMIT, true), Ok(None));
     assert!(size(LIMIT + 1, true).unwrap().unwrap() < LIMIT);
 }
@@ -418,13 +452,13 @@ fn only_a_letter_may_exceed_the_brokers_limit() {
 async fn acks_wait_for_the_next_consumer_once_theirs_has_ended() {
     let wire = |command| {
         let mut bytes = Vec::new();
-        frame::put(&mut bytes, &command, None);
+        frame::put(&mut bytes, &command);
         bytes
     };
     for is_link_lost in [true, false] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let service = Service::parse(&format!("pulsar://{}", listener.local_addr().unwrap()));
-        let dialer = Dialer::new(service.unwrap(), Credentials::None, None).unwrap();
+        let dialer = Dialer::new(service.unwrap(), &Default::default()).unwrap();
         let route = Route {
             host: dialer.service.hosts[0].clone(),
             behind: None,

@@ -100,6 +100,15 @@ impl Serialize for StoredLetter {
             if let Some(time) = details.event_time {
                 letter["event_time"] = time.into();
             }
+            if let Some(version) = details.schema_version {
+                letter["schema_version"] = version.into();
+            }
+            if !details.binary_properties.is_empty() {
+                let pairs = details.binary_properties.iter();
+                let pairs =
+                    pairs.map(|(name, value)| [name, value].map(|it| BASE64_STANDARD.encode(it)));
+                letter["binary_properties"] = json!(Vec::from_iter(pairs));
+            }
             if details.null_value {
                 letter["null_value"] = true.into();
             }

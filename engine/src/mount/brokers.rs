@@ -52,6 +52,7 @@ pub(crate) fn handle_of(broker: &dyn Connect, list: &MountList) -> ProducerHandl
         serves_any_protocol: broker.serves_any_protocol(),
         codec: list.defaults.plan.codec(),
         requests: mpsc::unbounded_channel().0,
+        hindrances: None,
     }
 }
 
@@ -98,6 +99,7 @@ impl Brokers {
                 Ok(connection) => {
                     let (requests, inbox) = mpsc::unbounded_channel();
                     handle.requests = requests;
+                    handle.hindrances = connection.producer().hindrances();
                     (this.producer_tasks.get_mut())
                         .spawn_local(run_producer(connection.producer(), inbox));
                     this.connections.push(Some(connection));

@@ -69,6 +69,7 @@ impl Client {
             needs_stream: self.find(streams_it).is_some(),
             message,
             is_awaited: true,
+            is_reply: false,
             delay: None,
         };
         self.shared.declared.check_outgoing(&outgoing)?;

@@ -34,6 +34,8 @@ struct Guarded {
     broker: Pulsar,
     tls_port: u16,
     authority: String,
+    /// The role `admin`'s certificate and key.
+    client: [String; 2],
 }
 
 /// The role `admin` may do anything. Its certificate is for 127.0.0.1 alone.
@@ -48,6 +50,10 @@ static GUARDED: LazyLock<Guarded> = LazyLock::new(|| {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
     fs::write(folder.join("certificate"), certificate.pem()).unwrap();
     fs::write(folder.join("key"), key.serialize_pem()).unwrap();
+    fs::write(folder.join("authority"), authority.pem()).unwrap();
+    let (mut client, client_key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    client.distinguished_name.push(DnType::CommonName, "admin");
+    let client = client.signed_by(&client_key, &authority).unwrap();
 
     let (folder, key) = (folder.display(), BASE64_STANDARD.encode(KEY));
     let (admin, tls_port) = (token("admin", HOUR), free_port());
@@ -56,18 +62,21 @@ static GUARDED: LazyLock<Guarded> = LazyLock::new(|| {
 authorizationEnabled=true
 superUserRoles=admin
 authenticationRefreshCheckSeconds=1
-authenticationProviders=org.apache.pulsar.broker.authentication.AuthenticationProviderToken
+authenticationProviders=org.apache.pulsar.broker.authentication.AuthenticationProviderToken,\
+org.apache.pulsar.broker.authentication.AuthenticationProviderTls
 tokenSecretKey=data:;base64,{key}
 brokerClientAuthenticationPlugin=org.apache.pulsar.client.impl.auth.AuthenticationToken
 brokerClientAuthenticationParameters=token:{admin}
 brokerServicePortTls={tls_port}
 tlsCertificateFilePath={folder}/certificate
+tlsTrustCertsFilePath={folder}/authority
 tlsKeyFilePath={folder}/key"
     );
     Guarded {
         broker: Pulsar::start_with_token(&[settings], &admin),
         tls_port,
         authority: authority.pem(),
+        client: [client.pem(), client_key.serialize_pem()],
     }
 });
 
@@ -123,6 +132,49 @@ async fn tls_checks_the_authority_and_the_name() {
     topic.send_all(1..5001, &[], 100).await;
     topic.backlog_is(0).await;
     assert_eq!(acked(&app, 5000).await.counts.dead_lettered, 1);
+}
+
+#[tokio::test]
+async fn a_client_certificate_authenticates_and_its_files_are_read_again() {
+    let ((topic, plain), [chain, key]) = (guarded("certificate"), GUARDED.client.clone());
+    let url = format!("pulsar+ssl://127.0.0.1:{}", GUARDED.tls_port);
+    let broker = || PulsarBroker::new(&url).root_certificates(&*GUARDED.authority);
+    let stranger = KeyPair::generate().unwrap().serialize_pem();
+    for (broker, reason) in [
+        (broker(), "refused the credentials"),
+        (plain.client_certificate(&*chain, &*key), "pulsar+ssl"),
+        (
+            broker().client_certificate(&*chain, stranger),
+            "cannot be used",
+        ),
+        (broker().client_certificate(&*key, &*chain), "PEM"),
+        // Beside a token, it is the token's role that counts.
+        (
+            broker()
+                .client_certificate(&*chain, &*key)
+                .token(token("nobody", HOUR)),
+            "permission denied",
+        ),
+    ] {
+        assert_mentions(refusal(broker, topic.source()).await, &[reason]);
+    }
+
+    let files = [&chain, &key].map(|text| {
+        let file = NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        file
+    });
+    let app = start(
+        broker().client_certificate_files(files[0].path(), files[1].path()),
+        &topic,
+    )
+    .await;
+    // A letter takes a connection of its own.
+    fs::write(&files[1], "").unwrap();
+    topic.send(1, &[Reject]).await;
+    cause(&app, "certificate's key").await;
+    fs::write(&files[1], key).unwrap();
+    dead_lettered(&app, 1).await;
 }
 
 #[tokio::test]

@@ -22,6 +22,8 @@ pub enum Mode {
     Redirect,
     /// Names the next port as the owner. A standalone broker never does: it poses as a proxy.
     Owner,
+    /// The same for clients that ask for the listener `outside`. Others get an address that is dead.
+    Listener,
     /// Has clients connect through it, as Pulsar's proxy does.
     Proxy,
 }
@@ -77,7 +79,11 @@ async fn serve(mut client: Wire, mode: Mode, port: u16, lookups: Arc<AtomicUsize
             lookups.fetch_add(1, Relaxed);
             let (kind, address) = match mode {
                 Mode::Redirect => (LookupType::Redirect, format!("127.0.0.1:{port}")),
-                Mode::Owner => (LookupType::Connect, format!("127.0.0.1:{port}")),
+                Mode::Listener if request.advertised_listener_name() != "outside" => (
+                    LookupType::Connect,
+                    format!("127.0.0.1:{}", test_brokers::free_port()),
+                ),
+                Mode::Owner | Mode::Listener => (LookupType::Connect, format!("127.0.0.1:{port}")),
                 Mode::Proxy => (LookupType::Connect, HIDDEN.to_owned()),
             };
             let answer = client.send(Type::LookupResponse, |it| {

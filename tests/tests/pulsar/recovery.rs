@@ -82,6 +82,21 @@ async fn lookups_that_redirect_or_name_a_proxy_are_followed() {
 }
 
 #[tokio::test]
+async fn a_listener_name_goes_with_every_lookup() {
+    let topic = Topic::fresh("listener");
+    let front = Front::start(Mode::Listener, topic.broker.port()).await;
+    let broker =
+        |port| PulsarBroker::new(format!("pulsar://127.0.0.1:{port}")).listener_name("outside");
+    let app = app(broker(front.port), &Scripted::default(), topic.source());
+    let app = app.start().await.unwrap();
+    topic.send(1, &[Reject]).await;
+    dead_lettered(&app, 1).await;
+    // The real broker has no such listener.
+    let error = refusal(broker(topic.broker.port()), topic.source()).await;
+    callboard_tests::assert_mentions(error, &["outside"]);
+}
+
+#[tokio::test]
 async fn a_link_that_falls_silent_is_noticed_and_replaced() {
     let (topic, handler) = (Topic::fresh("silent"), Scripted::default());
     let network = Proxy::start(topic.broker.port());

@@ -80,6 +80,9 @@ pub trait Intake: Send + Sync {
     /// Counts a lost connection under a word for its cause.
     fn count_disconnect(&self, _cause: &'static str) {}
 
+    /// Counts messages that came by another way than the rest of their key.
+    fn count_order_breaks(&self, _messages: usize) {}
+
     /// Tells health what is wrong, or with `None` that it no longer is. Only the start and the
     /// end of a trouble are logged.
     fn report(&self, concern: Concern, cause: Option<String>);

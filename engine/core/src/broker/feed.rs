@@ -173,6 +173,10 @@ pub enum Concern {
     Target,
     /// Replies cannot be published.
     Replies,
+    /// Replies wait for their broker.
+    BackPressure,
+    /// The broker does not keep a key's messages on one replica.
+    KeyOrder,
     /// The crash budget is spent.
     Budget,
     /// Calls run far longer than usual, and hold up most workers or a key.

@@ -54,6 +54,7 @@ mod serde_types {
 
     use super::{Codec, Format};
     use crate::{Encode, Message, Payload, one_line};
+    use crate::{Schema, SchemaKind, message::key_value::primitive};
 
     /// The same as JSON's, and far from the end of a thread's stack.
     #[cfg(any(feature = "msgpack", feature = "cbor"))]
@@ -92,6 +93,22 @@ mod serde_types {
                 Codec::Cbor => ciborium::de::from_reader_with_recursion_limit(body, MAX_DEPTH)
                     .map_err(|error| invalid(codec, error)),
                 Codec::Custom(format) => located(format.decode(body)?, codec),
+            }
+        }
+
+        fn decode_part(part: &Message, codec: &Codec) -> Result<Self, String> {
+            let details = part.details.as_ref().filter(|it| !it.null_value);
+            match details.and_then(|it| Some(it.schema.as_ref()?.kind())) {
+                Some(SchemaKind::Json) => Self::decode(part, &Codec::Json),
+                Some(SchemaKind::Avro) => Err("it is Avro; read it as `Avro<T>`".to_owned()),
+                kind => match kind.and_then(|it| primitive(it, &part.payload)) {
+                    // A string may have JSON in it.
+                    Some(value) => T::deserialize(value?).or_else(|error| match kind {
+                        Some(SchemaKind::String) => json(&part.payload),
+                        _ => Err(error.to_string()),
+                    }),
+                    None => Self::decode(part, codec),
+                },
             }
         }
     }
@@ -156,6 +173,17 @@ mod serde_types {
                 }
             };
             Ok(body.into())
+        }
+
+        fn encode_as(&self, schema: &Schema, _: &Codec) -> Result<Bytes, String> {
+            match schema.kind() {
+                SchemaKind::Json => self.encode(&Codec::Json),
+                #[cfg(feature = "avro")]
+                SchemaKind::Avro => crate::message::avro::write(self, schema),
+                #[cfg(not(feature = "avro"))]
+                SchemaKind::Avro => Err("writing Avro needs the feature `avro`".to_owned()),
+                kind => Err(kind.misfit("a serde type")),
+            }
         }
     }
 }

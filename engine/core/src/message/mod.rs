@@ -1,12 +1,16 @@
 //! Messages, their payloads, and the forms in which they are stored.
 
+#[cfg(feature = "avro")]
+mod avro;
 mod codec;
 mod headers;
 mod history;
+mod key_value;
 mod letter;
 mod packed;
 mod payload;
 mod position;
+mod schema;
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -15,6 +19,8 @@ use std::{
 
 use bytes::Bytes;
 
+#[cfg(feature = "avro")]
+pub use self::avro::Avro;
 #[cfg(feature = "json")]
 pub use self::codec::Format;
 #[cfg(feature = "protobuf")]
@@ -23,10 +29,12 @@ pub use self::{
     codec::Codec,
     headers::{Headers, MESSAGE_ID_HEADER, RETRY_COUNT_HEADER},
     history::History,
+    key_value::KeyValue,
     letter::{Cause, DeadLetter},
     packed::Packed,
     payload::{Encode, Input, Payload, Raw},
     position::Position,
+    schema::{Schema, SchemaKind},
 };
 use crate::one_line;
 
@@ -61,7 +69,7 @@ pub struct Details {
     pub reply: Option<String>,
     /// Pulsar's partition key.
     pub key: Option<String>,
-    /// Whether `key` is bytes in base64.
+    /// Whether `key` is bytes in base64. A key that came as other bytes than UTF-8 is too.
     pub key_is_base64: bool,
     /// Pulsar's ordering key.
     pub ordering_key: Option<Bytes>,
@@ -69,13 +77,22 @@ pub struct Details {
     pub event_time: Option<u64>,
     /// Whether the producer sent no value, as opposed to an empty one.
     pub null_value: bool,
+    /// The schema that the payload was written with.
+    pub schema: Option<Schema>,
+    /// That schema's version on the topic that the message was first sent to.
+    pub schema_version: Option<u64>,
+    /// The names and values of the Pulsar properties that are not UTF-8. Among the headers they
+    /// have replacement characters.
+    pub binary_properties: Vec<(Bytes, Bytes)>,
 }
 
 impl Details {
     fn weight(&self) -> usize {
         let texts = [&self.reply, &self.key].into_iter().flatten();
         let ordering_key = self.ordering_key.as_ref().map_or(0, Bytes::len);
-        PER_MESSAGE + texts.map(String::len).sum::<usize>() + ordering_key
+        let binary = self.binary_properties.iter();
+        let binary = binary.map(|(name, value)| PER_HEADER + name.len() + value.len());
+        PER_MESSAGE + texts.map(String::len).chain(binary).sum::<usize>() + ordering_key
     }
 }
 
@@ -127,6 +144,21 @@ impl Message {
         let mut hasher = DefaultHasher::new();
         (&self.subject, self.position, &self.payload).hash(&mut hasher);
         hasher.finish()
+    }
+
+    /// The schema that it names, if it names one.
+    fn writer_schema(&self) -> Result<Option<&Schema>, String> {
+        match self
+            .details
+            .as_ref()
+            .map(|it| (&it.schema, it.schema_version))
+        {
+            Some((Some(schema), _)) => Ok(Some(schema)),
+            Some((None, Some(version))) => Err(format!(
+                "the broker does not have version {version} of its schema"
+            )),
+            _ => Ok(None),
+        }
     }
 
     /// The optional parts, made if there are none yet.

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
+use super::Schema;
 use crate::{Codec, Message};
 
 /// A type that can be read from a message: any serde type, [`Raw`], or `Proto<T>`.
@@ -16,6 +17,11 @@ use crate::{Codec, Message};
 pub trait Payload: Sized {
     /// Reads the message's body. The error goes into the dead letter.
     fn decode(message: &Message, codec: &Codec) -> Result<Self, String>;
+
+    /// Reads the key or the value of a [`KeyValue`](crate::KeyValue).
+    fn decode_part(part: &Message, codec: &Codec) -> Result<Self, String> {
+        Self::decode(part, codec)
+    }
 }
 
 /// A type that can be a message's body: any serde type, [`Raw`], or `Proto<T>`.
@@ -26,6 +32,16 @@ pub trait Payload: Sized {
 pub trait Encode {
     /// Writes the body.
     fn encode(&self, codec: &Codec) -> Result<Bytes, String>;
+
+    /// Writes the body for a destination that declares `schema`.
+    fn encode_as(&self, _schema: &Schema, codec: &Codec) -> Result<Bytes, String> {
+        self.encode(codec)
+    }
+
+    /// The schema that [`encode`](Self::encode) writes with, to be declared to Pulsar.
+    fn writer_schema(&self) -> Option<Schema> {
+        None
+    }
 }
 
 /// What a handler takes: one [`Payload`], or a slice of them, which makes it a batch handler.
@@ -103,6 +119,7 @@ pub struct Proto<T>(pub T);
 #[cfg(feature = "protobuf")]
 mod protobuf {
     use super::*;
+    use crate::SchemaKind;
 
     impl<T> Deref for Proto<T> {
         type Target = T;
@@ -126,6 +143,13 @@ mod protobuf {
     impl<T: prost::Message> Encode for Proto<T> {
         fn encode(&self, _: &Codec) -> Result<Bytes, String> {
             Ok(self.0.encode_to_vec().into())
+        }
+
+        fn encode_as(&self, schema: &Schema, codec: &Codec) -> Result<Bytes, String> {
+            match schema.kind() {
+                SchemaKind::Protobuf | SchemaKind::ProtobufNative => self.encode(codec),
+                kind => Err(kind.misfit("a Protobuf message")),
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use super::ProducerHandle;
-use crate::{BrokerError, one_line};
+use crate::{BrokerError, Schema, one_line};
 
 /// Where a reply or a published message goes.
 ///
@@ -15,6 +15,8 @@ pub struct Destination {
     needs_stream: bool,
     broker: Option<String>,
     fault: Option<String>,
+    schema: Option<Schema>,
+    is_unkeyed: bool,
 }
 
 /// A destination whose broker has been found.
@@ -26,6 +28,10 @@ pub struct Address {
     pub name: Arc<str>,
     /// See [`Outgoing::needs_stream`](super::Outgoing::needs_stream).
     pub needs_stream: bool,
+    /// See [`Destination::schema`].
+    pub schema: Option<Schema>,
+    /// Whether a reply gets the key and the ordering key of its input.
+    pub keeps_key: bool,
 }
 
 impl Destination {
@@ -73,6 +79,20 @@ impl Destination {
         self
     }
 
+    /// Writes messages in the format of `schema`, and declares it to Pulsar.
+    #[must_use]
+    pub fn schema(mut self, schema: Schema) -> Self {
+        self.schema = Some(schema);
+        self
+    }
+
+    /// Sends replies to Pulsar without the key and the ordering key of their inputs.
+    #[must_use]
+    pub fn unkeyed(mut self) -> Self {
+        self.is_unkeyed = true;
+        self
+    }
+
     /// The subject or topic.
     pub fn name(&self) -> &str {
         &self.name
@@ -95,6 +115,8 @@ impl Destination {
             needs_stream: false,
             broker: None,
             fault: None,
+            schema: None,
+            is_unkeyed: false,
         }
     }
 }
@@ -131,8 +153,11 @@ impl Address {
                 }
             },
         };
+        let broker = broker.map_err(BrokerError::invalid)?;
         Ok(Self {
-            broker: broker.map_err(BrokerError::invalid)?,
+            broker,
+            schema: destination.schema.clone(),
+            keeps_key: !destination.is_unkeyed && brokers[broker].carries_details(),
             name: destination.name.clone(),
             needs_stream: destination.needs_stream,
         })

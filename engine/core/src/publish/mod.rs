@@ -4,14 +4,19 @@ mod destination;
 mod producer;
 mod router;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub use self::{
     destination::{Address, Destination},
-    producer::{InFlight, Outgoing, ProduceRequest, Producer, ProducerHandle, Receipt, Receipts},
+    producer::{
+        Hindrances, InFlight, Outgoing, ProduceRequest, Producer, ProducerHandle, Receipt, Receipts,
+    },
     router::{Interceptor, Producers, Router, stopped},
 };
 use crate::{BrokerError, Encode, ErrorKind, MESSAGE_ID_HEADER, Message, Payload, one_line};
@@ -102,6 +107,26 @@ impl Publish {
     /// Sets Pulsar's key. NATS has none, and refuses it.
     pub fn key(self, key: impl Into<String>) -> Self {
         self.edit(|it| it.message.details_mut().key = Some(key.into()))
+    }
+
+    /// Sets Pulsar's ordering key, which `KeyShared` readers go by instead of the key. NATS has
+    /// none, and refuses it.
+    pub fn ordering_key(self, key: impl AsRef<[u8]>) -> Self {
+        self.edit(|it| it.message.details_mut().ordering_key = Some(key.as_ref().to_vec().into()))
+    }
+
+    /// Sets Pulsar's event time, to the millisecond. It must be after 1970 began. NATS has none,
+    /// and refuses it.
+    pub fn event_time(mut self, time: SystemTime) -> Self {
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).ok();
+        let millis = since_epoch.and_then(|it| i64::try_from(it.as_millis()).ok());
+        let millis = millis.filter(|it| *it > 0).map(|it| it as u64);
+        if millis.is_none() {
+            self.draft = Err(BrokerError::invalid(
+                "the event time is out of Pulsar's range",
+            ));
+        }
+        self.edit(|it| it.message.details_mut().event_time = millis)
     }
 
     /// Has Pulsar hold the message back this long. NATS cannot, and refuses it.

@@ -1,6 +1,6 @@
 //! How messages from any thread reach a broker's connection.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::{mpsc, oneshot};
@@ -16,6 +16,8 @@ pub struct Outgoing {
     pub needs_stream: bool,
     /// Whether a caller or a broker waits for its receipt. Confirmations that nobody waits for may gather.
     pub is_awaited: bool,
+    /// Whether it is a handler's reply, whose input runs again if it fails.
+    pub is_reply: bool,
     /// How long the broker holds it back.
     pub delay: Option<Duration>,
 }
@@ -43,9 +45,12 @@ impl Receipt {
 /// What came of each message of a batch.
 pub type Receipts = Vec<Result<Receipt, BrokerError>>;
 
-/// A batch that has been sent. It resolves, in bounded time, once the broker has confirmed or
-/// refused each message.
+/// A batch that has been sent. It resolves once the broker has confirmed or refused each message.
+/// That takes bounded time, unless the producer names a [hindrance](Producer::hindrances).
 pub struct InFlight(pub LocalBoxFuture<'static, Receipts>);
+
+/// Says why the messages for a destination wait, if they do.
+pub type Hindrances = Arc<dyn Fn(&str) -> Option<String> + Send + Sync>;
 
 /// A connection's sending side. It runs on the engine's thread, and checks every name that it sends.
 pub trait Producer {
@@ -56,6 +61,12 @@ pub trait Producer {
     /// lose nothing by sharing a batch.
     fn confirms_together(&self) -> bool {
         false
+    }
+
+    /// For health, from a producer that waits out back-pressure or an outage. Such a one gives up
+    /// on the messages of an [`InFlight`] that is dropped.
+    fn hindrances(&self) -> Option<Hindrances> {
+        None
     }
 
     /// Sends a request and waits for its answer, until it is dropped.
@@ -91,4 +102,13 @@ pub struct ProducerHandle {
     pub codec: Codec,
     /// The way to its [`Producer`].
     pub requests: mpsc::UnboundedSender<ProduceRequest>,
+    /// See [`Producer::hindrances`].
+    pub hindrances: Option<Hindrances>,
+}
+
+impl ProducerHandle {
+    /// Whether its messages have keys and schemas.
+    pub(super) fn carries_details(&self) -> bool {
+        self.protocol == "pulsar" || self.serves_any_protocol
+    }
 }

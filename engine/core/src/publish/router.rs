@@ -42,13 +42,29 @@ impl Router {
         address: &Address,
         value: &(impl Encode + ?Sized),
     ) -> Result<Outgoing, BrokerError> {
-        let payload = value.encode(self.codec(address.broker)?);
+        let codec = self.codec(address.broker)?;
+        let (payload, schema) = match &address.schema {
+            Some(schema) => (value.encode_as(schema, codec), Some(schema.clone())),
+            None => (value.encode(codec), value.writer_schema()),
+        };
+        let mut message =
+            Message::new(address.name.clone(), payload.map_err(BrokerError::invalid)?);
+        if schema.is_some() && self.connected()?.0[address.broker].carries_details() {
+            message.details_mut().schema = schema;
+        }
         Ok(Outgoing {
-            message: Message::new(address.name.clone(), payload.map_err(BrokerError::invalid)?),
+            message,
+            is_reply: false,
             needs_stream: address.needs_stream,
             is_awaited: false,
             delay: None,
         })
+    }
+
+    /// Why the messages for `address` wait, if they do.
+    pub fn hindrance(&self, address: &Address) -> Option<String> {
+        let broker = &self.connected().ok()?.0[address.broker];
+        broker.hindrances.as_ref()?(&address.name)
     }
 
     /// Lets the middleware see a message.

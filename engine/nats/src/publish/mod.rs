@@ -136,10 +136,10 @@ pub(crate) fn check(message: &Message, delay: Option<Duration>) -> Result<(), Br
     if message
         .details
         .as_ref()
-        .is_some_and(|details| details.key.is_some())
+        .is_some_and(|it| it.key.is_some() || it.ordering_key.is_some() || it.event_time.is_some())
     {
         return Err(BrokerError::invalid(
-            "NATS messages have no key; use the subject or a header",
+            "NATS messages have no key and no event time; use the subject or a header",
         ));
     }
     Ok(())

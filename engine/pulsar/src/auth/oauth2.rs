@@ -2,7 +2,7 @@
 
 use std::{error::Error, sync::OnceLock, time::Duration};
 
-use callboard_core::{after, one_line};
+use callboard_core::{BrokerError, after, one_line};
 use reqwest::{Client, RequestBuilder, redirect::Policy};
 use serde_json::Value;
 use tokio::{sync::Mutex, time::Instant};
@@ -54,7 +54,7 @@ impl OAuth2 {
         self
     }
 
-    pub(crate) fn prepare(&self, tls: ClientConfig) -> Result<(), String> {
+    pub(crate) fn prepare(&self, tls: ClientConfig) -> Result<(), BrokerError> {
         let client = Client::builder()
             .use_preconfigured_tls(tls)
             .https_only(self.issuer.starts_with("https:"))
@@ -65,32 +65,38 @@ impl OAuth2 {
         Ok(())
     }
 
-    pub(crate) async fn token(&self) -> Result<String, String> {
+    pub(crate) async fn token(&self) -> Result<String, BrokerError> {
         let mut last = self.token.lock().await;
         match &*last {
             Some((token, until)) if Instant::now() < *until => Ok(token.clone()),
             _ => match self.fetch().await {
                 Ok(fresh) => Ok(last.insert(fresh).0.clone()),
-                Err(cause) => Err(format!("the OAuth2 issuer gave no token: {cause}")),
+                Err(cause) => Err(cause.context("the OAuth2 issuer gave no token")),
             },
         }
     }
 
-    async fn fetch(&self) -> Result<(String, Instant), String> {
-        let (http, asked_at) = (self.http.get().ok_or("not connected")?, Instant::now());
+    async fn fetch(&self) -> Result<(String, Instant), BrokerError> {
+        let (http, asked_at) = (
+            self.http
+                .get()
+                .ok_or_else(|| BrokerError::refused("not connected"))?,
+            Instant::now(),
+        );
         let issuer = self.issuer.trim_end_matches('/');
         let settings = ask(http.get(format!("{issuer}/.well-known/openid-configuration"))).await?;
         let endpoint = settings["token_endpoint"].as_str();
-        let endpoint = endpoint.ok_or("it names no token endpoint")?;
+        let endpoint =
+            endpoint.ok_or_else(|| BrokerError::refused("it names no token endpoint"))?;
         let answer = ask(http.post(endpoint).form(&self.form)).await?;
         let token = answer["access_token"].as_str();
-        let token = token.ok_or("its answer has no access token")?;
+        let token = token.ok_or_else(|| BrokerError::refused("its answer has no access token"))?;
         let lifetime = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or_default());
         Ok((token.to_owned(), after(asked_at, lifetime / 2)))
     }
 }
 
-async fn ask(request: RequestBuilder) -> Result<Value, String> {
+async fn ask(request: RequestBuilder) -> Result<Value, BrokerError> {
     let mut response = request.send().await.map_err(describe)?;
     let mut body = Vec::new();
     while body.len() < MAX_ANSWER_BYTES
@@ -104,12 +110,15 @@ async fn ask(request: RequestBuilder) -> Result<Value, String> {
     }
     // Only the code: the rest may quote the request.
     let code = one_line(answer["error"].as_str().unwrap_or("no reason given"), 40);
-    Err(format!("it answered {} ({code})", response.status()))
+    Err(BrokerError::denied(format!(
+        "it answered {} ({code})",
+        response.status()
+    )))
 }
 
 /// The innermost cause, which says the most and has no URL.
-fn describe(error: reqwest::Error) -> String {
+fn describe(error: reqwest::Error) -> BrokerError {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    BrokerError::unavailable(causes.last().unwrap_or(&error))
 }

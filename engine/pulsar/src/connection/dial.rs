@@ -2,21 +2,20 @@
 
 use std::{fmt, io, sync::Arc};
 
+use callboard_core::BrokerError;
+use pulsar::proto::AuthData;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
-use tokio_rustls::{
-    TlsConnector,
-    rustls::{
-        ClientConfig, RootCertStore,
-        crypto::ring,
-        pki_types::{CertificateDer, ServerName, pem::PemObject},
-    },
-};
+use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 use url::Url;
 
-use crate::auth::Credentials;
+use super::socket::broken;
+use crate::{
+    auth::{Access, Credentials, tls::Tls},
+    protocol::fault::Fault,
+};
 
 /// The hosts of a `pulsar://` or `pulsar+ssl://` URL.
 pub(crate) struct Service {
@@ -44,20 +43,29 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Socket for S {}
 /// What all connections to one cluster have in common.
 pub(crate) struct Dialer {
     pub(crate) service: Service,
-    pub(crate) credentials: Arc<Credentials>,
-    tls: Option<TlsConnector>,
+    /// Which of the brokers' advertised listeners to be sent to.
+    pub(crate) listener_name: Option<String>,
+    credentials: Arc<Credentials>,
+    /// There if the service has TLS.
+    tls: Option<Tls>,
 }
 
 impl Service {
     /// An error never quotes the URL, which may have a password in it.
-    pub(crate) fn parse(url: &str) -> Result<Self, &'static str> {
+    pub(crate) fn parse(url: &str) -> Result<Self, BrokerError> {
         let (has_tls, default_port, hosts) = match url.trim().split_once("://") {
             Some(("pulsar", hosts)) => (false, 6650, hosts),
             Some(("pulsar+ssl", hosts)) => (true, 6651, hosts),
-            _ => return Err("the URL must begin with pulsar:// or pulsar+ssl://"),
+            _ => {
+                return Err(BrokerError::invalid(
+                    "the URL must begin with pulsar:// or pulsar+ssl://",
+                ));
+            }
         };
         if hosts.contains('@') {
-            return Err("the URL cannot carry credentials; use `.token(..)`");
+            return Err(BrokerError::invalid(
+                "the URL cannot carry credentials; use `.token(..)`",
+            ));
         }
         let hosts = hosts.split(',').map(|host| {
             let url = Url::parse(&format!("pulsar://{}", host.trim())).ok()?;
@@ -67,7 +75,9 @@ impl Service {
             })
         });
         let hosts = hosts.collect::<Option<_>>();
-        let hosts = hosts.ok_or("the URL must name host:port, or several separated by commas")?;
+        let hosts = hosts.ok_or_else(|| {
+            BrokerError::invalid("the URL must name host:port, or several separated by commas")
+        })?;
         Ok(Self { hosts, has_tls })
     }
 }
@@ -87,48 +97,48 @@ impl fmt::Display for Host {
 }
 
 impl Dialer {
-    pub(crate) fn new(
-        service: Service,
-        credentials: Arc<Credentials>,
-        roots: Option<&[u8]>,
-    ) -> Result<Self, String> {
-        #[cfg(feature = "oauth2")]
-        if let Credentials::OAuth2(client) = &*credentials {
-            client.prepare(tls_config(roots)?)?;
+    pub(crate) fn new(service: Service, access: &Access) -> Result<Self, BrokerError> {
+        if access.certificate.is_some() && !service.has_tls {
+            return Err(BrokerError::invalid(
+                "a client certificate needs a pulsar+ssl:// URL",
+            ));
         }
-        let tls = service.has_tls.then(|| tls_config(roots)).transpose()?;
+        #[cfg(feature = "oauth2")]
+        if let Credentials::OAuth2(client) = &*access.credentials {
+            client.prepare(access.tls()?.anonymous())?;
+        }
         Ok(Self {
+            tls: service.has_tls.then(|| access.tls()).transpose()?,
             service,
-            credentials,
-            tls: tls.map(|config| Arc::new(config).into()),
+            listener_name: access.listener_name.clone(),
+            credentials: access.credentials.clone(),
         })
     }
 
-    pub(crate) async fn dial(&self, host: &Host) -> io::Result<Box<dyn Socket>> {
-        let name = host.name.trim_matches(['[', ']']);
-        let socket = TcpStream::connect((name, host.port)).await?;
-        socket.set_nodelay(true)?;
-        let Some(tls) = &self.tls else {
-            return Ok(Box::new(socket));
-        };
-        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        Ok(Box::new(tls.connect(name, socket).await?))
-    }
-}
-
-fn tls_config(pem: Option<&[u8]>) -> Result<ClientConfig, String> {
-    let mut roots = RootCertStore::empty();
-    if let Some(pem) = pem {
-        let given = CertificateDer::pem_slice_iter(pem).map_while(Result::ok);
-        if roots.add_parsable_certificates(given).0 == 0 {
-            return Err("root_certificates(..) was given no certificate in PEM form".to_owned());
+    /// The credentials as they are now. Beside a token, a certificate only opens the connection.
+    pub(crate) async fn auth_data(&self) -> Result<AuthData, Fault> {
+        let mut data = self.credentials.current().await?;
+        if data.auth_method_name.is_none() && self.tls.as_ref().is_some_and(Tls::has_certificate) {
+            (data.auth_method_name, data.auth_data) = (Some("tls".to_owned()), Some(Vec::new()));
         }
+        Ok(data)
     }
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    // Named here, since the process's default is ambiguous once the host links another provider.
-    #[allow(deprecated, reason = "the NATS client uses ring too")]
-    let config = ClientConfig::builder_with_provider(Arc::new(ring::default_provider()))
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?;
-    Ok(config.with_root_certificates(roots).with_no_client_auth())
+
+    pub(crate) async fn dial(&self, host: &Host) -> Result<Box<dyn Socket>, Fault> {
+        let name = host.name.trim_matches(['[', ']']);
+        let tls = match &self.tls {
+            Some(tls) => Some(TlsConnector::from(Arc::new(tls.current().await?))),
+            None => None,
+        };
+        let socket = async {
+            let socket = TcpStream::connect((name, host.port)).await?;
+            socket.set_nodelay(true)?;
+            let Some(tls) = tls else {
+                return Ok(Box::new(socket) as Box<dyn Socket>);
+            };
+            let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+            Ok(Box::new(tls.connect(name, socket).await?) as _)
+        };
+        socket.await.map_err(broken)
+    }
 }

@@ -47,6 +47,7 @@ pub(crate) struct Lookup {
     pub(crate) pool: Pool,
     /// The service's host that last answered.
     preferred: AtomicUsize,
+    pub(super) schemas: super::schemas::Registry,
 }
 
 impl Lookup {
@@ -54,6 +55,7 @@ impl Lookup {
         Self {
             preferred: fastrand::usize(..dialer.service.hosts.len()).into(),
             pool: Pool::new(dialer, None),
+            schemas: Default::default(),
         }
     }
 
@@ -87,6 +89,7 @@ impl Lookup {
                     topic: topic.to_owned(),
                     request_id,
                     authoritative,
+                    advertised_listener_name: self.pool.dialer.listener_name.clone(),
                     ..Default::default()
                 })
             });

@@ -4,4 +4,5 @@ pub(crate) mod dial;
 pub(crate) mod link;
 pub(crate) mod lookup;
 pub(crate) mod pool;
+pub(crate) mod schemas;
 pub(crate) mod socket;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use futures_util::{
-    FutureExt,
+    FutureExt, TryFutureExt,
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
@@ -19,6 +19,7 @@ type Attempt = Shared<BoxFuture<'static, Result<Arc<Link>, Fault>>>;
 pub(crate) struct Pool {
     pub(crate) dialer: Arc<Dialer>,
     arrivals: Option<Arrivals>,
+    is_for_producers: bool,
     links: Mutex<HashMap<Route, Attempt>>,
 }
 
@@ -27,7 +28,15 @@ impl Pool {
         Self {
             dialer,
             arrivals,
+            is_for_producers: false,
             links: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn for_producers(dialer: Arc<Dialer>) -> Self {
+        Self {
+            is_for_producers: true,
+            ..Self::new(dialer, None)
         }
     }
 
@@ -40,7 +49,14 @@ impl Pool {
         });
         let attempt = links.entry(route.clone()).or_insert_with(|| {
             let link = Link::connect(self.dialer.clone(), route.clone(), self.arrivals.clone());
-            link.map(|link| link.map(Arc::new)).boxed().shared()
+            let is_for_producers = self.is_for_producers;
+            let link = link.map_ok(move |link| {
+                if is_for_producers {
+                    link.expect_throttling();
+                }
+                Arc::new(link)
+            });
+            link.boxed().shared()
         });
         attempt.clone()
     }

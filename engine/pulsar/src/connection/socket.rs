@@ -20,8 +20,8 @@ pub(crate) async fn greet(
     route: &Route,
     input: &mut BytesMut,
 ) -> Result<(Box<dyn Socket>, proto::CommandConnected), Fault> {
-    let credentials = dialer.credentials.current().await?;
-    let mut socket = dialer.dial(&route.host).await.map_err(broken)?;
+    let credentials = dialer.auth_data().await?;
+    let mut socket = dialer.dial(&route.host).await?;
     let connect = command!(Connect, connect: proto::CommandConnect {
         client_version: CLIENT.to_owned(),
         protocol_version: Some(PROTOCOL),
@@ -35,16 +35,16 @@ pub(crate) async fn greet(
         ..Default::default()
     });
     let mut output = Vec::new();
-    frame::put(&mut output, &connect, None);
+    frame::put(&mut output, &connect);
     write(&mut socket, &output).await?;
     loop {
-        match frame::take(input).map_err(Fault::connection)? {
+        match frame::take(input)? {
             Some(Frame::Command(command)) => match (command.connected, command.error) {
                 (Some(connected), _) => return Ok((socket, connected)),
                 (_, Some(error)) => return Err(Fault::refusal(error.error, &error.message)),
                 _ => {}
             },
-            Some(Frame::Entry(_)) => {}
+            Some(_) => {}
             None => read(&mut socket, input).await?,
         }
     }
@@ -55,7 +55,7 @@ pub(crate) async fn fresh_credentials(dialer: &Dialer) -> Result<BaseCommand, Fa
     Ok(
         command!(AuthResponse, auth_response: proto::CommandAuthResponse {
             client_version: Some(CLIENT.to_owned()),
-            response: Some(dialer.credentials.current().await?),
+            response: Some(dialer.auth_data().await?),
             protocol_version: Some(PROTOCOL),
         }),
     )
@@ -84,7 +84,7 @@ pub(crate) async fn write(
     socket.flush().await.map_err(broken)
 }
 
-fn broken(error: std::io::Error) -> Fault {
+pub(super) fn broken(error: std::io::Error) -> Fault {
     Fault {
         // TLS reports a bad certificate so.
         is_away: error.kind() != std::io::ErrorKind::InvalidData,

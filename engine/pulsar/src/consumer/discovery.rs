@@ -54,7 +54,7 @@ pub(crate) async fn check(
     lookup: &Lookup,
     source: &PulsarSubscription,
     dead_letter: Option<&str>,
-) -> Vec<String> {
+) -> Vec<Fault> {
     let (topics, listing) = match &source.topics {
         Topics::Named(topics) => (&topics[..], None),
         Topics::Matching(_) => (&[][..], patiently(|| discover(lookup, source)).await.err()),
@@ -67,5 +67,5 @@ pub(crate) async fn check(
         Some(fault.during(format_args!("look up {name:?}")))
     }));
     let faults = faults.await.into_iter().flatten().chain(listing);
-    faults.map(String::from).collect()
+    faults.collect()
 }

@@ -25,6 +25,7 @@ use tokio::{
 
 use super::{
     discovery::{Found, discover},
+    key_order::KeyOrder,
     notes::Notes,
     reader::Reader,
     session::{MAX_SESSIONS, Rules, Session},
@@ -61,6 +62,7 @@ pub(crate) struct PulsarFeed {
     inbox: VecDeque<Incoming>,
     ready: Vec<Delivery>,
     notes: Notes,
+    key_order: KeyOrder,
     errands: FuturesUnordered<LocalBoxFuture<'static, Errand>>,
     /// How often in a row discovery has failed, and why.
     discovery: (u32, Option<Fault>),
@@ -103,6 +105,7 @@ impl PulsarFeed {
             inbox: VecDeque::new(),
             ready: Vec::new(),
             notes: Notes::new(connection, plan, source),
+            key_order: KeyOrder::default(),
             errands: FuturesUnordered::new(),
             discovery: (0, None),
             rules: rules(plan, source),
@@ -455,6 +458,10 @@ impl PulsarFeed {
             let fault = faults.iter().find(|fault| fault.concern == concern);
             (dispatcher.intake()).report(concern, fault.map(|fault| fault.text.clone()));
         }
+        let readers = self.readers.iter_mut();
+        let misrouted =
+            readers.map(|(_, it)| (&*it.topic, std::mem::take(&mut it.session.misrouted)));
+        self.key_order.review(&**dispatcher.intake(), misrouted);
         dispatcher.intake().report(Concern::Flow, self.hindrance());
         dispatcher
             .intake()
@@ -513,6 +520,7 @@ fn rules(plan: &Plan, source: &PulsarSubscription) -> Rules {
     Rules {
         max_message_bytes: source.max_message_bytes,
         broker_redelivers: is_shared && !keeps_order,
+        routes_by_key: keeps_order && source.subscription_type == SubscriptionType::KeyShared,
     }
 }
 

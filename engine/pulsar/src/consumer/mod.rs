@@ -2,6 +2,7 @@
 
 pub(crate) mod discovery;
 pub(crate) mod feed;
+mod key_order;
 pub(crate) mod notes;
 pub(crate) mod reader;
 pub(crate) mod session;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use callboard_core::broker::Concern;
 use tokio::time::Instant;
 
 use super::{
@@ -80,6 +81,9 @@ impl Reader {
     /// Lets go of a consumer that has ended, and returns its id.
     pub(crate) fn take_ended(&mut self) -> Option<u64> {
         let fault = self.consumer.as_ref()?.end()?;
+        if fault.concern == Concern::Subscription {
+            self.session.doubt_progress();
+        }
         self.fault = Some(about(&self.topic, fault));
         self.is_blocked = false;
         self.session.detach();

@@ -4,6 +4,7 @@
 //! only when all of its messages are finished, and a message that is to run again waits here.
 
 mod pause;
+mod reset;
 
 use std::{
     collections::{BTreeMap, hash_map},
@@ -47,6 +48,8 @@ pub(crate) struct Rules {
     pub(crate) max_message_bytes: usize,
     /// Whether a message that timed out goes back to the broker, rather than running again here.
     pub(crate) broker_redelivers: bool,
+    /// Whether the order of a key rests on the broker's routing.
+    pub(crate) routes_by_key: bool,
 }
 
 pub(crate) struct Session {
@@ -77,6 +80,8 @@ pub(crate) struct Session {
     pub(crate) out_bytes: usize,
     /// The memory of messages that wait to run again.
     pub(crate) waiting_bytes: usize,
+    /// Messages that came in the batch of another key, and that health has not heard of.
+    pub(crate) misrouted: usize,
 }
 
 /// An entry with unfinished messages.
@@ -86,6 +91,8 @@ struct Open {
     redeliveries: u32,
     /// A bit for each unfinished message of a batch, which is the broker's `ack_set`.
     unfinished_bits: Vec<i64>,
+    /// A bit for each finished one that a reset may have brought back.
+    doubted_bits: Vec<i64>,
     batch_size: Option<i32>,
     /// Whether a payload of it keeps much more alive than itself.
     shares_memory: bool,
@@ -113,6 +120,8 @@ struct Memo {
     /// Each unfinished message's index, and the attempts that the broker did not count.
     reruns: HashMap<usize, u32>,
     retries: HashMap<usize, pause::Retry>,
+    /// Whether the others are known to be finished. After a pause, only the broker can tell.
+    is_complete: bool,
 }
 
 impl Session {
@@ -137,6 +146,7 @@ impl Session {
             to_redeliver: Vec::new(),
             out_bytes: 0,
             waiting_bytes: 0,
+            misrouted: 0,
         }
     }
 
@@ -148,9 +158,13 @@ impl Session {
 
     /// Takes an entry, and adds its deliveries to `out`.
     pub(crate) fn receive(&mut self, arrival: Arrival, out: &mut Vec<Delivery>) {
-        let Arrival { command, entry } = arrival;
+        let Arrival {
+            command,
+            entry,
+            schema,
+        } = arrival;
         let id = EntryId::from(&command.message_id);
-        let entry = Entry::parse(id, command.redelivery_count(), entry);
+        let entry = Entry::parse(id, command.redelivery_count(), entry).with_schema(schema);
         let ack_set = &command.ack_set;
         self.permits -= match ack_set.is_empty() {
             true => entry.metadata.num_messages_in_batch().max(0).into(),
@@ -160,10 +174,10 @@ impl Session {
                 .sum::<i64>(),
         };
         self.used_permits |= self.permits <= 0;
-        if let Some(slot) = self.slots.get(&id) {
+        if let Some(&slot) = self.slots.get(&id) {
             // A new connection, or a new turn on Failover, brings again what is unacknowledged.
-            self.open[*slot].is_taken = false;
-            return;
+            self.open[slot].is_taken = false;
+            return self.rerun_doubted(slot, &entry, ack_set, out);
         }
         if Chunks::is_chunk(&entry) {
             for entry in self.chunks.add(entry, self.rules.max_message_bytes) {
@@ -190,13 +204,18 @@ impl Session {
             weight += message.weight();
             let (word, bit) = (index / 64, 1 << (index % 64));
             let is_acked = !ack_set.is_empty() && ack_set.get(word).is_none_or(|it| it & bit == 0);
-            let reruns = memo.as_ref().map_or(Some(&0), |it| it.reruns.get(&index));
+            let reruns = memo.as_ref().map_or(Some(&0), |it| {
+                it.reruns.get(&index).or((!it.is_complete).then_some(&0))
+            });
             let Some(reruns) = reruns.filter(|_| !is_acked) else {
                 return;
             };
             if batch_size.is_some() {
                 unfinished_bits.resize(word + 1, 0);
                 unfinished_bits[word] |= bit;
+            }
+            if self.rules.routes_by_key && message.key().is_some_and(|it| Some(it) != entry.key()) {
+                self.misrouted += 1;
             }
             let attempt = attempt.saturating_add(*reruns);
             out.push(Delivery::new(message, receipt | index as u64, attempt));
@@ -220,6 +239,7 @@ impl Session {
             other_ids: entry.other_ids,
             redeliveries,
             unfinished_bits,
+            doubted_bits: Vec::new(),
             batch_size,
             shares_memory: batch_size.is_some() || shared > SMALL_HEAD,
             has_advanced: false,
@@ -289,10 +309,10 @@ impl Session {
     fn rest(&mut self, slot: usize, now: Instant) {
         let open = &mut self.open[slot];
         self.out_bytes -= mem::take(&mut open.weight);
-        if open.unfinished == 0 {
+        if open.unfinished == 0 && open.doubted_bits.is_empty() {
             let open = self.close(slot);
             self.to_ack.extend(open.ids().map(MessageIdData::from));
-        } else if open.is_taken {
+        } else if open.unfinished == 0 || open.is_taken {
             let progress = self.close(slot).progress();
             self.to_ack.extend(progress);
         } else if open.expired.is_empty() || open.expiring > 0 {
@@ -322,6 +342,7 @@ impl Session {
             redeliveries,
             reruns: reruns.collect(),
             retries: HashMap::default(),
+            is_complete: true,
         };
         self.memos.insert(open.id, memo);
     }
@@ -486,7 +507,9 @@ impl Open {
 
     fn progress(&mut self) -> Option<MessageIdData> {
         mem::take(&mut self.has_advanced).then(|| MessageIdData {
-            ack_set: self.unfinished_bits.clone(),
+            ack_set: (self.unfinished_bits.iter().enumerate())
+                .map(|(word, bits)| bits | self.doubted_bits.get(word).unwrap_or(&0))
+                .collect(),
             batch_size: self.batch_size,
             ..self.id.into()
         })

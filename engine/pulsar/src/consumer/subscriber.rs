@@ -13,6 +13,7 @@ use crate::{
         link::{Attachment, Role},
         lookup::Lookup,
         pool::Pool,
+        schemas::TopicSchemas,
     },
     protocol::{fault::Fault, frame::command},
     source::topic,
@@ -45,6 +46,7 @@ impl Subscriber {
         let subscribing = async {
             let link = self.pool.link(&self.lookup.owner(topic).await?).await?;
             let consumer = Attachment::new(link, Role::Consumer);
+            consumer.read_with(TopicSchemas::open(&self.lookup, topic).await?);
             let answer = consumer.link.request(|request_id| {
                 command!(Subscribe, subscribe: proto::CommandSubscribe {
                     topic: topic.to_owned(),

@@ -229,10 +229,16 @@ impl TopicCursor {
     async fn next_entry(&mut self) -> Result<Entry, BrokerError> {
         loop {
             while let Some(incoming) = self.inbox.pop_front() {
-                let Incoming::Entry(Arrival { command, entry }) = incoming else {
+                let Incoming::Entry(Arrival {
+                    command,
+                    entry,
+                    schema,
+                }) = incoming
+                else {
                     continue;
                 };
-                let entry = Entry::parse(EntryId::from(&command.message_id), 0, entry);
+                let entry =
+                    Entry::parse(EntryId::from(&command.message_id), 0, entry).with_schema(schema);
                 self.permits -= i64::from(entry.metadata.num_messages_in_batch().max(1));
                 return Ok(entry);
             }

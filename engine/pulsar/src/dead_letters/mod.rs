@@ -27,7 +27,9 @@ impl TopicLetters {
     ) -> Self {
         Self {
             connection: connection.clone(),
-            producer: connection.producer.for_letters(),
+            producer: connection
+                .producer
+                .keeping_for(PulsarSubscription::DEAD_LETTERS),
             plan: plan.clone(),
             source: source.clone(),
         }
@@ -54,6 +56,6 @@ impl DeadLetterStore for TopicLetters {
         }
         letter.describe(headers);
         let destination = self.plan.dead_letter.as_ref().unwrap_or(&default);
-        Box::pin(self.producer.send(destination, message, None).err_into())
+        Box::pin(self.producer.send(destination, message, None))
     }
 }

@@ -1,293 +1,165 @@
-//! Publishing. Each topic has a task, which ends when the topic falls out of use.
+//! Publishing. Each topic in use has a task, and so has each of its partitions.
 
-pub(crate) mod batch;
+mod job;
+mod outage;
+mod partition;
+pub(crate) mod publishing;
+mod queue;
+pub(crate) mod routing;
+pub(crate) mod settings;
+#[cfg(test)]
+mod tests;
+mod topic;
+mod versions;
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use bytes::Bytes;
-use callboard_core::{Message, broker::Concern, one_line};
+use callboard_core::{BrokerError, Message, one_line};
+use foldhash::HashMap;
 use parking_lot::Mutex;
-use pulsar::proto::{self, MessageMetadata};
-use tokio::{
-    runtime::Handle,
-    sync::{mpsc, oneshot},
-    time::{Instant, timeout},
-};
+use tokio::{runtime::Handle, sync::mpsc};
 
+use self::{
+    job::{Caller, Job, Kind},
+    settings::ProducerSettings,
+    topic::Topic,
+};
 use crate::{
-    PulsarSubscription,
-    connection::{
-        link::{Answer, Attachment, Role, abandoned, new_id},
-        lookup::Lookup,
-    },
-    protocol::{
-        fault::{Fault, patiently},
-        frame::command,
-        outgoing,
-    },
-    source::topic,
+    connection::{lookup::Lookup, pool::Pool},
+    source::topic as name,
 };
 
-/// Longer than any receipt is waited for.
-const IDLE: Duration = Duration::from_secs(60);
-/// How long the number of a topic's partitions is trusted.
-const PARTITIONS_LAST: Duration = Duration::from_secs(20);
-/// How long a letter topic's subscription is trusted to exist. Making a producer restores it.
-const SUBSCRIPTION_LASTS: Duration = Duration::from_secs(1);
-const JOBS_PER_TURN: usize = 1024;
+/// A broker throttles a topic by not reading its connection. So topics share none, until there are
+/// more than this.
+const POOLS: usize = 16;
 
 /// Publishes to any topic of one cluster, from any thread.
 #[derive(Clone)]
-pub(crate) struct Producer(Arc<Inner>);
-
-struct Inner {
-    lookup: Arc<Lookup>,
-    runtime: Handle,
-    is_for_letters: bool,
-    lanes: Mutex<HashMap<String, mpsc::UnboundedSender<ErasedHandler>>>,
+pub(crate) struct Producer {
+    shared: Arc<Shared>,
+    topics: Arc<Topics>,
 }
 
-struct ErasedHandler {
-    metadata: MessageMetadata,
-    payload: Bytes,
-    receipt: oneshot::Sender<Answer>,
+/// The topics in use, by their short names.
+type Topics = Mutex<HashMap<String, (Arc<Topic>, mpsc::UnboundedSender<Vec<Job>>)>>;
+
+/// The settings of single topics by their short names, and under `None` those of the others.
+pub(crate) type Settings = HashMap<Option<String>, ProducerSettings>;
+
+#[derive(Clone)]
+struct Shared {
+    lookup: Arc<Lookup>,
+    runtime: Handle,
+    /// How the names of its producers begin.
+    name: String,
+    settings: Settings,
+    /// A durable subscription that each topic is given first.
+    subscription: Option<String>,
+    pools: Arc<Mutex<[Weak<Pool>; POOLS]>>,
 }
 
 impl Producer {
     /// Its work is done on the runtime that this is called on.
-    pub(crate) fn new(lookup: Arc<Lookup>) -> Self {
-        Self::with(lookup, Handle::current(), false)
-    }
-
-    /// One that gives each topic the letters' subscription first, and cuts what is too large into
-    /// chunks.
-    pub(crate) fn for_letters(&self) -> Self {
-        Self::with(self.0.lookup.clone(), self.0.runtime.clone(), true)
-    }
-
-    fn with(lookup: Arc<Lookup>, runtime: Handle, is_for_letters: bool) -> Self {
-        Self(Arc::new(Inner {
+    pub(crate) fn new(lookup: Arc<Lookup>, name: &str) -> Self {
+        Self::with(Shared {
             lookup,
-            runtime,
-            is_for_letters,
-            lanes: Mutex::default(),
-        }))
+            runtime: Handle::current(),
+            name: name.to_owned(),
+            settings: Settings::default(),
+            subscription: None,
+            pools: Arc::default(),
+        })
     }
 
-    /// Queues a message at once, behind those of earlier calls with the same `topic`. The future
-    /// only waits for the broker's receipt; the caller bounds how many it has in flight.
+    /// One for replies and published messages, with connections of its own.
+    pub(crate) fn for_publishing(&self, settings: Settings) -> Self {
+        Self::with(Shared {
+            settings,
+            pools: Arc::default(),
+            ..Shared::clone(&self.shared)
+        })
+    }
+
+    /// One for copies that must be kept. It gives each topic this subscription first, and cuts
+    /// what is too large into chunks.
+    pub(crate) fn keeping_for(&self, subscription: &str) -> Self {
+        Self::with(Shared {
+            subscription: Some(subscription.to_owned()),
+            ..Shared::clone(&self.shared)
+        })
+    }
+
+    fn with(shared: Shared) -> Self {
+        Self {
+            shared: Arc::new(shared),
+            topics: Arc::default(),
+        }
+    }
+
+    /// Queues a letter, a retry or a note at once, behind those of earlier calls with the same
+    /// `topic`. It gets an entry of its own, which names its schema. The future only waits for the
+    /// broker's receipt; the caller bounds how many it has in flight.
     ///
-    /// Nothing is sent twice. After an error the message may or may not be stored, and later ones
-    /// may be. The message's own subject is ignored.
+    /// It is sent again after a move or a short outage. After an error it may or may not be
+    /// stored, and later ones may be. The message's own subject is ignored.
     pub(crate) fn send(
         &self,
         topic: &str,
         message: Message,
         delay: Option<Duration>,
-    ) -> impl Future<Output = Result<(), String>> + Send + use<> {
-        let (receipt, answer) = oneshot::channel();
-        let job = ErasedHandler {
-            metadata: outgoing::metadata(&message, delay),
-            payload: message.payload,
-            receipt,
-        };
-        let name = topic::short(topic).to_owned();
-        let checked = topic::check(topic).map(|()| self.enqueue(&name, job));
+    ) -> impl Future<Output = Result<(), BrokerError>> + Send + use<> {
+        let (caller, failures) = Caller::new(Kind::Internal, 1);
+        self.enqueue(topic, vec![Job::new(&caller, 0, message, delay)]);
+        let topic = topic.to_owned();
         async move {
-            let cause = match checked {
-                Err(fault) => format!("the name {fault}"),
-                Ok(()) => match answer.await {
-                    Ok(Ok(_)) => return Ok(()),
-                    Ok(Err(fault)) => fault.text,
-                    Err(_) => abandoned().text,
-                },
-            };
-            let name = one_line(&name, 256);
-            Err(format!("cannot publish to {name:?}: {cause}"))
+            let failure = failures.await.pop();
+            failure.map_or(Ok(()), |(_, error)| Err(about(&topic, error)))
         }
     }
 
-    fn enqueue(&self, topic: &str, job: ErasedHandler) {
-        let mut lanes = self.0.lanes.lock();
-        if let Some(lane) = lanes.get(topic) {
-            let _ = lane.send(job);
+    fn enqueue(&self, topic: &str, jobs: Vec<Job>) {
+        if let Err(fault) = name::check(topic) {
+            let error = BrokerError::invalid(format_args!("the name {fault}"));
+            return jobs.into_iter().for_each(|it| it.fail(error.clone()));
+        }
+        let (name, mut topics) = (name::short(topic), self.topics.lock());
+        if let Some((_, sender)) = topics.get(name) {
+            let _ = sender.send(jobs);
             return;
         }
-        let (sender, jobs) = mpsc::unbounded_channel();
-        let _ = sender.send(job);
-        lanes.insert(topic.to_owned(), sender);
-        let lane = Lane {
-            topic: topic.to_owned(),
-            lookup: self.0.lookup.clone(),
-            is_for_letters: self.0.is_for_letters,
-            partitions: Vec::new(),
-            recount_at: Instant::now(),
-            turn: fastrand::usize(..1024),
-        };
-        self.0
-            .runtime
-            .spawn(lane.run(jobs, Arc::downgrade(&self.0)));
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let _ = sender.send(jobs);
+        let topic = Arc::new(Topic::new(name, &self.shared));
+        topics.insert(name.to_owned(), (topic.clone(), sender));
+        let task = topic::run(topic, receiver, Arc::downgrade(&self.topics));
+        self.shared.runtime.spawn(task);
     }
 }
 
-/// The task of one topic.
-struct Lane {
-    topic: String,
-    lookup: Arc<Lookup>,
-    is_for_letters: bool,
-    partitions: Vec<(String, Option<Attached>)>,
-    recount_at: Instant,
-    /// For messages without a key, which take the partitions in turn.
-    turn: usize,
+fn about(topic: &str, error: BrokerError) -> BrokerError {
+    let topic = one_line(name::short(topic), 256);
+    error.context(format_args!("cannot publish to {topic:?}"))
 }
 
-struct Attached {
-    producer: Attachment,
-    name: String,
-    since: Instant,
-}
-
-impl Lane {
-    async fn run(mut self, mut jobs: mpsc::UnboundedReceiver<ErasedHandler>, owner: Weak<Inner>) {
-        let mut batch = Vec::new();
-        loop {
-            match timeout(IDLE, jobs.recv_many(&mut batch, JOBS_PER_TURN)).await {
-                Ok(0) => return,
-                Ok(_) => self.publish_all(&mut batch).await,
-                Err(_) => {
-                    let Some(owner) = owner.upgrade() else { return };
-                    // Under the lock, no job can come between the look and the removal.
-                    let mut lanes = owner.lanes.lock();
-                    if jobs.is_empty() {
-                        lanes.remove(&self.topic);
-                    }
-                }
-            }
-        }
+impl Shared {
+    fn settings_of(&self, topic: &str) -> ProducerSettings {
+        let names = [Some(topic), Some(name::split(topic).0), None];
+        let of = |name: Option<&str>| self.settings.get(&name.map(str::to_owned));
+        names.into_iter().find_map(of).copied().unwrap_or_default()
     }
 
-    async fn publish_all(&mut self, jobs: &mut Vec<ErasedHandler>) {
-        // One fault fails all that were waiting for the same thing, or each would wait for its own.
-        let counted = self.count_partitions().await;
-        let mut faults = HashMap::new();
-        for job in jobs.drain(..) {
-            let index = counted.clone().map(|count| {
-                self.turn = self.turn.wrapping_add(1);
-                let key = job.metadata.partition_key.as_ref();
-                key.map_or(self.turn % count, |key| outgoing::partition_of(key, count))
-            });
-            let fault = match index {
-                Err(fault) => fault,
-                Ok(index) if faults.contains_key(&index) => Fault::clone(&faults[&index]),
-                Ok(index) => match self.attach(index).await {
-                    Ok(attached) => {
-                        let attached = self.partitions[index].1.insert(attached);
-                        attached.publish(job, self.is_for_letters).await;
-                        continue;
-                    }
-                    Err(fault) => faults.entry(index).or_insert(fault).clone(),
-                },
-            };
-            let _ = job.receipt.send(Err(fault));
-        }
-        if !faults.is_empty() {
-            // The topic may have been made again, with other partitions.
-            self.recount_at = Instant::now();
-        }
-    }
-
-    async fn count_partitions(&mut self) -> Result<usize, Fault> {
-        if Instant::now() >= self.recount_at {
-            let names = patiently(|| self.lookup.partitions(&self.topic)).await?;
-            let mut known: HashMap<_, _> = self.partitions.drain(..).collect();
-            let partitions = names.into_iter();
-            let partitions = partitions.map(|it| known.remove_entry(&it).unwrap_or((it, None)));
-            self.partitions = partitions.collect();
-            self.recount_at = Instant::now() + PARTITIONS_LAST;
-        }
-        Ok(self.partitions.len())
-    }
-
-    /// Takes a partition's producer, or makes one.
-    async fn attach(&mut self, index: usize) -> Result<Attached, Fault> {
-        let is_for_letters = self.is_for_letters;
-        let (topic, attached) = &mut self.partitions[index];
-        let is_stale = |it: &Attached| {
-            is_for_letters && it.since.elapsed() >= SUBSCRIPTION_LASTS && it.producer.is_idle()
-        };
-        if let Some(attached) = attached.take()
-            && attached.producer.end().is_none()
-            && !is_stale(&attached)
-        {
-            return Ok(attached);
-        }
-        let (topic, lookup) = (&*topic, &self.lookup);
-        patiently(|| async {
-            let link = lookup.pool.link(&lookup.owner(topic).await?).await?;
-            let producer = Attachment::new(link, Role::Producer);
-            let answer = producer.link.request(|request_id| {
-                command!(Producer, producer: proto::CommandProducer {
-                    topic: topic.clone(),
-                    producer_id: producer.id,
-                    request_id,
-                    user_provided_producer_name: Some(false),
-                    initial_subscription_name: is_for_letters
-                        .then(|| PulsarSubscription::DEAD_LETTERS.to_owned()),
-                    ..Default::default()
-                })
-            });
-            let answer = answer.await?.producer_success.unwrap_or_default();
-            Ok(Attached {
-                producer,
-                name: answer.producer_name,
-                since: Instant::now(),
-            })
+    /// The pool that the fewest topics use.
+    fn pool(&self) -> Arc<Pool> {
+        let mut pools = self.pools.lock();
+        let least = (0..POOLS).min_by_key(|it| pools[*it].strong_count());
+        let place = &mut pools[least.unwrap_or_default()];
+        place.upgrade().unwrap_or_else(|| {
+            let pool = Arc::new(Pool::for_producers(self.lookup.pool.dialer.clone()));
+            *place = Arc::downgrade(&pool);
+            pool
         })
-        .await
-    }
-}
-
-impl Attached {
-    async fn publish(&self, job: ErasedHandler, is_letter: bool) {
-        let ErasedHandler {
-            mut metadata,
-            mut payload,
-            receipt,
-        } = job;
-        metadata.producer_name.clone_from(&self.name);
-        let limit = self.producer.link.max_message_bytes;
-        let sent = match outgoing::chunk_size(&metadata, payload.len(), limit, is_letter) {
-            Ok(None) => Ok(()),
-            Ok(Some(size)) => self.lead_chunks(&mut metadata, &mut payload, size).await,
-            Err(text) => Err(Fault::new(Concern::Flow, text)),
-        };
-        match sent {
-            Ok(()) => self.producer.publish(&mut metadata, &payload, receipt),
-            Err(fault) => _ = receipt.send(Err(fault)),
-        }
-    }
-
-    /// Stores all chunks but the last, and leaves that one in `metadata` and `payload`.
-    async fn lead_chunks(
-        &self,
-        metadata: &mut MessageMetadata,
-        payload: &mut Bytes,
-        size: usize,
-    ) -> Result<(), Fault> {
-        metadata.uuid = Some(format!("{:016x}-{}", fastrand::u64(..), new_id()));
-        metadata.total_chunk_msg_size = Some(payload.len() as i32);
-        metadata.num_chunks_from_msg = Some(payload.len().div_ceil(size) as i32);
-        metadata.chunk_id = Some(0);
-        while payload.len() > size {
-            let (receipt, answer) = oneshot::channel();
-            (self.producer).publish(metadata, &payload.split_to(size), receipt);
-            answer.await.map_err(|_| abandoned())??;
-            metadata.chunk_id = Some(metadata.chunk_id() + 1);
-        }
-        Ok(())
     }
 }

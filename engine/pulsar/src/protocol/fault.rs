@@ -79,12 +79,6 @@ impl From<Fault> for BrokerError {
     }
 }
 
-impl From<Fault> for String {
-    fn from(fault: Fault) -> Self {
-        fault.text
-    }
-}
-
 /// The wait after this many failures in a row.
 pub(crate) fn pause(failures: u32) -> Duration {
     PACE.delay(failures, fastrand::f64())

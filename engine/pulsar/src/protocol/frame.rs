@@ -2,10 +2,11 @@
 //! `[magic][checksum][metadata size][metadata][payload]`. Sizes are four bytes, big-endian.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use callboard_core::Schema;
 use prost::Message as _;
 use pulsar::proto::{
-    BaseCommand, CommandAck, CommandFlow, CommandMessage, MessageIdData, MessageMetadata,
-    base_command::Type,
+    BaseCommand, CommandAck, CommandFlow, CommandMessage, CommandSendReceipt, MessageIdData,
+    MessageMetadata, base_command::Type,
 };
 
 use super::fault::Fault;
@@ -43,6 +44,7 @@ pub(crate) fn flow(consumer_id: u64, message_permits: u32) -> BaseCommand {
 
 pub(crate) enum Frame {
     Entry(Arrival),
+    Receipt(CommandSendReceipt),
     Command(Box<BaseCommand>),
 }
 
@@ -51,36 +53,47 @@ pub(crate) enum Frame {
 pub(crate) struct Arrival {
     pub(crate) command: CommandMessage,
     pub(crate) entry: Bytes,
+    /// The one that the entry names, if the broker has it.
+    pub(crate) schema: Option<Schema>,
 }
 
-/// The one field of [`BaseCommand`] that nearly every frame has. The whole takes kilobytes.
+/// The fields of [`BaseCommand`] of which nearly every frame has one. The whole takes kilobytes.
 #[derive(prost::Message)]
-struct OnlyMessage {
+struct CommonCommand {
+    #[prost(message, optional, tag = "7")]
+    send_receipt: Option<CommandSendReceipt>,
     #[prost(message, optional, tag = "9")]
     message: Option<CommandMessage>,
 }
 
 /// Takes the first frame off `buffer`, if all of it is there.
-pub(crate) fn take(buffer: &mut BytesMut) -> Result<Option<Frame>, &'static str> {
-    const MALFORMED: &str = "what it sent is not Pulsar's protocol";
+pub(crate) fn take(buffer: &mut BytesMut) -> Result<Option<Frame>, Fault> {
+    let malformed = || Fault::connection("what it sent is not Pulsar's protocol");
     if buffer
         .first_chunk()
         .is_some_and(|size| u32::from_be_bytes(*size) as usize > MAX_FRAME)
     {
-        return Err(MALFORMED);
+        return Err(malformed());
     }
     let Some((frame, _)) = sized(buffer) else {
         return Ok(None);
     };
     let length = 4 + frame.len();
-    let (command, entry) = sized(frame).ok_or(MALFORMED)?;
-    let frame = match OnlyMessage::decode(command).map_err(|_| MALFORMED)?.message {
+    let (command, entry) = sized(frame).ok_or_else(malformed)?;
+    let common = CommonCommand::decode(command).map_err(|_| malformed())?;
+    let frame = match (common.message, common.send_receipt) {
         // A copy, so that a message that is kept for long does not keep the read buffer too.
-        Some(command) => Frame::Entry(Arrival {
+        (Some(command), _) => Frame::Entry(Arrival {
             command,
+            schema: None,
             entry: Bytes::copy_from_slice(entry),
         }),
-        None => Frame::Command(BaseCommand::decode(command).map_err(|_| MALFORMED)?.into()),
+        (_, Some(receipt)) => Frame::Receipt(receipt),
+        _ => Frame::Command(
+            BaseCommand::decode(command)
+                .map_err(|_| malformed())?
+                .into(),
+        ),
     };
     buffer.advance(length);
     Ok(Some(frame))
@@ -93,20 +106,25 @@ pub(crate) fn sized(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     rest.split_at_checked(u32::from_be_bytes(*size) as usize)
 }
 
-/// An entry without its checksum, and whether that was right.
-pub(crate) fn verify(entry: &[u8]) -> (&[u8], bool) {
+/// An entry's checksum, if it has one, and the rest.
+pub(crate) fn split_checksum(entry: &[u8]) -> (Option<u32>, &[u8]) {
     let checked = entry.strip_prefix(&CHECKSUM_MAGIC);
     match checked.and_then(<[u8]>::split_first_chunk) {
-        Some((sum, rest)) => (rest, u32::from_be_bytes(*sum) == crc32c::crc32c(rest)),
-        None => (entry, true),
+        Some((sum, rest)) => (Some(u32::from_be_bytes(*sum)), rest),
+        None => (None, entry),
     }
+}
+
+/// An entry without its checksum, and whether that was right.
+pub(crate) fn verify(entry: &[u8]) -> (&[u8], bool) {
+    let (sum, rest) = split_checksum(entry);
+    (rest, sum.is_none_or(|it| it == crc32c::crc32c(rest)))
 }
 
 /// The request that a command answers, and the error if it is one.
 pub(crate) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
     let refusal = |code: Option<i32>, text: &str| code.map(|code| Fault::refusal(code, text));
     Some(match command.r#type() {
-        Type::SendReceipt => (command.send_receipt.as_ref()?.sequence_id, None),
         Type::Success => (command.success.as_ref()?.request_id, None),
         Type::ProducerSuccess => (command.producer_success.as_ref()?.request_id, None),
         Type::ConsumerStatsResponse => (command.consumer_stats_response.as_ref()?.request_id, None),
@@ -122,9 +140,13 @@ pub(crate) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
             let it = command.error.as_ref()?;
             (it.request_id, refusal(Some(it.error), &it.message))
         }
-        Type::SendError => {
-            let it = command.send_error.as_ref()?;
-            (it.sequence_id, refusal(Some(it.error), &it.message))
+        Type::GetSchemaResponse => {
+            let it = command.get_schema_response.as_ref()?;
+            (it.request_id, refusal(it.error_code, it.error_message()))
+        }
+        Type::GetOrCreateSchemaResponse => {
+            let it = command.get_or_create_schema_response.as_ref()?;
+            (it.request_id, refusal(it.error_code, it.error_message()))
         }
         Type::LookupResponse => {
             let it = command.lookup_topic_response.as_ref()?;
@@ -139,20 +161,28 @@ pub(crate) fn answer_in(command: &BaseCommand) -> Option<(u64, Option<Fault>)> {
 }
 
 /// Appends a frame.
-pub(crate) fn put(
+pub(crate) fn put(out: &mut Vec<u8>, command: &impl prost::Message) {
+    put_sized(out, |out| put_message(out, command));
+}
+
+/// Appends a frame with an entry. `fields` are more of its metadata, already encoded.
+pub(crate) fn put_entry(
     out: &mut Vec<u8>,
     command: &impl prost::Message,
-    entry: Option<(&MessageMetadata, &[u8])>,
+    metadata: &MessageMetadata,
+    fields: &[u8],
+    payload: &[u8],
 ) {
     put_sized(out, |out| {
         put_message(out, command);
-        if let Some((metadata, payload)) = entry {
-            out.put_slice(&CHECKSUM_MAGIC);
-            put_summary(out, crc32c::crc32c, |out| {
-                put_message(out, metadata);
-                out.put_slice(payload);
+        out.put_slice(&CHECKSUM_MAGIC);
+        put_summary(out, crc32c::crc32c, |out| {
+            put_sized(out, |out| {
+                metadata.encode_raw(out);
+                out.put_slice(fields);
             });
-        }
+            out.put_slice(payload);
+        });
     });
 }
 
@@ -160,7 +190,7 @@ pub(crate) fn put_message(out: &mut Vec<u8>, message: &impl prost::Message) {
     put_sized(out, |out| message.encode_raw(out));
 }
 
-fn put_sized(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+pub(crate) fn put_sized(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
     put_summary(out, |bytes| bytes.len() as u32, write);
 }
 

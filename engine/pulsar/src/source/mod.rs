@@ -45,7 +45,7 @@ pub enum SubscriptionType {
     /// Any consumer gets any message.
     #[default]
     Shared,
-    /// One consumer gets all messages of a key.
+    /// One consumer gets all messages of a key, unless a producer batches across keys.
     KeyShared,
     /// One consumer gets everything, and the others stand by.
     Failover,

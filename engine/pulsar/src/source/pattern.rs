@@ -64,6 +64,8 @@ fn parts(full: &str) -> (&str, &str) {
 
 #[cfg(test)]
 mod tests {
+    use callboard_core::broker::BrokerSource;
+
     use crate::PulsarSubscription;
 
     #[test]

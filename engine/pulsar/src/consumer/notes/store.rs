@@ -84,12 +84,14 @@ impl Store {
         let table = self.table.clone();
         async move {
             let result = match receipt {
-                Some(receipt) => receipt.await.unwrap_or_else(|_| Err(silence().text)),
-                None => Err("it is not connected".to_owned()),
+                Some(receipt) => receipt.await.unwrap_or_else(|_| Err(silence().into())),
+                None => Err(callboard_core::BrokerError::unavailable(
+                    "it is not connected",
+                )),
             };
-            result.map_err(|text| {
+            result.map_err(|error| {
                 table.borrow_mut().mark_unsaved(key);
-                Fault::new(Concern::Notes, text)
+                Fault::new(Concern::Notes, error.to_string())
             })
         }
     }
@@ -262,7 +264,7 @@ impl<'a> Follower<'a> {
     fn read(&mut self, arrivals: Option<Vec<Incoming>>) -> Result<(), Fault> {
         let (mut table, mut permits) = (self.store.table.borrow_mut(), 0_u32);
         for incoming in arrivals.unwrap_or_default() {
-            let Incoming::Entry(Arrival { command, entry }) = incoming else {
+            let Incoming::Entry(Arrival { command, entry, .. }) = incoming else {
                 continue;
             };
             let entry = Entry::parse(EntryId::from(&command.message_id), 0, entry);

@@ -81,6 +81,7 @@ impl Session {
                 redeliveries: open.redeliveries,
                 reruns: HashMap::default(),
                 retries: HashMap::default(),
+                is_complete: false,
             });
             let reruns = (attempt - 1).saturating_sub(open.redeliveries);
             memo.reruns.insert(index, reruns);
