@@ -204,6 +204,11 @@ fn decode<T: Payload>(
     early: &mut Vec<(usize, Outcome)>,
 ) {
     for (index, one) in received.iter().enumerate() {
+        // An earlier process has made this attempt. It comes here only to hold up its key again.
+        if let Some(history) = one.history.as_ref().filter(|it| it.attempts >= one.attempt) {
+            early.push((index, Outcome::RetryAfter(history.wait_left())));
+            continue;
+        }
         if subscription
             .dedupe
             .as_ref()

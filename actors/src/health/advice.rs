@@ -31,6 +31,8 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
         Concern::DeadLetters => {
             "make room with `dead replay` or `dead purge`, or let the app write to the store; it keeps trying"
         }
+        Concern::LetterRetention => "exempt the letters from the policy that the cause names",
+        Concern::RetryTopic => "mend at the broker what the cause names; retries then wait there",
         Concern::Notes => "let the app make and write to its store for notes",
         Concern::Copies => {
             "check that the app may publish to the retry subject; the copies are kept"

@@ -150,7 +150,15 @@ async fn stop(
     }
     subscription.feed.instruct(Instruction::Close);
     let mut feed = tasks.feed;
-    if timeout(GRACE, &mut feed).await.is_err() {
+    let closing_time = subscription
+        .feed
+        .capabilities
+        .closing_time
+        .filter(|_| !*hurry.borrow());
+    let closing_time = closing_time
+        .unwrap_or_default()
+        .min(deadline - Instant::now());
+    if timeout(GRACE.max(closing_time), &mut feed).await.is_err() {
         feed.abort();
         tracing::warn!(
             subscription = subscription.name(),

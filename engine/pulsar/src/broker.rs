@@ -10,6 +10,7 @@ use callboard_core::{
     },
     publish::{self, Address, Destination, Outgoing},
 };
+use callboard_core::{broker::Dispatcher, settle::Capabilities};
 use futures_util::future::LocalBoxFuture;
 
 #[cfg(feature = "oauth2")]
@@ -19,18 +20,24 @@ use crate::{
     auth::{Access, Credentials, tls::Certificate},
     client::PulsarConnection,
     connection::{
+        admin::Admin,
         dial::{Dialer, Service},
         lookup::Lookup,
     },
-    consumer::{discovery, feed::PulsarFeed},
-    dead_letters::TopicLetters,
+    consumer::{
+        discovery,
+        feed::{CLOSING_TIME, PulsarFeed},
+    },
+    dead_letters::{TopicLetters, watch},
     producer::{Producer, Settings, publishing},
+    review,
     source::{PROTOCOL, topic},
 };
 
 /// A Pulsar cluster, or a proxy in front of one.
 pub struct PulsarBroker {
     url: String,
+    admin_url: Option<String>,
     access: Access,
     producers: Settings,
 }
@@ -41,9 +48,21 @@ impl PulsarBroker {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
+            admin_url: None,
             access: Access::default(),
             producers: Settings::default(),
         }
+    }
+
+    /// Names the admin API, as in `http://host:8080`, which is called with the same credentials.
+    ///
+    /// A message TTL or a backlog quota that evicts removes dead letters and waiting retries. With
+    /// this the engine finds such policies, and overrides them on the topics that it has made, and
+    /// on no others. The app's role must be an admin of the tenant.
+    #[must_use]
+    pub fn admin_url(mut self, url: impl Into<String>) -> Self {
+        self.admin_url = Some(url.into());
+        self
     }
 
     /// Authenticates with a token.
@@ -147,6 +166,11 @@ impl Connect for PulsarBroker {
         Box::pin(async move {
             let service = Service::parse(&self.url).map_err(BrokerError::invalid)?;
             let dialer = Dialer::new(service, &self.access)?;
+            let admin = self
+                .admin_url
+                .as_ref()
+                .map(|url| Admin::new(url, &self.access))
+                .transpose()?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
             while let Err(fault) = lookup.service().await {
                 let is_away = fault.is_away || fault.is_passing();
@@ -159,6 +183,7 @@ impl Connect for PulsarBroker {
             Ok(Box::new(PulsarConnection {
                 publisher: producer.for_publishing(self.producers.clone()),
                 producer,
+                admin: admin.map(Rc::new),
                 lookup,
                 consumer_name: name,
             }) as _)
@@ -199,18 +224,63 @@ impl Connection for PulsarConnection {
 
     fn review<'a>(
         &'a self,
-        _: &'a [Plan],
-        _: &'a [(&str, &Address)],
-        _: Depth,
+        plans: &'a [Plan],
+        replies: &'a [(&str, &Address)],
+        depth: Depth,
     ) -> LocalBoxFuture<'a, CheckReport> {
-        let mut report = CheckReport::default();
-        let text =
-            "on Pulsar, the permissions to consume and produce, and the namespace's policies";
-        report.general().unchecked(text);
-        Box::pin(async { report })
+        Box::pin(async move {
+            let mut report = CheckReport::default();
+            for plan in plans {
+                report.add(review::mount(self, plan, source_of(plan), depth).await);
+            }
+            for (mount, address) in replies {
+                report.add(review::replies(self, mount, &address.name, depth).await);
+            }
+            report
+        })
     }
 
     fn subscribe<'a>(&'a self, plan: &'a Plan, _: &'a [Plan]) -> BrokerFuture<'a, Box<dyn Feed>> {
-        Box::pin(async { Ok(Box::new(PulsarFeed::open(self, plan, source_of(plan)).await?) as _) })
+        Box::pin(async {
+            let feed = PulsarFeed::open(self, plan, source_of(plan)).await?;
+            Ok(Box::new(Subscription {
+                feed,
+                connection: self.clone(),
+                plan: plan.clone(),
+            }) as _)
+        })
+    }
+}
+
+/// A feed, and beside it the watch over its letters.
+struct Subscription {
+    feed: PulsarFeed,
+    connection: PulsarConnection,
+    plan: Plan,
+}
+
+impl Feed for Subscription {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            closing_time: Some(CLOSING_TIME),
+            ..self.plan.source.capabilities()
+        }
+    }
+
+    fn run(self: Box<Self>, dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
+        let (
+            Self {
+                feed,
+                connection,
+                plan,
+            },
+            intake,
+        ) = (*self, dispatcher.intake().clone());
+        Box::pin(async move {
+            tokio::select! {
+                () = feed.run(dispatcher) => {}
+                never = watch::run(&connection, &plan, source_of(&plan), &*intake) => match never {},
+            }
+        })
     }
 }

@@ -1,8 +1,23 @@
 //! What an app's consumers and producers share.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
-use crate::{connection::lookup::Lookup, producer::Producer};
+use pulsar::proto::{self, CommandSubscribe, ServerError, command_subscribe::SubType};
+
+use crate::{
+    connection::{
+        admin::Admin,
+        link::{Attachment, Role},
+        lookup::Lookup,
+        pool::Pool,
+        schemas::TopicSchemas,
+    },
+    producer::Producer,
+    protocol::{
+        fault::{Fault, patiently},
+        frame::command,
+    },
+};
 
 #[derive(Clone)]
 pub(crate) struct PulsarConnection {
@@ -10,5 +25,89 @@ pub(crate) struct PulsarConnection {
     pub(crate) producer: Producer,
     /// For replies and published messages.
     pub(crate) publisher: Producer,
+    pub(crate) admin: Option<Rc<Admin>>,
     pub(crate) consumer_name: String,
+}
+
+impl PulsarConnection {
+    /// Makes a consumer on a link of `pool`. It fills in the command's ids and the consumer's name.
+    pub(crate) async fn subscribe(
+        &self,
+        pool: &Pool,
+        command: &CommandSubscribe,
+    ) -> Result<Attachment, Fault> {
+        self.attach(pool, command, false).await
+    }
+
+    /// The same, and its entries come with their schemas.
+    pub(crate) async fn read(
+        &self,
+        pool: &Pool,
+        command: &CommandSubscribe,
+    ) -> Result<Attachment, Fault> {
+        self.attach(pool, command, true).await
+    }
+
+    async fn attach(
+        &self,
+        pool: &Pool,
+        command: &CommandSubscribe,
+        has_schemas: bool,
+    ) -> Result<Attachment, Fault> {
+        let link = pool.link(&self.lookup.owner(&command.topic).await?).await?;
+        let consumer = Attachment::new(link, Role::Consumer);
+        if has_schemas {
+            consumer.read_with(TopicSchemas::open(&self.lookup, &command.topic).await?);
+        }
+        let answer = consumer.link.request(|request_id| {
+            command!(Subscribe, subscribe: CommandSubscribe {
+                consumer_id: consumer.id,
+                request_id,
+                consumer_name: Some(self.consumer_name.clone()),
+                ..command.clone()
+            })
+        });
+        answer.await?;
+        Ok(consumer)
+    }
+
+    /// Takes a subscription's name for a moment, and leaves nothing behind. The broker refuses if the
+    /// role may not have it, or if it is in use.
+    pub(crate) async fn try_name(&self, partition: &str, subscription: &str) -> Result<(), Fault> {
+        let command = CommandSubscribe {
+            topic: partition.to_owned(),
+            subscription: subscription.to_owned(),
+            sub_type: SubType::Exclusive.into(),
+            durable: Some(false),
+            force_topic_creation: Some(false),
+            ..Default::default()
+        };
+        let consumer = patiently(|| self.subscribe(&self.lookup.pool, &command)).await?;
+        if let Some(closed) = consumer.close() {
+            closed.await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a durable subscription of this name exists.
+    pub(crate) async fn has_subscription(&self, partition: &str, subscription: &str) -> bool {
+        let refusal = self.try_name(partition, subscription).await.err();
+        refusal.is_some_and(|it| {
+            it.code == Some(ServerError::NotAllowedError) && it.text.contains("Durable")
+        })
+    }
+}
+
+/// What the broker knows of a consumer, if it will say.
+pub(crate) fn stats(
+    consumer: &Attachment,
+) -> impl Future<Output = Option<proto::CommandConsumerStatsResponse>> + use<> {
+    let consumer_id = consumer.id;
+    let answer = consumer.link.request(move |request_id| {
+        command!(ConsumerStats, consumer_stats: proto::CommandConsumerStats {
+            request_id,
+            consumer_id,
+        })
+    });
+    async { answer.await.ok()?.consumer_stats_response }
 }

@@ -7,7 +7,7 @@
 //! connections cannot refresh credentials.
 //!
 //! Each module imports only those before it: `source`, `protocol`, `auth`, `connection`, `producer`,
-//! `client`, `consumer`, `dead_letters`, `broker`.
+//! `client`, `retention`, `consumer`, `dead_letters`, `review`, `broker`.
 
 #[cfg(feature = "client")]
 mod auth;
@@ -25,6 +25,10 @@ mod dead_letters;
 mod producer;
 #[cfg(feature = "client")]
 mod protocol;
+#[cfg(feature = "client")]
+mod retention;
+#[cfg(feature = "client")]
+mod review;
 mod source;
 #[cfg(all(test, feature = "client"))]
 mod tests;

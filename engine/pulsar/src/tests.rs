@@ -56,6 +56,7 @@ fn session(broker_redelivers: bool) -> Session {
     let rules = Rules {
         max_message_bytes: MAX_BYTES,
         broker_redelivers,
+        longest_wait: None,
         routes_by_key: false,
     };
     Session::new(7, Origin::new("t", "t"), rules)
@@ -115,9 +116,9 @@ fn receive(session: &mut Session, arrival: Arrival) -> Vec<Delivery> {
 }
 
 /// What is acknowledged, what is asked for again, and how many permits are given.
-fn speech(session: &mut Session) -> (Vec<MessageIdData>, Vec<MessageIdData>, u32) {
+fn commands(session: &mut Session) -> (Vec<MessageIdData>, Vec<MessageIdData>, u32) {
     let (mut acks, mut again, mut permits) = (Vec::new(), Vec::new(), 0);
-    session.speak(0, |command| {
+    session.send_commands(0, |command| {
         let command = command.clone();
         acks.extend(command.ack.into_iter().flat_map(|it| it.message_id));
         if let Some(request) = command.redeliver_unacknowledged_messages {
@@ -136,7 +137,7 @@ fn ack_all(session: &mut Session, deliveries: Vec<Delivery>) -> BTreeSet<u64> {
         session.settle(Settlement { delivery, verdict }, Instant::now());
     }
     assert!(session.is_empty() && session.out_bytes == 0);
-    speech(session).0.iter().map(|id| id.entry_id).collect()
+    commands(session).0.iter().map(|id| id.entry_id).collect()
 }
 
 fn members() -> impl Strategy<Value = Vec<Vec<u8>>> {
@@ -329,7 +330,7 @@ proptest! {
                 session.settle(Settlement { delivery, verdict }, now);
             }
             session.wake(now, &mut fresh);
-            let (acks, again, _) = speech(&mut session);
+            let (acks, again, _) = commands(&mut session);
             for id in acks {
                 for name in next.keys().filter(|name| u64::from(name[0]) == id.entry_id) {
                     prop_assert!(id.ack_set.first().is_some_and(|bits| bits >> name[1] & 1 == 1), "acked early");
@@ -384,11 +385,11 @@ fn unfinished_chunks_do_not_pile_up() {
 fn permits_that_a_batch_overdrew_are_made_up() {
     let mut session = session(true);
     session.grant(2);
-    assert_eq!(speech(&mut session).2, 2);
+    assert_eq!(commands(&mut session).2, 2);
     let (metadata, payload) = batch(&vec![vec![1]; 100]);
     receive(&mut session, arrival(0, &metadata, &payload));
     session.grant(10);
-    assert_eq!(speech(&mut session).2, 108);
+    assert_eq!(commands(&mut session).2, 108);
 }
 
 #[test]
@@ -403,7 +404,7 @@ fn a_batch_s_progress_is_due_soon_after_its_first_finished_message() {
     }
     assert_eq!(session.progress_due, Some(start + PROGRESS_DELAY));
     session.save_progress();
-    assert_eq!(speech(&mut session).0[0].ack_set, [0b010]);
+    assert_eq!(commands(&mut session).0[0].ack_set, [0b010]);
     assert_eq!(session.progress_due, None);
 }
 
@@ -419,7 +420,7 @@ fn a_batch_that_ends_between_a_reset_and_its_return_acks_only_what_ran_since() {
     for delivery in deliveries {
         session.settle(Settlement { delivery, verdict }, Instant::now());
     }
-    let acks = speech(&mut session).0.into_iter().map(|it| it.ack_set);
+    let acks = commands(&mut session).0.into_iter().map(|it| it.ack_set);
     assert_eq!(Vec::from_iter(acks), [[0b001]]);
 }
 
@@ -484,13 +485,13 @@ async fn acks_wait_for_the_next_consumer_once_theirs_has_ended() {
         }
         news.recv().await;
 
-        let mut reader = Reader::new("t".to_owned(), session(true));
+        let mut reader = Reader::new("t".into(), "t".into(), "r".into(), session(true));
         reader.consumer = Some(consumer);
         let entry = arrival(5, &MessageMetadata::default(), b"");
         let (delivery, verdict) = (receive(&mut reader.session, entry).remove(0), Verdict::Ack);
         (reader.session).settle(Settlement { delivery, verdict }, Instant::now());
-        reader.speak();
+        reader.flush();
         assert!(reader.take_ended().is_some());
-        assert_eq!(speech(&mut reader.session).0[0].entry_id, 5);
+        assert_eq!(commands(&mut reader.session).0[0].entry_id, 5);
     }
 }

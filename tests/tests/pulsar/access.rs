@@ -345,7 +345,7 @@ async fn a_role_that_may_not_keep_notes_counts_in_the_process_and_says_so() {
     assert!(dead_lettered(&app, 1).await.is_ready);
     assert_eq!(handler.count(), 3);
 
-    topic.send(2, &[Fail, RetryAfter(3_600_000)]).await;
+    topic.send(2, &[Fail, Hang]).await;
     handler.wait_for(5).await;
     notes.admin("PUT", "", "");
     allow(&notes, r#"["consume"]"#);
@@ -357,7 +357,7 @@ async fn a_role_that_may_not_keep_notes_counts_in_the_process_and_says_so() {
         notes.stats()["msgInCounter"].as_u64() >= Some(4)
     })
     .await;
-    app.shutdown().await.unwrap();
+    app.shutdown_now().await.unwrap();
     dead_lettered(&run(2).await, 1).await;
 }
 
@@ -372,10 +372,17 @@ async fn a_role_that_may_not_use_the_retry_topic_waits_in_the_process_and_says_s
     allow(&topic, r#"["consume"]"#);
     allow(&topic.dead(), r#"["consume"]"#);
     let (problems, _) = check::check(broker(), topic.source()).await;
-    let names = [&*topic.dead().name, &topic.retries().name, "permission denied"];
+    let names = [
+        &*topic.dead().name,
+        &topic.retries().name,
+        "permission denied",
+    ];
     assert_mentions(problems, &names);
 
-    let app = app(broker(), &handler, topic.source()).start().await.unwrap();
+    let app = app(broker(), &handler, topic.source())
+        .start()
+        .await
+        .unwrap();
     topic.send(0, &[RetryAfter(100), Ack]).await;
     topic.send(1, &[RetryAfter(3_600_000)]).await;
     let cause = cause(&app, &topic.retries().name).await;
@@ -412,7 +419,10 @@ async fn under_prefix_authorisation_letters_are_stored_and_earlier_ones_are_foun
     topic.send(2, &[RetryAfter(3_600_000)]).await;
     dead_lettered(&app, 1).await;
     retried(&app, 1).await;
-    until("the move", || topic.broker.backlog(&topic.name, "team-workers") == 0).await;
+    until("the move", || {
+        topic.broker.backlog(&topic.name, "team-workers") == 0
+    })
+    .await;
     healthy(&app).await;
     // A superuser may use any name, and must see the same letters.
     let operator = run("admin").await;

@@ -27,7 +27,10 @@ async fn it_finds_missing_topics_where_the_broker_makes_none() {
 
     topic.admin("PUT", "", "");
     let (problems, _) = check(broker(), topic.source()).await;
-    assert_mentions(problems, &[&quoted(&topic.dead()), &quoted(&topic.retries())]);
+    assert_mentions(
+        problems,
+        &[&quoted(&topic.dead()), &quoted(&topic.retries())],
+    );
     for topic in [topic.dead(), topic.retries()] {
         topic.admin("PUT", "", "");
     }
@@ -47,7 +50,10 @@ async fn it_makes_no_topic_and_lists_what_it_cannot_learn() {
     let topic = Topic::in_namespace(Pulsar::shared(), "open", &[("autoTopicCreation", policy)]);
     let (problems, unchecked) = check(PulsarBroker::new(topic.broker.url()), topic.source()).await;
     assert_eq!(problems, "");
-    assert_mentions(unchecked, &["admin_url", "set-message-ttl", &topic.dead().name]);
+    assert_mentions(
+        unchecked,
+        &["admin_url", "set-message-ttl", &topic.dead().name],
+    );
     for list in ["", "/partitioned"] {
         let path = format!("/admin/v2/persistent/public/open{list}");
         assert!(!topic.broker.admin("GET", &path, "").1.contains("jobs"));

@@ -28,20 +28,21 @@ async fn run_both(
 }
 
 #[tokio::test]
-async fn a_waiting_retry_moves_with_its_partition() {
-    let (topic, source) = partitioned();
-    let (first, second) = (Scripted::default(), Scripted::default());
-    let _first = run_both(&topic, source.clone(), &first, &[RetryAfter(10_000), Ack]).await;
-    let _second = topic.run(&second, source, |_| {}).await;
-    let moved = second.wait_for(2).await[0].id;
+async fn a_waiting_retry_keeps_its_delay_and_attempt_when_its_partition_moves() {
+    let ((topic, source), handler) = (partitioned(), Scripted::default());
+    let _first = run_both(&topic, source.clone(), &handler, &[RetryAfter(5000), Ack]).await;
     topic.backlog_is(0).await;
-    assert_eq!(second.calls(), [(moved, 1), (moved, 2)]);
-    assert_eq!(first.calls()[2..], [(1 - moved, 2)]);
+    let _second = topic.run(&handler, source, |_| {}).await;
+    topic.retries().backlog_is(0).await;
+    assert_eq!(sorted(handler.calls()), [(0, 1), (0, 2), (1, 1), (1, 2)]);
+    assert!(handler.seen()[2].at - handler.seen()[0].at >= callboard_tests::ms(5000));
 }
 
 #[tokio::test]
-async fn a_dropped_retry_runs_again_when_its_partition_comes_back() {
+async fn a_retry_that_could_not_move_runs_again_when_its_partition_comes_back() {
     let (topic, source) = partitioned();
+    topic.retries().admin("PUT", "", "");
+    topic.retries().admin("POST", "/terminate", "");
     let (first, second) = (Scripted::default(), Scripted::default());
     let _first = run_both(&topic, source.clone(), &first, &[RetryNever]).await;
     let replica = topic.run(&second, source, |_| {}).await;

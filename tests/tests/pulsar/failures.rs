@@ -11,9 +11,9 @@ fn notes<'a>(topic: &Topic<'a>) -> Topic<'a> {
     topic.with_suffix("-workers-callboard-notes")
 }
 
-/// One failure for each run of the app.
+/// Time enough to stop the app between two failures.
 fn patient(max_failures: u32) -> impl Fn(&mut Mount) {
-    move |mount| _ = mount.max_failures(max_failures).backoff(ms(HOUR))
+    move |mount| _ = mount.max_failures(max_failures).backoff(ms(700))
 }
 
 async fn holds_at_most(notes: &Topic<'_>, entries: u64) {
@@ -27,7 +27,7 @@ async fn holds_at_most(notes: &Topic<'_>, entries: u64) {
 }
 
 #[tokio::test]
-async fn the_last_error_outlives_a_redelivery_and_no_topic_is_made_for_it() {
+async fn the_last_error_outlives_a_redelivery() {
     let (topic, handler) = (Topic::fresh("history"), Scripted::default());
     let source = topic.source().ack_timeout(ms(500));
     topic.send_all(0..2, &[Hang, RetryAfter(1)], 2).await;
@@ -37,7 +37,6 @@ async fn the_last_error_outlives_a_redelivery_and_no_topic_is_made_for_it() {
     for letter in topic.dead().letters().await {
         assert_mentions(letter.fact("error"), &["last error was", "timed out"]);
     }
-    assert!(notes(&topic).stats().is_null());
 }
 
 #[tokio::test]
@@ -45,24 +44,23 @@ async fn the_count_outlives_restarts_on_every_type_of_subscription() {
     for kind in [Shared, KeyShared, Failover, Exclusive] {
         let (topic, handler) = (Topic::fresh("restarts"), Scripted::default());
         let source = || topic.source().subscription_type(kind);
-        let batch = [Ack, Fail, RetryAfter(HOUR)].into_iter().zip(0..);
+        let batch = [Ack, RetryAfter(HOUR), Fail].into_iter().zip(0..);
         let batch = batch.map(|(step, id)| callboard_tests::Job::bytes(id, &[step]));
         topic.send_payloads(batch, 3).await;
-        for _ in 0..2 {
+        for calls in [3, 4] {
             let app = topic.run(&handler, source(), patient(3)).await;
-            retried(&app, 2).await;
+            handler.wait_for(calls).await;
             app.shutdown().await.unwrap();
             notes(&topic).admin("PUT", "/unload", "");
         }
         let app = topic.run(&handler, source(), patient(3)).await;
-        retried(&app, 1).await;
-        assert!(dead_lettered(&app, 1).await.causes.is_empty());
-        assert_eq!(handler.ids().iter().filter(|it| **it == 1).count(), 3);
+        topic.retries().backlog_is(1).await;
+        assert_eq!(handler.ids(), [0, 1, 2, 2, 2]);
         assert_eq!(
             topic.dead().letters().await[0].fact("cause"),
             "max-failures"
         );
-        holds_at_most(&notes(&topic), 0).await;
+        healthy(&app).await;
     }
 }
 
@@ -73,17 +71,24 @@ async fn a_replica_that_was_already_running_goes_on_with_the_count() {
         let source = || topic.source().subscription_type(kind);
         let mut apps = Vec::new();
         for _ in 0..3 {
-            apps.push(topic.run(&handler, source(), patient(3)).await);
+            // Under key order the retry stays in its topic, and only a note has the count.
+            apps.push(
+                topic
+                    .run(&handler, source(), |it| patient(3)(it.by_key()))
+                    .await,
+            );
         }
         topic.send(1, &[Fail]).await;
-        for _ in 0..2 {
-            let has_it = |app: &RunningApp| app.health().subscriptions[0].counts.retried > 0;
+        let has_it = |app: &RunningApp| app.health().subscriptions[0].counts.failures > 0;
+        while handler.count() < 3 {
             until("a failure", || apps.iter().any(has_it)).await;
-            let holder = apps.remove(apps.iter().position(has_it).unwrap());
-            holder.shutdown().await.unwrap();
+            if handler.count() < 3 {
+                let holder = apps.remove(apps.iter().position(has_it).unwrap());
+                holder.shutdown().await.unwrap();
+            }
         }
-        dead_lettered(&apps[0], 1).await;
-        assert_eq!(handler.count(), 3);
+        topic.backlog_is(0).await;
+        assert_eq!(handler.calls(), [(1, 1), (1, 2), (1, 3)]);
     }
 }
 
@@ -131,12 +136,12 @@ async fn an_old_note_stays_and_does_not_keep_the_topic_long() {
     notes(&topic).admin("PUT", "/partitions", "2");
     let run = || {
         topic.run(&handler, topic.source(), |it| {
-            _ = it.max_failures(2).backoff(ms(1))
+            _ = it.max_failures(2).backoff(ms(1)).workers(2)
         })
     };
     let app = run().await;
-    topic.send(0, &[Fail, RetryAfter(HOUR)]).await;
-    retried(&app, 2).await;
+    topic.send(0, &[Fail, Hang]).await;
+    handler.wait_for(2).await;
     topic.send_all(1..2001, &[Retry, Ack], 100).await;
     acked(&app, 2000).await;
     let notes = notes(&topic).partition(0);
@@ -144,7 +149,10 @@ async fn an_old_note_stays_and_does_not_keep_the_topic_long() {
         notes.stats()["msgInCounter"].as_u64() > Some(4000)
     })
     .await;
-    holds_at_most(&notes, 1002).await;
-    app.shutdown().await.unwrap();
+    holds_at_most(&notes, 1004).await;
+    // So that the message stays where it is, and begins again with only its note.
+    topic.retries().admin("PUT", "", "");
+    topic.retries().admin("POST", "/terminate", "");
+    app.shutdown_now().await.unwrap();
     dead_lettered(&run().await, 1).await;
 }

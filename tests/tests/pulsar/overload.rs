@@ -52,6 +52,8 @@ async fn huge_messages_after_small_ones_stay_within_the_mailbox_and_delay_no_ack
 #[tokio::test]
 async fn health_says_when_held_retries_reach_the_brokers_limit() {
     let (topic, handler) = (Topic::fresh("parked"), Scripted::default());
+    topic.retries().admin("PUT", "", "");
+    topic.retries().admin("POST", "/terminate", "");
     let app = topic.run(&handler, topic.source(), |_| {}).await;
     let parked = [RetryAfter(3_600_000)];
     topic.send_all(0..5000, &parked, 100).await;

@@ -8,11 +8,15 @@ use test_brokers::Pulsar;
 use crate::*;
 
 const HOUR: u64 = 3_600_000;
-const EVICTION: &str = r#"{"limitSize":100000,"limitTime":600,"policy":"consumer_backlog_eviction"}"#;
+const EVICTION: &str =
+    r#"{"limitSize":100000,"limitTime":600,"policy":"consumer_backlog_eviction"}"#;
 const HARSH: [(&str, &str); 5] = [
     ("messageTTL", "20"),
     ("subscriptionExpirationTime", "1"),
-    ("backlogQuota?backlogQuotaType=destination_storage", EVICTION),
+    (
+        "backlogQuota?backlogQuotaType=destination_storage",
+        EVICTION,
+    ),
     ("backlogQuota?backlogQuotaType=message_age", EVICTION),
     ("delayedDelivery", r#"{"active":false,"tickTime":1000}"#),
 ];
@@ -28,7 +32,9 @@ fn expire(topic: &Topic, subscription: &str) -> bool {
     let before = topic.broker.backlog(&topic.name, subscription);
     let name = topic.name.strip_prefix("public/").unwrap();
     let path = format!("/admin/v2/persistent/public/{name}/subscription/{subscription}");
-    topic.broker.admin("POST", &format!("{path}/expireMessages/1"), "");
+    topic
+        .broker
+        .admin("POST", &format!("{path}/expireMessages/1"), "");
     topic.broker.backlog(&topic.name, subscription) < before
 }
 
@@ -55,7 +61,12 @@ async fn with_the_admin_url_the_topics_that_the_engine_made_are_exempt_and_no_ot
         .await;
         assert_eq!(made.get("/messageTTL?applied=true"), 0);
         assert_eq!(made.get("/subscriptionExpirationTime?applied=true"), 0);
-        assert!(!made.get("/backlogQuotaMap").to_string().contains("eviction"));
+        assert!(
+            !made
+                .get("/backlogQuotaMap")
+                .to_string()
+                .contains("eviction")
+        );
     }
     assert_eq!(topic.retries().get("/delayedDelivery")["active"], true);
     assert_eq!(topic.get("/messageTTL?applied=true"), 20);
@@ -95,7 +106,8 @@ async fn without_it_start_up_names_the_commands_and_health_reports_expired_lette
     let topic = Topic::in_namespace(Pulsar::shared(), "unverified", &[]);
     let app = topic.run(&handler, topic.source(), |_| {}).await;
     let name = topic.dead().name;
-    logs.line(&[&name, "WARN", "admin_url", "set-message-ttl"]).await;
+    logs.line(&[&name, "WARN", "admin_url", "set-message-ttl"])
+        .await;
     topic.send(0, &[RetryAfter(HOUR)]).await;
     topic.backlog_is(0).await;
     topic.send_all(1..4, &[Reject], 1).await;
@@ -115,10 +127,14 @@ async fn without_it_start_up_names_the_commands_and_health_reports_expired_lette
 #[tokio::test]
 async fn a_retry_topic_that_has_lost_retries_gets_no_more() {
     let (topic, handler) = (Topic::fresh("evicted"), Scripted::default());
-    let app = topic.run(&handler, topic.source(), |it| _ = it.backoff(ms(1))).await;
+    let app = topic
+        .run(&handler, topic.source(), |it| _ = it.backoff(ms(1)))
+        .await;
     topic.send_all(0..3, &[RetryAfter(HOUR)], 1).await;
     topic.backlog_is(0).await;
-    topic.retries().admin("POST", "/subscription/workers/skip_all", "");
+    topic
+        .retries()
+        .admin("POST", "/subscription/workers/skip_all", "");
     assert_mentions(cause(&app, "3 retries").await, &[&topic.retries().name]);
     topic.send(3, &[RetryAfter(HOUR)]).await;
     topic.send(4, &[]).await;
@@ -131,9 +147,16 @@ async fn a_retry_topic_that_has_lost_retries_gets_no_more() {
 async fn a_bad_admin_url_is_named_and_costs_no_letter() {
     let (topic, handler) = (Topic::fresh("no-admin"), Scripted::default());
     let broker = |url: &str| PulsarBroker::new(topic.broker.url()).admin_url(url);
-    for url in [&topic.broker.url(), "http://me:hunter2@127.0.0.1:1", "nothing"] {
+    for url in [
+        &topic.broker.url(),
+        "http://me:hunter2@127.0.0.1:1",
+        "nothing",
+    ] {
         let error = refusal(broker(url), topic.source()).await;
-        assert!(error.contains("admin_url") && !error.contains("hunter2"), "{error}");
+        assert!(
+            error.contains("admin_url") && !error.contains("hunter2"),
+            "{error}"
+        );
     }
     let closed = format!("http://127.0.0.1:{}", test_brokers::free_port());
     let app = app(broker(&closed), &handler, topic.source());

@@ -26,7 +26,7 @@ async fn after_an_unload_messages_in_hand_do_not_run_twice() {
     topic.send(5, &[]).await;
     acked(&app, 1).await;
     handler.open_gate();
-    topic.backlog_is(1).await;
+    topic.backlog_is(0).await;
     healthy(&app).await;
     assert_eq!(handler.ids(), [0, 1, 2, 3, 4, 5]);
 }

@@ -13,7 +13,11 @@ const HOUR: u64 = 3_600_000;
 const TYPES: [SubscriptionType; 4] = [Shared, KeyShared, Failover, Exclusive];
 
 fn calls_of(handler: &Scripted, id: u64) -> Vec<Seen> {
-    handler.seen().into_iter().filter(|it| it.id == id).collect()
+    handler
+        .seen()
+        .into_iter()
+        .filter(|it| it.id == id)
+        .collect()
 }
 
 #[track_caller]
@@ -27,7 +31,10 @@ fn assert_waited(calls: &[Seen], delay: u64) {
 
 #[tokio::test]
 async fn a_deploy_cuts_no_delay_short_on_any_type_and_runs_only_that_member_again() {
-    let (cases, mut java) = (TYPES.map(|it| (it, Topic::fresh("deploy"))), Java::default());
+    let (cases, mut java) = (
+        TYPES.map(|it| (it, Topic::fresh("deploy"))),
+        Java::default(),
+    );
     for (_, topic) in &cases {
         let options = "key=k orderingKey=o eventTime=1234 Tenant=acme REAL_TOPIC=elsewhere";
         java.producer(topic, "batch=3")
@@ -79,7 +86,11 @@ async fn max_attempts_holds_over_a_deploy_after_each_call() {
         if !is_keyed {
             topic.retries().backlog_is(0).await;
         }
-        assert_eq!(handler.calls(), [(0, 1), (0, 2), (0, 3), (0, 4)], "{kind:?}");
+        assert_eq!(
+            handler.calls(),
+            [(0, 1), (0, 2), (0, 3), (0, 4)],
+            "{kind:?}"
+        );
         let [letter] = &topic.dead().letters().await[..] else {
             panic!("not one letter")
         };
@@ -142,14 +153,18 @@ async fn a_long_retry_outlives_a_kill_and_java_reads_its_copy() {
     topic.retries().admin("PUT", "", "");
     topic.retries().admin("PUT", "/subscription/java", "");
     let mut victim = service(&topic).await;
-    topic.send(0, &[RetryAfter(1), RetryAfter(11_000), Ack]).await;
+    topic
+        .send(0, &[RetryAfter(1), RetryAfter(11_000), Ack])
+        .await;
     topic.backlog_is(0).await;
     victim.signal("KILL");
     victim.exit().await;
 
     let handler = Scripted::default();
     let app = topic.run(&handler, topic.source(), |_| {}).await;
-    let copy = topic.retries().get("/examinemessage?initialPosition=latest");
+    let copy = topic
+        .retries()
+        .get("/examinemessage?initialPosition=latest");
     assert_eq!(copy["id"], 0);
     acked(&app, 1).await;
     assert_eq!(handler.calls(), [(0, 3)]);
@@ -172,7 +187,10 @@ async fn a_retry_that_the_java_client_left_goes_on_with_its_count() {
 #[tokio::test]
 async fn a_replica_that_stands_by_runs_no_retry() {
     join_all([Failover, Exclusive].map(async |kind| {
-        let (topic, handlers) = (Topic::fresh("standby"), [(); 2].map(|()| Scripted::default()));
+        let (topic, handlers) = (
+            Topic::fresh("standby"),
+            [(); 2].map(|()| Scripted::default()),
+        );
         topic.retries().admin("PUT", "", "");
         let mut apps = Vec::new();
         for handler in &handlers {
@@ -238,7 +256,10 @@ async fn a_published_delay_is_honoured_on_every_type_and_costs_no_attempt() {
         let (topic, handler) = (Topic::fresh("delayed"), Scripted::default());
         let source = topic.source().subscription_type(kind);
         let app = topic.run(&handler, source, |_| {}).await;
-        let (start, now) = (tokio::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed());
+        let (start, now) = (
+            tokio::time::Instant::now(),
+            SystemTime::UNIX_EPOCH.elapsed(),
+        );
         let now = now.unwrap().as_millis() as u64 + 1;
         let entries = [(0, HOUR), (1, 2000)].map(|(id, delay)| Payload {
             metadata: MessageMetadata {
@@ -252,7 +273,9 @@ async fn a_published_delay_is_honoured_on_every_type_and_costs_no_attempt() {
         assert_eq!(handler.calls(), [(1, 1)], "{kind:?}");
         assert!(handler.seen()[0].at - start >= ms(2000), "{kind:?}");
         // Only there does the broker hold it back itself.
-        topic.backlog_is(matches!(kind, Shared | KeyShared).into()).await;
+        topic
+            .backlog_is(matches!(kind, Shared | KeyShared).into())
+            .await;
     }))
     .await;
 }

@@ -51,5 +51,6 @@ async fn sigterm_flushes_acks_and_gives_back_the_rest() {
     let handler = Scripted::default();
     let app = topic.run(&handler, topic.source(), |_| {}).await;
     acked(&app, 1).await;
-    assert_eq!(handler.calls(), [(500, 1), (502, 1)]);
+    assert_eq!(handler.calls(), [(502, 1)]);
+    topic.retries().backlog_is(1).await;
 }

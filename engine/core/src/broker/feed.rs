@@ -161,6 +161,10 @@ pub enum Concern {
     Interruption,
     /// Dead letters cannot be stored.
     DeadLetters,
+    /// The broker removes dead letters, or has done so.
+    LetterRetention,
+    /// Retries cannot wait at the broker, or it has removed some.
+    RetryTopic,
     /// Notes on messages cannot be kept at the broker.
     Notes,
     /// Retry copies cannot be published.

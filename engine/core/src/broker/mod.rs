@@ -13,6 +13,7 @@
 //!
 //! Everything after [`Connect::connect`] runs on the engine's thread, where no handler can block it.
 
+mod admission;
 mod check;
 mod copies;
 mod dead_letters;
@@ -32,6 +33,7 @@ use std::{any::Any, rc::Rc};
 use futures_util::future::LocalBoxFuture;
 
 pub use self::{
+    admission::{Admission, NoteUse, Step},
     check::{AT_ONCE, CheckReport, Depth, Findings, Problem},
     copies::{CopyPublisher, KnownBroker, Origin, Taken},
     dead_letters::{DeadLetterStore, Found, LetterCursor, Lock, SortedKeys},

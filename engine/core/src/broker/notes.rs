@@ -58,6 +58,11 @@ impl Notes {
         delivery.history = Some(note.into());
     }
 
+    /// Whether no unsettled message has a note.
+    pub fn is_empty(&self) -> bool {
+        self.stored.borrow().is_empty()
+    }
+
     /// Whether the message has a note and is not yet settled.
     pub fn is_open(&self, position: Position) -> bool {
         self.stored.borrow().contains_key(&position)
@@ -84,7 +89,9 @@ impl Notes {
         let stored = stored.remove(&position);
         let is_done = matches!(verdict, Verdict::Ack | Verdict::Terminate);
         let history = delivery.history.as_deref().filter(|_| !is_done);
-        let note = history.filter(|it| it.deaths > 0 || (self.has_failures && it.failures > 0));
+        let note = history.filter(|it| {
+            it.deaths > 0 || it.attempts > 0 || (self.has_failures && it.failures > 0)
+        });
         let (notes, note) = (note != stored.as_ref()).then(|| (self.clone(), note.cloned()))?;
         Some(async move {
             notes.report(notes.store.write(position, note.as_ref()).await);

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// What is known of a message's earlier attempts, beyond their number.
@@ -17,11 +19,26 @@ pub struct History {
     pub deaths: u32,
     /// Of those, the ones during which no other call ran.
     pub deaths_alone: u32,
+    /// The attempts so far, where they are kept in a note since the broker does not count them.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub attempts: u32,
+    /// With `attempts`, when the next is due, in milliseconds since the Unix epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub due: Option<u64>,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 impl History {
     /// Every waiting retry holds one, so it is shorter than a letter's.
     pub const MAX_ERROR_BYTES: usize = 512;
+
+    /// The time until [`due`](Self::due).
+    pub fn wait_left(&self) -> Duration {
+        Duration::from_millis(self.due.unwrap_or(0)).saturating_sub(crate::since_epoch())
+    }
 
     /// The stored form.
     pub fn to_json(&self) -> String {

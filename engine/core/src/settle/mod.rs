@@ -30,6 +30,8 @@ pub struct Capabilities {
     pub ack_timeout: Option<Duration>,
     /// Where a call is cancelled if the mount sets no `timeout`.
     pub default_timeout: Option<Duration>,
+    /// How long its feed may take to close, if that can be more than a round trip or two.
+    pub closing_time: Option<Duration>,
 }
 
 impl Capabilities {
@@ -40,6 +42,7 @@ impl Capabilities {
         max_deliveries: None,
         ack_timeout: None,
         default_timeout: Some(DEFAULT_TIMEOUT),
+        closing_time: None,
     };
 
     /// A broker that keeps a message until it is settled.

@@ -22,8 +22,9 @@ use tokio::{
 };
 
 use self::recovery::Recovery;
+use callboard_core::broker::{Admission, NoteUse};
+
 use super::{
-    admission::Admission,
     consumer::{Consumer, filters},
     histories::Histories,
     inquiry,
@@ -60,6 +61,8 @@ pub(crate) struct StreamFeed {
     retention: Retention,
     histories: Histories,
     admission: Admission,
+    /// The last delivery whose run needs no note. One more than the cap is a clean hand-back.
+    trusted: Option<u32>,
     /// Requests that run beside the loop, so that leases are renewed meanwhile.
     requests: FuturesUnordered<LocalBoxFuture<'static, Response>>,
     inquiry: Inquiry,
@@ -108,7 +111,14 @@ impl StreamFeed {
             settlements: Settlements::new(consumer.ack_prefix(), consumer.lease()),
             retention: Retention::new(&consumer, plan.retry_bytes),
             histories: Histories::default(),
-            admission: Admission::new(notes, link.clone(), plan),
+            admission: Admission::new(notes, plan.is_keyed, {
+                let link = link.clone();
+                move || {
+                    let link = link.clone();
+                    Box::pin(async move { _ = link.round_trip().await })
+                }
+            }),
+            trusted: plan.policy.cap().map(|it| it.saturating_add(1)),
             requests: FuturesUnordered::new(),
             inquiry: Inquiry::new(),
             recovery: Recovery::new(link.connection()),
@@ -283,7 +293,12 @@ impl StreamFeed {
                 let reason = "the durable has no filter, and the source does not name this subject";
                 delivery.defect = Some(Box::new(Outcome::Undecodable(reason.to_owned())));
             }
-            self.admission.add(delivery, batch);
+            let note_use = match delivery.attempt {
+                attempt if self.trusted.is_some_and(|it| attempt > it) => NoteUse::Watch,
+                2.. if self.admission.notes.has_failures => NoteUse::Read,
+                _ => NoteUse::None,
+            };
+            self.admission.add(delivery, note_use, batch);
         });
         for (messages_before, bytes_before, status) in statuses {
             self.count(messages_before, bytes_before, dispatcher);

@@ -1,6 +1,5 @@
 //! Reading a JetStream stream.
 
-mod admission;
 mod consumer;
 mod feed;
 mod histories;

@@ -130,11 +130,27 @@ impl Lookup {
         }
     }
 
+    /// Whether the broker would make a topic that does not exist. Asked about a partition, it says
+    /// so without making anything.
+    pub(crate) async fn would_make(&self, name: &str) -> Result<bool, Fault> {
+        match self
+            .ask(topic::partition(&topic::full(name), 0), true)
+            .await
+        {
+            Err(fault) if fault.code == Some(ServerError::TopicNotFound) => Ok(false),
+            answer => answer.map(|_| true),
+        }
+    }
+
     async fn ask_for_partitions(&self, name: &str, may_make: bool) -> Result<Vec<String>, Fault> {
         let name = topic::full(name);
-        if topic::split(&name).1.is_some() {
-            return Ok(vec![name]);
+        match topic::split(&name).1 {
+            Some(_) => Ok(vec![name]),
+            None => self.ask(name, may_make).await,
         }
+    }
+
+    async fn ask(&self, name: String, may_make: bool) -> Result<Vec<String>, Fault> {
         let answer = self
             .service()
             .await?

@@ -1,5 +1,6 @@
 //! Connections to brokers, and finding the one that serves a topic.
 
+pub(crate) mod admin;
 pub(crate) mod dial;
 pub(crate) mod link;
 pub(crate) mod lookup;

@@ -1,4 +1,4 @@
-//! Which topics and partitions a source stands for.
+//! Which topics and partitions a source stands for, and which retry topics it has.
 
 use std::collections::BTreeMap;
 
@@ -9,36 +9,70 @@ use super::session::MAX_SESSIONS;
 use crate::{
     PulsarSubscription,
     connection::lookup::Lookup,
-    protocol::{
-        entry::Origin,
-        fault::{Fault, patiently},
-    },
+    protocol::fault::{Fault, patiently},
     source::{Topics, topic},
 };
 
 /// By the full name of each topic or partition.
-pub(crate) type Found = BTreeMap<String, Origin>;
+pub(super) type Partitions = BTreeMap<String, Partition>;
 
-pub(crate) async fn discover(lookup: &Lookup, source: &PulsarSubscription) -> Result<Found, Fault> {
-    let found = |name: String, subject: &str| {
-        let origin = Origin::new(&name, subject);
-        (name, origin)
+#[derive(Clone)]
+pub(super) struct Partition {
+    /// The topic of its messages, as the source spells it.
+    pub(super) subject: String,
+    pub(super) retry_topic: String,
+    /// Whether it is itself a part of that retry topic.
+    pub(super) has_copies: bool,
+}
+
+pub(super) async fn discover(
+    lookup: &Lookup,
+    source: &PulsarSubscription,
+) -> Result<Partitions, Fault> {
+    let partition = |subject: &str, has_copies| Partition {
+        subject: subject.to_owned(),
+        retry_topic: source.retry_topic(subject),
+        has_copies,
     };
-    let found: Found = match &source.topics {
+    let found: Partitions = match &source.topics {
         Topics::Named(topics) => {
             let each = topics.iter().map(async |topic| {
                 let names = lookup.partitions(topic).await;
                 let names = names.map_err(|it| it.during(format_args!("look up {topic:?}")))?;
-                Ok::<_, Fault>(names.into_iter().map(|name| found(name, topic)))
+                // A role that may not see it learns so when a retry is to move there.
+                let retries = match lookup.existing_partitions(&source.retry_topic(topic)).await {
+                    Err(fault) if fault.is_away || fault.is_passing() => return Err(fault),
+                    retries => retries.unwrap_or_default(),
+                };
+                let names = names
+                    .into_iter()
+                    .map(|name| (name, partition(topic, false)));
+                Ok(Vec::from_iter(
+                    names.chain(
+                        retries
+                            .into_iter()
+                            .map(|name| (name, partition(topic, true))),
+                    ),
+                ))
             });
             try_join_all(each).await?.into_iter().flatten().collect()
         }
         Topics::Matching(pattern) => {
-            let names = lookup.topics(&pattern.namespace).await?;
-            let names = names.into_iter().filter(|name| source.reads(name));
-            names
-                .map(|name| found(name.clone(), &pattern.spell(topic::split(&name).0)))
-                .collect()
+            let (names, suffix) = (
+                lookup.topics(&pattern.namespace).await?,
+                source.retry_suffix(),
+            );
+            let found = names.into_iter().filter_map(|name| {
+                let whole = topic::split(&name).0;
+                let (read, has_copies) = whole
+                    .strip_suffix(&suffix)
+                    .map_or((whole, false), |it| (it, true));
+                let partition = source
+                    .reads(read)
+                    .then(|| partition(&pattern.spell(read), has_copies))?;
+                Some((name, partition))
+            });
+            found.collect()
         }
     };
     // Half, to leave room for topics that are gone and still have messages in hand.
@@ -66,6 +100,5 @@ pub(crate) async fn check(
         let fault = patiently(|| lookup.owner(&full)).await.err()?;
         Some(fault.during(format_args!("look up {name:?}")))
     }));
-    let faults = faults.await.into_iter().flatten().chain(listing);
-    faults.collect()
+    faults.await.into_iter().flatten().chain(listing).collect()
 }

@@ -3,7 +3,11 @@
 pub(crate) mod discovery;
 pub(crate) mod feed;
 mod key_order;
-pub(crate) mod notes;
+mod notes;
 pub(crate) mod reader;
+mod retry_copy;
+mod retry_topics;
 pub(crate) mod session;
-pub(crate) mod subscriber;
+mod subscriber;
+
+pub(crate) use self::{notes::is_needed as needs_notes, retry_copy::origin_properties};

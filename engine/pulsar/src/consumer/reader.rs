@@ -1,23 +1,24 @@
 //! One topic or partition of a subscription: its session, and the consumer that serves it.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
 use callboard_core::broker::Concern;
 use tokio::time::Instant;
 
-use super::{
-    session::Session,
-    subscriber::{about, stats},
-};
-use crate::{connection::link::Attachment, protocol::fault::Fault};
+use super::{session::Session, subscriber::about};
+use crate::{connection::link::Attachment, protocol::fault::Fault, retention::Expiry};
 
-/// The least time between two lots of acknowledgements. Each command costs the broker a write to
-/// the cursor, which holds up its dispatching.
+/// The least time between two commands with acknowledgements. Each costs the broker a write to the
+/// cursor, which holds up its dispatching.
 const ACK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Reader {
     /// The full name.
     pub(crate) topic: String,
+    /// The topic of its messages, as the source spells it.
+    pub(crate) subject: String,
+    /// Where its long retries wait.
+    pub(crate) retry_topic: Rc<str>,
     pub(crate) session: Session,
     pub(crate) consumer: Option<Attachment>,
     /// Why there is no consumer.
@@ -27,54 +28,80 @@ pub(crate) struct Reader {
     pub(crate) is_subscribing: bool,
     /// Whether the source still stands for it.
     pub(crate) is_wanted: bool,
+    /// Whether another replica gets the messages, on Exclusive and Failover. A retry topic's reader
+    /// stands by when all readers of its source topic do.
+    pub(crate) stands_by: bool,
     /// Whether an entry has come since the last tick.
     pub(crate) is_busy: bool,
     /// Whether the broker holds messages back until more are acknowledged.
     pub(crate) is_blocked: bool,
+    pub(crate) expiry: Expiry,
     acks_wait_until: Instant,
 }
 
 impl Reader {
-    pub(crate) fn new(topic: String, session: Session) -> Self {
+    pub(crate) fn new(
+        topic: String,
+        subject: String,
+        retry_topic: Rc<str>,
+        session: Session,
+    ) -> Self {
         Self {
             topic,
+            subject,
+            retry_topic,
             session,
             consumer: None,
             fault: None,
             failures: 0,
             is_subscribing: false,
             is_wanted: true,
+            stands_by: false,
             is_busy: false,
             is_blocked: false,
+            expiry: Expiry::default(),
             acks_wait_until: Instant::now(),
         }
     }
 
-    /// When [`speak_if_due`](Self::speak_if_due) will have something to say.
-    pub(crate) fn speech_due(&self) -> Option<Instant> {
-        let acks = self.session.has_acks().then_some(self.acks_wait_until);
-        let acks = acks.filter(|_| self.consumer.as_ref().is_some_and(|it| it.end().is_none()));
+    /// Whether it reads a retry topic.
+    pub(crate) fn reads_copies(&self) -> bool {
+        self.session.copies_of.is_some()
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.consumer.as_ref().is_some_and(|it| it.end().is_none())
+    }
+
+    /// When [`flush_if_due`](Self::flush_if_due) will have something to send.
+    pub(crate) fn flush_due(&self) -> Option<Instant> {
+        let acks = (self.session.has_acks() && self.is_connected()).then_some(self.acks_wait_until);
         acks.into_iter().chain(self.session.progress_due).min()
     }
 
-    pub(crate) fn speak_if_due(&mut self, now: Instant) {
+    pub(crate) fn flush_if_due(&mut self, now: Instant) {
         if self.session.progress_due.is_some_and(|due| due <= now) {
             self.session.save_progress();
         }
         if self.session.has_requests() || (self.session.has_acks() && self.acks_wait_until <= now) {
             self.acks_wait_until = now + ACK_INTERVAL;
-            self.speak();
+            self.send_commands();
         }
     }
 
-    /// Sends what the session has to say. Without a consumer, that waits for the next one.
-    pub(crate) fn speak(&mut self) {
+    /// Tells the broker all that is finished. Without a consumer, that waits for the next one.
+    pub(crate) fn flush(&mut self) {
+        self.session.save_progress();
+        self.send_commands();
+    }
+
+    fn send_commands(&mut self) {
         let Some(consumer) = &self.consumer else {
             return;
         };
         // The feed may hear of a consumer's end only at its next tick.
         if !self.session.has_acks() || consumer.end().is_none() {
-            (self.session).speak(consumer.id, |command| consumer.link.send(command));
+            (self.session).send_commands(consumer.id, |command| consumer.link.send(command));
         }
     }
 
@@ -92,34 +119,20 @@ impl Reader {
 
     /// Closes the consumer, and says whether the broker has every acknowledgement.
     pub(crate) async fn close(&mut self) -> bool {
-        self.session.save_progress();
         self.take_ended();
-        self.speak();
+        self.flush();
         match self.consumer.as_ref().and_then(Attachment::close) {
             Some(answer) => answer.await.is_ok(),
             None => !self.session.has_acks(),
         }
     }
 
-    /// Closes the consumer for a pause, if no call would be repeated for it, and returns its id.
-    pub(crate) fn let_go(&mut self, now: Instant) -> Option<u64> {
-        if self.consumer.as_ref()?.end().is_some() || self.session.has_deliveries_out() {
-            return None;
-        }
-        self.session.save_progress();
-        self.speak();
+    /// Closes a consumer that has no delivery out, to leave its messages to other replicas, and
+    /// returns its id.
+    pub(crate) fn release(&mut self, now: Instant) -> Option<u64> {
+        self.flush();
         self.session.release(now);
         self.is_blocked = false;
         self.consumer.take().map(|consumer| consumer.id)
-    }
-
-    /// Asks the broker whether it [is blocked](Self::is_blocked), which it never says unasked.
-    pub(crate) fn ask_if_blocked(&self) -> Option<impl Future<Output = bool> + use<>> {
-        let stats = stats(self.consumer.as_ref()?);
-        Some(async {
-            stats
-                .await
-                .is_some_and(|it| it.blocked_consumer_on_unacked_msgs())
-        })
     }
 }

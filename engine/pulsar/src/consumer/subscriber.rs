@@ -1,38 +1,29 @@
-//! Making a subscription's consumers, and asking about them.
-
-use std::sync::Arc;
+//! Making a subscription's consumers.
 
 use pulsar::proto::{
-    self,
+    CommandSubscribe,
     command_subscribe::{InitialPosition, SubType},
 };
 
 use crate::{
     PulsarSubscription, SubscriptionType,
-    connection::{
-        link::{Attachment, Role},
-        lookup::Lookup,
-        pool::Pool,
-        schemas::TopicSchemas,
-    },
-    protocol::{fault::Fault, frame::command},
-    source::topic,
+    client::PulsarConnection,
+    connection::{link::Attachment, pool::Pool},
+    protocol::fault::Fault,
+    retention::Content,
+    source::{Topics, topic},
 };
 
-/// Makes the consumers of one subscription.
-pub(crate) struct Subscriber {
-    pub(crate) lookup: Arc<Lookup>,
+pub(super) struct Subscriber {
+    pub(super) connection: PulsarConnection,
     /// Links of the subscription's own, since it stops reading them when its mailbox is full.
-    pub(crate) pool: Pool,
-    pub(crate) source: PulsarSubscription,
-    pub(crate) consumer_name: String,
-    /// Whether subscribing may make a topic that does not exist.
-    pub(crate) makes_topics: bool,
+    pub(super) pool: Pool,
+    pub(super) source: PulsarSubscription,
 }
 
 impl Subscriber {
     /// `start` matters only if the subscription does not exist.
-    pub(crate) async fn subscribe(
+    pub(super) async fn subscribe(
         &self,
         topic: &str,
         start: InitialPosition,
@@ -43,45 +34,30 @@ impl Subscriber {
             SubscriptionType::Failover => SubType::Failover,
             SubscriptionType::Exclusive => SubType::Exclusive,
         };
-        let subscribing = async {
-            let link = self.pool.link(&self.lookup.owner(topic).await?).await?;
-            let consumer = Attachment::new(link, Role::Consumer);
-            consumer.read_with(TopicSchemas::open(&self.lookup, topic).await?);
-            let answer = consumer.link.request(|request_id| {
-                command!(Subscribe, subscribe: proto::CommandSubscribe {
-                    topic: topic.to_owned(),
-                    subscription: self.source.name.clone(),
-                    sub_type: sub_type.into(),
-                    consumer_id: consumer.id,
-                    request_id,
-                    consumer_name: Some(self.consumer_name.clone()),
-                    initial_position: Some(start.into()),
-                    force_topic_creation: Some(self.makes_topics),
-                    key_shared_meta: (sub_type == SubType::KeyShared).then(Default::default),
-                    ..Default::default()
-                })
-            });
-            answer.await?;
-            Ok(consumer)
-        };
-        subscribing.await.map_err(|fault| about(topic, fault))
+        self.send(CommandSubscribe {
+            topic: topic.to_owned(),
+            subscription: self.source.name.clone(),
+            sub_type: sub_type.into(),
+            initial_position: Some(start.into()),
+            // A pattern must not bring a deleted topic back.
+            force_topic_creation: Some(matches!(self.source.topics, Topics::Named(_))),
+            key_shared_meta: (sub_type == SubType::KeyShared).then(Default::default),
+            ..Default::default()
+        })
+        .await
+    }
+
+    pub(super) async fn subscribe_to_retries(&self, topic: &str) -> Result<Attachment, Fault> {
+        self.send(Content::Retries.subscription(topic, &self.source.name))
+            .await
+    }
+
+    async fn send(&self, command: CommandSubscribe) -> Result<Attachment, Fault> {
+        let consumer = self.connection.read(&self.pool, &command).await;
+        consumer.map_err(|fault| about(&command.topic, fault))
     }
 }
 
-pub(crate) fn about(topic: &str, fault: Fault) -> Fault {
+pub(super) fn about(topic: &str, fault: Fault) -> Fault {
     fault.during(format_args!("read {:?}", topic::short(topic)))
-}
-
-/// What the broker knows of a consumer, if it will say.
-pub(crate) fn stats(
-    consumer: &Attachment,
-) -> impl Future<Output = Option<proto::CommandConsumerStatsResponse>> + use<> {
-    let consumer_id = consumer.id;
-    let answer = consumer.link.request(move |request_id| {
-        command!(ConsumerStats, consumer_stats: proto::CommandConsumerStats {
-            request_id,
-            consumer_id,
-        })
-    });
-    async { answer.await.ok()?.consumer_stats_response }
 }

@@ -1,85 +1,80 @@
-//! Dead letters in a topic, for listing and replay.
-//!
-//! Only the topic's durable subscription knows which letters are left, so they are read through it.
-//! Reading it exclusively keeps their order, and keeps a second replay away.
+//! A mount's letters in one topic or partition, for listing and replay.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
-    time::Duration,
 };
 
 use callboard_core::{
-    BrokerError, ErrorKind, Headers,
+    BrokerError, ErrorKind, Headers, Message,
     broker::{BrokerFuture, BrokerSource, Found, LetterCursor, Plan, Signature},
 };
-use pulsar::proto::{ServerError, command_subscribe::InitialPosition};
-use tokio::{
-    sync::mpsc,
-    time::{sleep, timeout},
-};
+use futures_util::future::try_join_all;
 
-use super::JAVA_HEADERS;
+use super::{default_topics, is_denial, raw, reader::LetterReader};
 use crate::{
-    PulsarSubscription, SubscriptionType,
+    PulsarSubscription,
     client::PulsarConnection,
-    connection::{
-        link::{Attachment, Incoming},
-        lookup::Lookup,
-        pool::Pool,
-    },
-    consumer::subscriber::{Subscriber, stats},
+    connection::schemas::TopicSchemas,
     protocol::{
         chunks::Chunks,
         entry::{Entry, EntryId, Origin},
-        fault::{Fault, patiently, pause},
-        frame,
-        frame::Arrival,
+        fault::{Fault, patiently},
     },
-    source::{Topics, topic},
+    source::topic,
 };
 
-/// Entries asked for at once.
-const PERMITS: u32 = 64;
-/// How often a subscription that another reader holds is tried, over a few seconds.
-const TRIES: u32 = 6;
-const MAX_SILENCE: Duration = Duration::from_secs(30);
+pub(super) const ORIGIN_HEADERS: [&str; 3] =
+    ["REAL_TOPIC", "REAL_SUBSCRIPTION", "ORIGIN_MESSAGE_ID"];
 /// A letter can be larger than its mount's `max_message_bytes`, which may be why it is one.
 const MIN_LETTER_BYTES: usize = 128 << 20;
+/// How many letters are read ahead for the other chunks of a message.
+const MAX_AHEAD: usize = 10_000;
 
-pub(crate) struct TopicCursor {
+/// An entry, and the index of a message in it if it holds several.
+type Key = (EntryId, Option<usize>);
+
+struct TopicCursor {
+    connection: PulsarConnection,
     topic: String,
-    subscriber: Subscriber,
-    arrivals: mpsc::Receiver<Vec<Incoming>>,
-    consumer: Option<Attachment>,
+    /// `None` before the pass has begun, and with `has_begun` if there is nothing to read.
+    reader: Option<LetterReader>,
+    has_begun: bool,
     /// What the mount reads. Any topic may have the letters of others too.
     source: PulsarSubscription,
     /// Empty in a default topic, whose name says as much.
     signature: Signature,
     /// A default topic of a mount that names another, so the app may have no right to it.
     is_optional: bool,
-    from: EntryId,
-    /// Entries that the pass has yet to receive; `None` before it has begun.
-    backlog: Option<u64>,
-    permits: i64,
-    inbox: VecDeque<Incoming>,
+    from: Key,
     chunks: Chunks,
-    /// The other entries of each chunked letter that has been given.
-    chunked: HashMap<EntryId, Vec<EntryId>>,
+    /// Read, and not yet looked into.
+    ahead: VecDeque<Stored>,
+    ready: VecDeque<(Key, Message)>,
+    /// The entries of each letter that has been given and has several.
+    entries: HashMap<EntryId, Vec<EntryId>>,
+    /// For each letter that holds a batch: its size, and the members that were not removed.
+    batches: HashMap<EntryId, (usize, BTreeMap<usize, Message>)>,
+}
+
+struct Stored {
+    /// The first is its key.
+    ids: Vec<EntryId>,
+    letter: Message,
 }
 
 /// The topics and partitions that may have letters of `plan`.
-pub(crate) async fn open(
+pub(super) async fn open(
     connection: &PulsarConnection,
     plan: &Plan,
     source: &PulsarSubscription,
 ) -> Result<Vec<Box<dyn LetterCursor>>, Fault> {
-    let lookup = &connection.lookup;
-    let defaults = default_topics(lookup, source).await?;
-    let mut places: Vec<_> = defaults
-        .into_iter()
-        .map(|name| (name, Signature::default()))
-        .collect();
+    let defaults = default_topics(connection, source).await?;
+    let mut places = Vec::from_iter(
+        defaults
+            .into_iter()
+            .map(|name| (name, Signature::default())),
+    );
     let own = plan.dead_letter.as_deref().map(topic::full);
     if let Some(own) = &own
         && places.iter().all(|(name, _)| name != own)
@@ -92,170 +87,58 @@ pub(crate) async fn open(
     let mut cursors = Vec::new();
     for (name, signature) in places {
         let is_optional = own.as_ref().is_some_and(|own| *own != name);
-        let topics = match patiently(|| lookup.existing_partitions(&name)).await {
+        let topics = match patiently(|| connection.lookup.existing_partitions(&name)).await {
             Err(fault) if is_optional && is_denial(&fault) => {
-                warn_of_denial(&name, &fault);
+                warn_of_denial(&name, &fault.text);
                 continue;
             }
             topics => {
                 topics.map_err(|it| it.during(format_args!("look up {:?}", topic::short(&name))))?
             }
         };
-        for topic in topics {
-            // Room for every permit, so that the link is never held up and answers get through.
-            let (sender, arrivals) = mpsc::channel(PERMITS as usize * 2);
-            let reading = PulsarSubscription::new(&topic, PulsarSubscription::DEAD_LETTERS);
-            let mut reading = reading.subscription_type(SubscriptionType::Exclusive);
-            reading.max_message_bytes = source
-                .max_message_bytes
-                .saturating_mul(2)
-                .max(MIN_LETTER_BYTES);
-            let subscriber = Subscriber {
-                lookup: lookup.clone(),
-                pool: Pool::new(lookup.pool.dialer.clone(), Some(sender)),
-                source: reading,
-                consumer_name: connection.consumer_name.clone(),
-                makes_topics: false,
-            };
-            cursors.push(Box::new(TopicCursor {
+        cursors.extend(topics.into_iter().map(|topic| {
+            Box::new(TopicCursor {
+                connection: connection.clone(),
                 topic,
-                subscriber,
-                arrivals,
-                consumer: None,
+                reader: None,
+                has_begun: false,
                 source: source.clone(),
                 signature: signature.clone(),
                 is_optional,
-                from: EntryId::default(),
-                backlog: None,
-                permits: 0,
-                inbox: VecDeque::new(),
+                from: Key::default(),
                 chunks: Chunks::default(),
-                chunked: HashMap::new(),
-            }) as _);
-        }
+                ahead: VecDeque::new(),
+                ready: VecDeque::new(),
+                entries: HashMap::new(),
+                batches: HashMap::new(),
+            }) as _
+        }));
     }
     Ok(cursors)
 }
 
-/// The full names of a source's default dead-letter topics, which outlive the topics that it reads.
-async fn default_topics(
-    lookup: &Lookup,
-    source: &PulsarSubscription,
-) -> Result<BTreeSet<String>, Fault> {
-    let suffix = source.letter_suffix();
-    let whole = |name: &String| topic::full(topic::split(name).0);
-    match &source.topics {
-        Topics::Named(topics) => Ok(topics.iter().map(|it| whole(it) + &suffix).collect()),
-        Topics::Matching(pattern) => {
-            let names = patiently(|| lookup.topics(&pattern.namespace)).await?;
-            let is_ours = |name: &String| {
-                name.strip_suffix(&suffix)
-                    .is_some_and(|it| source.reads(it))
-            };
-            Ok(names.iter().map(whole).filter(is_ours).collect())
-        }
-    }
-}
-
-fn is_denial(fault: &Fault) -> bool {
-    fault.code == Some(ServerError::AuthorizationError)
-}
-
-fn warn_of_denial(name: &str, fault: &Fault) {
+fn warn_of_denial(name: &str, cause: &str) {
     tracing::warn!(
-        "any letters in {:?} are left out: {}",
-        topic::short(name),
-        fault.text
+        "any letters in {:?} are left out: {cause}",
+        topic::short(name)
     );
 }
 
-fn parse(key: &str) -> Option<EntryId> {
-    let (ledger, entry) = key.split_once(':')?;
-    Some(EntryId {
-        ledger: ledger.parse().ok()?,
-        entry: entry.parse().ok()?,
-    })
+fn parse(key: &str) -> Option<Key> {
+    let mut parts = key.splitn(3, ':');
+    let id = EntryId {
+        ledger: parts.next()?.parse().ok()?,
+        entry: parts.next()?.parse().ok()?,
+    };
+    Some((id, parts.next().map(str::parse).transpose().ok()?))
 }
 
 impl TopicCursor {
-    /// Subscribes, and returns how many entries there are.
-    async fn begin(&mut self) -> Result<u64, BrokerError> {
-        for tries in 1..=TRIES {
-            let subscribe = || {
-                self.subscriber
-                    .subscribe(&self.topic, InitialPosition::Earliest)
-            };
-            match patiently(subscribe).await {
-                Ok(consumer) => {
-                    let backlog = stats(self.consumer.insert(consumer)).await;
-                    let backlog = backlog.and_then(|it| it.msg_backlog);
-                    return backlog
-                        .ok_or_else(|| self.explain("the broker did not say how many it has"));
-                }
-                Err(fault) if fault.code == Some(ServerError::TopicNotFound) => return Ok(0),
-                Err(fault) if self.is_optional && is_denial(&fault) => {
-                    warn_of_denial(&self.topic, &fault);
-                    return Ok(0);
-                }
-                Err(fault) if fault.code == Some(ServerError::ConsumerBusy) => {
-                    sleep(pause(tries)).await
-                }
-                Err(fault) => return Err(fault.into()),
-            }
-        }
-        Err(BrokerError::new(
-            ErrorKind::Busy,
-            format!(
-                "another replay, purge or listing is reading {:?}; try again when it has ended",
-                self.name()
-            ),
-        ))
-    }
-
-    fn explain(&self, cause: impl std::fmt::Display) -> BrokerError {
-        BrokerError::unavailable(format!("the letters in {:?}: {cause}", self.name()))
-    }
-
-    fn consumer(&self) -> Result<&Attachment, BrokerError> {
-        let consumer = self
-            .consumer
-            .as_ref()
-            .ok_or_else(|| self.explain("it is closed"))?;
-        consumer
-            .end()
-            .map_or(Ok(consumer), |fault| Err(self.explain(fault.text)))
-    }
-
-    async fn next_entry(&mut self) -> Result<Entry, BrokerError> {
-        loop {
-            while let Some(incoming) = self.inbox.pop_front() {
-                let Incoming::Entry(Arrival {
-                    command,
-                    entry,
-                    schema,
-                }) = incoming
-                else {
-                    continue;
-                };
-                let entry =
-                    Entry::parse(EntryId::from(&command.message_id), 0, entry).with_schema(schema);
-                self.permits -= i64::from(entry.metadata.num_messages_in_batch().max(1));
-                return Ok(entry);
-            }
-            let consumer = self.consumer()?;
-            if self.permits <= 0 {
-                let more = (i64::from(PERMITS) - self.permits) as u32;
-                consumer.link.send(&frame::flow(consumer.id, more));
-                self.permits = PERMITS.into();
-            }
-            let arrivals = timeout(MAX_SILENCE, self.arrivals.recv())
-                .await
-                .ok()
-                .flatten();
-            self.inbox = arrivals
-                .ok_or_else(|| self.explain("the broker stopped sending them"))?
-                .into();
-        }
+    fn max_letter_bytes(&self) -> usize {
+        self.source
+            .max_message_bytes
+            .saturating_mul(2)
+            .max(MIN_LETTER_BYTES)
     }
 
     fn is_ours(&self, headers: &Headers) -> bool {
@@ -268,31 +151,148 @@ impl TopicCursor {
             && self.signature.is_on(headers)
     }
 
-    /// The letter in an entry, unless another client or another mount stored it.
-    fn open(&mut self, entry: Entry) -> Option<Found> {
-        if entry.id < self.from || entry.metadata.num_messages_in_batch() > 1 {
-            return None;
+    /// Reads one more entry, unless the pass is over.
+    async fn read(&mut self) -> Result<bool, BrokerError> {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            match LetterReader::open(&self.connection, &self.source, &self.topic).await {
+                Err(error) if self.is_optional && error.kind() == ErrorKind::Denied => {
+                    warn_of_denial(&self.topic, &error.to_string())
+                }
+                reader => self.reader = reader?,
+            }
         }
-        let origin = Origin::new(&self.topic, self.name());
-        let (mut message, max_bytes) = (None, self.subscriber.source.max_message_bytes);
-        if let Err(cause) = entry.unpack(&origin, max_bytes, |_, it| {
-            message = Some(Arc::unwrap_or_clone(it))
-        }) {
-            tracing::warn!("an entry of {:?} is skipped: {cause}", self.name());
+        let Some(reader) = &mut self.reader else {
+            return Ok(false);
+        };
+        let Some(entry) = reader.next().await? else {
+            return Ok(false);
+        };
+        let max_bytes = self.max_letter_bytes();
+        let entries = if Chunks::is_chunk(&entry) {
+            self.chunks.add(entry, max_bytes)
+        } else {
+            vec![entry]
+        };
+        // Only another client stores batches here.
+        for entry in entries
+            .into_iter()
+            .filter(|it| it.metadata.num_messages_in_batch() <= 1)
+        {
+            let mut letter = None;
+            let origin = Origin::new(&self.topic, self.name());
+            if let Err(cause) = entry.unpack(&origin, max_bytes, |_, it| {
+                letter = Some(Arc::unwrap_or_clone(it))
+            }) {
+                tracing::warn!("an entry of {:?} is skipped: {cause}", self.name());
+            }
+            if let Some(letter) = letter.filter(|it| self.is_ours(&it.headers)) {
+                let ids = [entry.id].into_iter().chain(entry.other_ids).collect();
+                self.ahead.push_back(Stored { ids, letter });
+            }
         }
-        let mut message = message?;
-        let headers = &mut message.headers;
-        if !self.is_ours(headers) {
-            return None;
+        Ok(true)
+    }
+
+    /// The message of which `stored` holds the first chunk, if the letters after it have the others.
+    async fn join(
+        &mut self,
+        stored: &mut Stored,
+        first: Entry,
+    ) -> Result<Option<Entry>, BrokerError> {
+        let max_bytes = self.source.max_message_bytes;
+        let (uuid, mut chunks, mut places) =
+            (first.metadata.uuid.clone(), Chunks::default(), Vec::new());
+        let (mut ended, mut bytes) = (chunks.add(first, max_bytes), 0);
+        for place in 0..MAX_AHEAD {
+            while ended.is_empty() && self.ahead.len() <= place && self.read().await? {}
+            let Some(next) = self
+                .ahead
+                .get(place)
+                .filter(|_| ended.is_empty() && bytes < self.max_letter_bytes())
+            else {
+                break;
+            };
+            bytes += next.letter.payload.len();
+            if let Some(chunk) =
+                raw::entry_in(&next.letter, next.ids[0]).filter(|it| it.metadata.uuid == uuid)
+            {
+                places.push(place);
+                ended = chunks.add(chunk, max_bytes);
+            }
         }
-        for name in JAVA_HEADERS {
-            headers.remove(name);
+        let whole = ended
+            .pop()
+            .filter(|it| ended.is_empty() && it.defect.is_none());
+        if whole.is_some() {
+            stored.ids.extend(
+                places
+                    .into_iter()
+                    .rev()
+                    .filter_map(|it| self.ahead.remove(it))
+                    .flat_map(|it| it.ids),
+            );
         }
-        if !entry.other_ids.is_empty() {
-            self.chunked.insert(entry.id, entry.other_ids);
+        Ok(whole)
+    }
+
+    /// The letters of the messages in an entry that was unreadable, if it no longer is.
+    async fn unpack(&mut self, stored: &mut Stored) -> Result<Option<Vec<Message>>, BrokerError> {
+        let entry = match raw::entry_in(&stored.letter, stored.ids[0]) {
+            Some(chunk) if Chunks::is_chunk(&chunk) && chunk.metadata.chunk_id() == 0 => {
+                self.join(stored, chunk).await?
+            }
+            entry => entry.filter(|it| !Chunks::is_chunk(it)),
+        };
+        let Some(mut entry) = entry else {
+            return Ok(None);
+        };
+        let version = entry
+            .metadata
+            .schema_version
+            .as_deref()
+            .and_then(|it| it.try_into().ok());
+        if let (Some(version), Some(source)) =
+            (version, stored.letter.headers.get_str("REAL_TOPIC"))
+        {
+            let schemas = TopicSchemas::open(&self.connection.lookup, source).await?;
+            entry.schema = schemas.get(u64::from_be_bytes(version)).await?;
         }
-        let key = format!("{}:{}", entry.id.ledger, entry.id.entry);
-        Some(Found { key, message })
+        Ok(raw::letters_in(
+            &entry,
+            &stored.letter,
+            self.source.max_message_bytes,
+        ))
+    }
+
+    async fn take(&mut self, mut stored: Stored) -> Result<(), BrokerError> {
+        let id = stored.ids[0];
+        let mut letters = self
+            .unpack(&mut stored)
+            .await?
+            .unwrap_or_else(|| vec![stored.letter]);
+        if id < self.from.0 {
+            return Ok(());
+        }
+        if stored.ids.len() > 1 {
+            self.entries.insert(id, stored.ids);
+        }
+        if letters.len() == 1 {
+            self.ready.extend(letters.pop().map(|it| ((id, None), it)));
+            return Ok(());
+        }
+        let members = BTreeMap::from_iter(letters.into_iter().enumerate());
+        self.ready.extend(
+            members
+                .iter()
+                .map(|(index, it)| ((id, Some(*index)), it.clone())),
+        );
+        self.batches.insert(id, (members.len(), members));
+        Ok(())
+    }
+
+    fn remove_entries(&mut self, id: EntryId) -> Result<(), BrokerError> {
+        let ids = self.entries.remove(&id).unwrap_or_else(|| vec![id]);
+        self.reader.as_mut().map_or(Ok(()), |it| it.remove(&ids))
     }
 }
 
@@ -308,45 +308,63 @@ impl LetterCursor for TopicCursor {
 
     fn next(&mut self) -> BrokerFuture<'_, Option<Found>> {
         Box::pin(async {
-            if self.backlog.is_none() {
-                self.backlog = Some(self.begin().await?);
-            }
-            while let Some(left) = self.backlog.and_then(|it| it.checked_sub(1)) {
-                let entry = self.next_entry().await?;
-                self.backlog = Some(left);
-                let entries = match Chunks::is_chunk(&entry) {
-                    true => self
-                        .chunks
-                        .add(entry, self.subscriber.source.max_message_bytes),
-                    false => vec![entry],
-                };
-                if let Some(found) = entries.into_iter().find_map(|entry| self.open(entry)) {
-                    return Ok(Some(found));
+            loop {
+                if let Some(((id, index), mut message)) = self.ready.pop_front() {
+                    if (id, index) < self.from {
+                        continue;
+                    }
+                    ORIGIN_HEADERS
+                        .iter()
+                        .for_each(|name| _ = message.headers.remove(name));
+                    let member = index.map(|it| format!(":{it}")).unwrap_or_default();
+                    return Ok(Some(Found {
+                        key: format!("{}:{}{member}", id.ledger, id.entry),
+                        message,
+                    }));
+                } else if let Some(stored) = self.ahead.pop_front() {
+                    self.take(stored).await?;
+                } else if !self.read().await? {
+                    return Ok(None);
                 }
             }
-            Ok(None)
         })
     }
 
     fn remove<'a>(&'a mut self, key: &'a str) -> BrokerFuture<'a, ()> {
         Box::pin(async move {
-            let id = parse(key).ok_or_else(|| self.explain("that is no entry"))?;
-            let chunks = self.chunked.remove(&id).unwrap_or_default();
-            let ids = chunks.into_iter().chain([id]).map(Into::into).collect();
-            let consumer = self.consumer()?;
-            consumer.link.send(&frame::ack(consumer.id, ids));
-            Ok(())
+            let (id, index) =
+                parse(key).ok_or_else(|| BrokerError::invalid(format!("{key:?} is no entry")))?;
+            if let Some(index) = index {
+                let Some((_, members)) = self.batches.get_mut(&id) else {
+                    return Ok(());
+                };
+                members.remove(&index);
+                if !members.is_empty() {
+                    return Ok(());
+                }
+                self.batches.remove(&id);
+            }
+            self.remove_entries(id)
         })
     }
 
     fn close(&mut self) -> BrokerFuture<'_, ()> {
         Box::pin(async {
-            self.arrivals.close();
-            match self.consumer.as_ref().and_then(Attachment::close) {
-                Some(answer) => answer
-                    .await
-                    .map(drop)
-                    .map_err(|fault| self.explain(fault.text)),
+            // The broker cannot remove a part of a letter, so what is left of one is stored anew.
+            for (id, (size, members)) in std::mem::take(&mut self.batches) {
+                if members.len() < size {
+                    let producer = &self.connection.producer;
+                    try_join_all(Vec::from_iter(
+                        members
+                            .into_values()
+                            .map(|it| producer.send(&self.topic, it, None)),
+                    ))
+                    .await?;
+                    self.remove_entries(id)?;
+                }
+            }
+            match &mut self.reader {
+                Some(reader) => reader.close().await,
                 None => Ok(()),
             }
         })

@@ -58,6 +58,8 @@ struct Shared {
     settings: Settings,
     /// A durable subscription that each topic is given first.
     subscription: Option<String>,
+    /// For a retry topic: how far ahead the publish time is set.
+    postdate: Option<Duration>,
     pools: Arc<Mutex<[Weak<Pool>; POOLS]>>,
 }
 
@@ -70,6 +72,7 @@ impl Producer {
             name: name.to_owned(),
             settings: Settings::default(),
             subscription: None,
+            postdate: None,
             pools: Arc::default(),
         })
     }
@@ -88,6 +91,15 @@ impl Producer {
     pub(crate) fn keeping_for(&self, subscription: &str) -> Self {
         Self::with(Shared {
             subscription: Some(subscription.to_owned()),
+            ..Shared::clone(&self.shared)
+        })
+    }
+
+    /// The same for retries, which are postdated and stay in their cluster.
+    pub(crate) fn for_retries(&self, subscription: &str, postdate: Duration) -> Self {
+        Self::with(Shared {
+            subscription: Some(subscription.to_owned()),
+            postdate: Some(postdate),
             ..Shared::clone(&self.shared)
         })
     }

@@ -296,6 +296,7 @@ impl Partition {
                 compression: self.topic.settings.compression,
                 limit: link.max_message_bytes,
                 makes_chunks: subscription.is_some(),
+                postdate: self.topic.shared.postdate,
                 batch: Vec::new(),
             },
             versions: Versions::new(&self.name, link.route.clone(), schema.is_none()),

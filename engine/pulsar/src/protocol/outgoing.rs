@@ -35,6 +35,8 @@ pub(crate) struct Writer {
     pub(crate) limit: usize,
     /// Whether what is over the limit is cut into chunks, rather than refused.
     pub(crate) makes_chunks: bool,
+    /// For a retry topic: how far ahead the publish time is set.
+    pub(crate) postdate: Option<std::time::Duration>,
     /// Kept for its allocation.
     pub(crate) batch: Vec<u8>,
 }
@@ -76,7 +78,9 @@ impl Writer {
         let mut metadata = MessageMetadata {
             producer_name: self.producer_name.clone(),
             sequence_id: envelope.sequence_id,
-            publish_time: since_epoch().as_millis() as u64,
+            publish_time: (since_epoch() + self.postdate.unwrap_or_default()).as_millis() as u64,
+            // A retry is of this cluster's subscription, so geo-replication must leave it here.
+            replicate_to: Vec::from_iter(self.postdate.map(|_| "__local__".to_owned())),
             num_messages_in_batch: count,
             compression: compressed.as_ref().map(|_| self.compression.code()),
             uncompressed_size: payload.len().try_into().ok(),

@@ -75,8 +75,8 @@ impl PulsarSubscription {
     /// Reads every topic of one namespace whose whole name matches a regular expression, as in
     /// `orders-.*` or `persistent://shop/eu/orders-.*`. Later topics are read from their start.
     ///
-    /// It skips names that end in `-DLQ`, unless the pattern has `DLQ` in it. It never reads its
-    /// own dead letters, or the notes that `max_failures` keeps.
+    /// It skips names that end in `-DLQ`, unless the pattern has `DLQ` in it, and likewise those
+    /// of the form `<topic>-<subscription>-RETRY`. It never reads its own letters or any notes.
     #[cfg(feature = "client")]
     pub fn pattern(pattern: impl Into<String>, name: impl Into<String>) -> Self {
         let pattern = pattern::Pattern::new(pattern.into());
@@ -132,6 +132,20 @@ impl PulsarSubscription {
         format!("-{}-DLQ", self.name.replace('/', "-"))
     }
 
+    /// The same for its retry topic.
+    #[cfg(feature = "client")]
+    pub(crate) fn retry_suffix(&self) -> String {
+        format!("-{}-RETRY", self.name.replace('/', "-"))
+    }
+
+    /// The full name of the retry topic for a topic, or for a partition that it reads by itself.
+    #[cfg(feature = "client")]
+    pub(crate) fn retry_topic(&self, name: &str) -> String {
+        let (whole, partition) = topic::split(name);
+        let partition = partition.map(|it| format!("-p{it}")).unwrap_or_default();
+        format!("{}{partition}{}", topic::full(whole), self.retry_suffix())
+    }
+
     /// The full name of the topic that holds its notes.
     #[cfg(feature = "client")]
     pub(crate) fn notes_topic(&self) -> String {
@@ -184,7 +198,10 @@ impl BrokerSource for PulsarSubscription {
             Topics::Named(topics) => topics.iter().any(|it| topic::overlap(it, name)),
             #[cfg(feature = "client")]
             Topics::Matching(pattern) => {
-                pattern.matches(name) && !topic::split(name).0.ends_with(&self.letter_suffix())
+                let whole = topic::split(name).0;
+                pattern.matches(name)
+                    && !whole.ends_with(&self.letter_suffix())
+                    && !whole.ends_with(&self.retry_suffix())
             }
         }
     }

@@ -30,9 +30,14 @@ impl Pattern {
         let (namespace, name) = parts(&full);
         // Two patterns that read each other's letters would make topics without end.
         let is_letters = name.ends_with("-DLQ") && !self.text.contains("DLQ");
+        let is_retries = name
+            .strip_suffix("-RETRY")
+            .is_some_and(|it| it.contains('-'))
+            && !self.text.contains("RETRY");
         let is_the_brokers_own = name.starts_with("__") || name.contains("__transaction_");
         namespace == self.namespace
             && !is_letters
+            && !is_retries
             && !name.ends_with(topic::NOTES)
             && !is_the_brokers_own
             && self.regex.as_ref().is_ok_and(|regex| regex.is_match(name))
@@ -74,7 +79,14 @@ mod tests {
         for name in ["a1", "persistent://public/default/b-partition-2"] {
             assert!(source.reads(name), "{name}");
         }
-        for name in ["xa", "bb", "shop/eu/a1", "a1-s-DLQ", "a1-other-DLQ"] {
+        for name in [
+            "xa",
+            "bb",
+            "shop/eu/a1",
+            "a1-s-DLQ",
+            "a1-other-DLQ",
+            "a1-other-RETRY",
+        ] {
             assert!(!source.reads(name), "{name}");
         }
         let letters = PulsarSubscription::pattern(".*-DLQ", "s");

@@ -82,7 +82,12 @@ impl Broker {
         let Self::Pulsar(pulsar) = self else {
             return Err("this fault needs Pulsar".into());
         };
-        for suffix in ["", "-workers-RETRY", "-workers-DLQ", "-workers-callboard-notes"] {
+        for suffix in [
+            "",
+            "-workers-RETRY",
+            "-workers-DLQ",
+            "-workers-callboard-notes",
+        ] {
             let path = format!("/admin/v2/persistent/public/default/{SUBJECT}{suffix}/unload");
             match pulsar.admin("PUT", &path, "") {
                 // The engine makes its topics at first need.
@@ -98,9 +103,8 @@ impl Broker {
         match self {
             Self::JetStream(server) => Some(jetstream::backlog(server, sent).await),
             Self::Pulsar(pulsar) => {
-                let backlog = |stats: Value| {
-                    stats["subscriptions"][Topic::WORKERS]["msgBacklog"].as_u64()
-                };
+                let backlog =
+                    |stats: Value| stats["subscriptions"][Topic::WORKERS]["msgBacklog"].as_u64();
                 // In this order, since messages move from the first to the second.
                 let topic = Topic::on(pulsar, SUBJECT);
                 let fresh = backlog(topic.stats())?;

@@ -45,8 +45,8 @@ pub(crate) type SendResult = (u64, Result<(), Fault>);
 /// What a broker sends to consumers, in its order.
 pub(crate) enum Incoming {
     Entry(Arrival),
-    /// This Failover consumer is not the active one, and has lost the entries that came before.
-    StandBy(u64),
+    /// Whether this Failover consumer is the active one. If not, it has lost the entries that came before.
+    Active(u64, bool),
 }
 
 /// Dropping it closes the connection.

@@ -66,10 +66,10 @@ impl Shared {
                         self.send(&fresh_credentials(dialer).await?);
                     }
                     Frame::Command(command) => match &command.active_consumer_change {
-                        Some(change) if !change.is_active() => {
-                            entries.push(Incoming::StandBy(change.consumer_id))
+                        Some(change) => {
+                            entries.push(Incoming::Active(change.consumer_id, change.is_active()))
                         }
-                        _ => has_news |= self.hear(command)?,
+                        None => has_news |= self.hear(command)?,
                     },
                 }
             }

@@ -1,196 +1,258 @@
-//! Gives each delivery the history of its message, by whatever path that has come back.
+//! What must be known of an unfinished message after a restart, or on another replica: its failures,
+//! the deaths of the process while it ran, and under key order its attempts and due time.
 //!
-//! The histories are in a table. With `max_failures`, a store at the broker keeps the tables of all
-//! replicas alike.
+//! Each replica has all notes in a table, and a topic keeps the tables alike.
 
+mod follower;
 mod store;
 mod table;
+mod watch;
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
 
-use callboard_core::broker::{Delivery, Plan, Settlement, Verdict};
-use futures_util::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use callboard_core::{
+    MAX_DELAY,
+    broker::{Admission, Delivery, Intake, NoteUse, Notes, Plan, Settlement, Verdict},
+    since_epoch,
+};
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinHandle, spawn_local},
-    time::{Instant, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 
 use self::{
-    store::{PATIENCE, Question, Store, silence},
-    table::{Key, Table},
+    follower::Question,
+    store::{PATIENCE, SharedStore, Store, silence},
+    table::Key,
+    watch::Watch,
 };
-use crate::{PulsarSubscription, client::PulsarConnection};
+use crate::{PulsarSubscription, client::PulsarConnection, connection::link::Incoming};
 
-/// How long closing waits for notes. The consumers must be closed in the time that is left.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a table that has caught up counts as current. A replica that stops keeps its messages
+/// this long after its last note, so whoever gets them next has that note.
+const CURRENT_FOR: Duration = Duration::from_millis(100);
+
+/// Whether a mount has notes.
+pub(crate) fn is_needed(plan: &Plan) -> bool {
+    plan.policy.cap().is_some() || plan.is_keyed
+}
+
+pub(super) struct SubscriptionNotes {
+    admission: Admission,
+    store: Rc<Store>,
+    follower: JoinHandle<()>,
+    questions: mpsc::UnboundedSender<Question>,
+    /// Requests to make sure that the broker has every acknowledgement.
+    flushes: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
+    catching_up: Option<LocalBoxFuture<'static, ()>>,
+    /// When the latest catching up began.
+    asked_at: Option<Instant>,
+    removals: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    watch: Watch,
+    is_keyed: bool,
+}
 
 #[derive(Default)]
-pub(super) struct Notes {
-    table: Rc<RefCell<Table>>,
-    remote: Option<Remote>,
-    waits: FuturesUnordered<LocalBoxFuture<'static, Done>>,
-    is_behind: bool,
+pub(super) struct Events {
+    /// Each is to run now.
+    pub(super) suspects: Vec<Delivery>,
+    /// Their notes are written.
+    pub(super) settlements: Vec<Settlement>,
+    /// To be dropped once the broker has every acknowledgement.
+    pub(super) flush: Option<oneshot::Sender<()>>,
 }
 
-struct Remote {
-    store: Rc<Store>,
-    questions: mpsc::UnboundedSender<Question>,
-    task: JoinHandle<()>,
-}
-
-enum Done {
-    CaughtUp,
-    Written(Option<Settlement>),
-}
-
-impl Notes {
+impl SubscriptionNotes {
     pub(super) fn new(
         connection: &PulsarConnection,
         plan: &Plan,
         source: &PulsarSubscription,
     ) -> Self {
-        let mut notes = Self::default();
-        if plan.policy.max_failures.is_some() {
-            let store = Rc::new(Store {
-                lookup: connection.lookup.clone(),
-                producer: connection.producer.clone(),
-                topic: source.notes_topic(),
-                subscription: source.name.clone(),
-                consumer_name: connection.consumer_name.clone(),
-                table: notes.table.clone(),
-                partition: RefCell::default(),
-                fault: RefCell::default(),
-            });
-            let (questions, asked) = mpsc::unbounded_channel();
-            notes.remote = Some(Remote {
-                task: spawn_local(store.clone().run(asked)),
-                store,
-                questions,
-            });
+        let store = Rc::new(Store::new(connection, source, plan.policy.cap().is_some()));
+        let ((questions, asked), (flush, flushes)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let flush = move || {
+            let (done, is_done) = oneshot::channel();
+            let _ = flush.send(done);
+            is_done.map(drop).boxed_local()
+        };
+        let notes = Notes::new(
+            SharedStore(store.clone()),
+            plan.policy.max_failures.is_some(),
+        );
+        Self {
+            admission: Admission::new(notes, plan.is_keyed, flush),
+            follower: spawn_local(follower::run(store.clone(), asked)),
+            store,
+            questions,
+            flushes,
+            catching_up: None,
+            asked_at: None,
+            removals: FuturesUnordered::new(),
+            watch: Watch::default(),
+            is_keyed: plan.is_keyed,
         }
-        notes
     }
 
     /// Why the store cannot be used, for health.
     pub(super) fn fault(&self) -> Option<String> {
-        self.remote.as_ref()?.store.fault.borrow().clone()
+        self.store.fault.borrow().as_ref().map(ToString::to_string)
     }
 
-    /// Call it when entries have come. Another replica may just have noted a failure of one, and
-    /// nothing on an entry says whether it was delivered before.
-    pub(super) fn catch_up(&mut self) {
-        let Some(remote) = self.remote.as_ref().filter(|it| it.is_usable()) else {
-            return;
-        };
-        if std::mem::replace(&mut self.is_behind, true) {
+    /// Call it when entries have come. Another replica may just have noted something about one.
+    pub(super) fn catch_up(&mut self, arrivals: &[Incoming]) {
+        let is_redelivery =
+            |it: &Incoming| matches!(it, Incoming::Entry(it) if it.command.redelivery_count() > 0);
+        let is_current = self.asked_at.is_some_and(|at| {
+            // The note of a death is older than the death, and so has long come by itself.
+            let counts = self.is_keyed || self.admission.notes.has_failures;
+            !counts || (at.elapsed() < CURRENT_FOR && !arrivals.iter().any(is_redelivery))
+        });
+        if is_current || self.catching_up.is_some() || !self.store.is_usable() {
             return;
         }
-        let ((question, answer), store) = (oneshot::channel(), remote.store.clone());
-        let _ = remote.questions.send(question);
-        self.waits.push(Box::pin(async move {
+        let ((question, answer), store) = (oneshot::channel(), self.store.clone());
+        let _ = self.questions.send(question);
+        self.asked_at = Some(Instant::now());
+        self.catching_up = Some(Box::pin(async move {
             if timeout(PATIENCE, answer).await.is_err() {
                 store.set_fault(&silence());
             }
-            Done::CaughtUp
         }));
     }
 
     /// Whether those entries must still wait.
     pub(super) fn is_behind(&self) -> bool {
-        self.is_behind
+        self.catching_up.is_some()
     }
 
-    /// Gives each delivery what is known of its message.
-    pub(super) fn recall(&self, deliveries: &mut [Delivery]) {
-        let table = self.table.borrow();
-        if table.len() == 0 {
-            return;
-        }
-        for delivery in deliveries {
-            let known = table.get(Key::of(&delivery.message));
-            if let Some(history) = known.filter(|it| it.failures > delivery.failures()) {
-                delivery.history = Some(Box::new(history.clone()));
+    /// Whether deliveries wait here.
+    pub(super) fn is_busy(&self) -> bool {
+        self.admission.is_busy()
+    }
+
+    /// Leaves in `ready` the deliveries that may run now, with what is known of their messages.
+    pub(super) fn admit(&mut self, ready: &mut Vec<Delivery>, intake: &Arc<dyn Intake>) {
+        let (table, death) = (self.store.table.borrow(), self.store.death_found_at.get());
+        if !ready.is_empty()
+            && (death.is_some() || self.admission.is_busy() || table.has_messages())
+        {
+            for mut delivery in std::mem::take(ready) {
+                let note = table.get(Key::of(delivery.message.position));
+                if let Some(note) = note.filter(|it| it.attempts >= delivery.attempt) {
+                    // Under its earlier number, it holds its key and waits out the rest of its delay.
+                    delivery.attempt = note
+                        .attempts
+                        .saturating_add(note.wait_left().is_zero().into());
+                }
+                let is_suspect = note.is_some_and(|it| it.deaths > 0);
+                let note_use =
+                    match death.is_some_and(|at| !is_suspect && self.watch.covers(&delivery, at)) {
+                        true => NoteUse::Watch,
+                        false if note.is_some() => NoteUse::Read,
+                        false => NoteUse::None,
+                    };
+                self.admission.add(delivery, note_use, ready);
             }
-        }
-    }
-
-    /// Notes what has become of deliveries. A retry whose note is being written is kept, and comes
-    /// from [`next`](Self::next).
-    pub(super) fn record(&mut self, settlements: Vec<Settlement>) -> Vec<Settlement> {
-        let has_history = |it: &Settlement| it.delivery.history.is_some();
-        if self.table.borrow().len() == 0 && !settlements.iter().any(has_history) {
-            return settlements;
-        }
-        let passed = settlements.into_iter().filter_map(|it| self.record_one(it));
-        passed.collect()
-    }
-
-    fn record_one(&mut self, mut settlement: Settlement) -> Option<Settlement> {
-        let (key, mut table) = (
-            Key::of(&settlement.delivery.message),
-            self.table.borrow_mut(),
-        );
-        let has_changed = match (settlement.verdict, &settlement.delivery.history) {
-            (Verdict::Ack | Verdict::Terminate, _) => table.remove(key),
-            (_, history) => history.as_ref().is_some_and(|it| table.raise(key, it)),
-        };
-        let Some(remote) = self.remote.as_ref().filter(|_| has_changed) else {
-            return Some(settlement);
-        };
-        if !remote.is_usable() {
-            table.mark_unsaved(key);
-            return Some(settlement);
         }
         drop(table);
-        let (written, began) = (remote.store.write(key), Instant::now());
-        if !matches!(
-            settlement.verdict,
-            Verdict::Retry(_) | Verdict::Redeliver(_)
-        ) {
-            self.waits.push(Box::pin(async {
-                let _ = written.await;
-                Done::Written(None)
-            }));
-            return Some(settlement);
-        }
-        self.waits.push(Box::pin(async move {
-            let _ = written.await;
-            if let Verdict::Retry(delay) | Verdict::Redeliver(delay) = &mut settlement.verdict {
-                *delay = delay.saturating_sub(began.elapsed());
-            }
-            Done::Written(Some(settlement))
-        }));
-        None
+        ready.extend(self.admission.advance(intake));
     }
 
-    /// Waits until the table has caught up or notes are written, and returns the retries that can
-    /// now go on. `None` if there is nothing to wait for. Safe to cancel.
-    pub(super) async fn next(&mut self) -> Option<Vec<Settlement>> {
-        let mut retries = Vec::new();
-        for done in (&mut self.waits).ready_chunks(1024).next().await? {
-            match done {
-                Done::CaughtUp => self.is_behind = false,
-                Done::Written(retry) => retries.extend(retry),
-            }
+    /// Leaves in `settlements` those that the broker may be told of. The others come from
+    /// [`next`](Self::next) once their notes are written.
+    pub(super) fn settle(&mut self, settlements: &mut Vec<Settlement>) {
+        let is_plain =
+            |it: &Settlement| matches!(it.verdict, Verdict::Ack) && it.delivery.history.is_none();
+        if !self.store.table.borrow().has_messages()
+            && self.admission.notes.is_empty()
+            && settlements.iter().all(is_plain)
+        {
+            return;
         }
-        Some(retries)
+        for mut settlement in std::mem::take(settlements) {
+            let Settlement { delivery, verdict } = &mut settlement;
+            match *verdict {
+                Verdict::Retry(delay) | Verdict::Redeliver(delay) if self.is_keyed => {
+                    let history = delivery.history.get_or_insert_default();
+                    if history.attempts < delivery.attempt {
+                        let due = (since_epoch() + delay.min(MAX_DELAY)).as_millis() as u64 + 1;
+                        (history.attempts, history.due) = (delivery.attempt, Some(due));
+                    }
+                }
+                // Another replica may have written one meanwhile.
+                Verdict::Ack | Verdict::Terminate
+                    if !self.admission.notes.is_open(delivery.message.position) =>
+                {
+                    self.clear(delivery);
+                }
+                _ => {}
+            }
+            settlements.extend(self.admission.settle(settlement));
+        }
     }
 
-    /// Waits for the notes on their way, which whoever gets their messages next must find.
-    pub(super) async fn flush(&mut self) {
-        let _ = timeout(CLOSE_PATIENCE, (&mut self.waits).count()).await;
+    /// Removes the note of a message that is no longer out.
+    pub(super) fn clear(&mut self, delivery: &Delivery) {
+        let key = Key::of(delivery.message.position);
+        if self.store.table.borrow().get(key).is_some() {
+            self.removals
+                .push(self.store.set(key, None).map(drop).boxed_local());
+        }
+    }
+
+    /// Waits until something has changed. Safe to cancel.
+    pub(super) async fn next(&mut self) -> Events {
+        let mut events = Events::default();
+        let caught_up = async {
+            match &mut self.catching_up {
+                Some(answer) => answer.await,
+                None => pending().await,
+            }
+        };
+        let mut steps = (&mut self.admission.steps).ready_chunks(64);
+        let mut removals = (&mut self.removals).ready_chunks(64);
+        tokio::select! {
+            () = caught_up => self.catching_up = None,
+            Some(done) = self.flushes.recv() => events.flush = Some(done),
+            Some(_) = removals.next() => {}
+            Some(steps) = steps.next() => {
+                for (suspect, settlement) in steps.into_iter().map(|it| self.admission.take_step(it)) {
+                    events.suspects.extend(suspect);
+                    events.settlements.extend(settlement);
+                }
+            }
+        }
+        events
+    }
+
+    /// Returns the deliveries that wait here, for the engine to hand back.
+    pub(super) fn stop(&mut self) -> Vec<Delivery> {
+        self.admission.stop()
+    }
+
+    /// While closing, the next settlement whose note is written.
+    pub(super) async fn next_last(&mut self) -> Option<Settlement> {
+        self.flushes.close();
+        while self.flushes.try_recv().is_ok() {}
+        self.admission.next_last().await
+    }
+
+    /// Records a clean stop, and returns once other replicas may have the messages.
+    pub(super) async fn close(&mut self) {
+        self.follower.abort();
+        self.removals.extend(self.store.end_runs());
+        (&mut self.removals).count().await;
+        if let Some(at) = self.store.noted_at.get() {
+            sleep_until(at + CURRENT_FOR).await;
+        }
     }
 }
 
-impl Remote {
-    fn is_usable(&self) -> bool {
-        self.store.fault.borrow().is_none()
-    }
-}
-
-impl Drop for Remote {
+impl Drop for SubscriptionNotes {
     fn drop(&mut self) {
-        self.task.abort();
+        self.follower.abort();
     }
 }

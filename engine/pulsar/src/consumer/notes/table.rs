@@ -8,50 +8,67 @@ use crate::protocol::entry::EntryId;
 /// Past this, the notes that changed longest ago are forgotten.
 pub(super) const MAX_NOTES: usize = 100_000;
 
-/// A message. Ledgers are numbered across a cluster, so it needs no topic; the time tells one
-/// cluster from another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Key {
-    entry: EntryId,
-    index: i32,
-    published_at: u64,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    /// Ledgers are numbered across a cluster, so it needs no topic; the time tells one cluster from
+    /// another.
+    Message {
+        entry: EntryId,
+        index: i32,
+        published_at: u64,
+    },
+    /// A replica that has not stopped cleanly.
+    Run(u64),
 }
 
 impl Key {
-    pub(super) fn of(message: &Message) -> Self {
-        match message.position {
+    pub(super) fn of(position: Position) -> Self {
+        match position {
             Position::Entry {
                 ledger,
                 entry,
                 index,
                 published_at,
                 ..
-            } => Self {
+            } => Self::Message {
                 entry: EntryId { ledger, entry },
                 index,
                 published_at,
             },
-            _ => Self::default(),
+            _ => unreachable!("each message of a topic is in an entry"),
         }
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        let [ledger, entry, index, published_at] = Vec::from_iter(text.split(':'))[..] else {
-            return None;
-        };
-        Some(Self {
-            entry: EntryId {
-                ledger: ledger.parse().ok()?,
-                entry: entry.parse().ok()?,
-            },
-            index: index.parse().ok()?,
-            published_at: published_at.parse().ok()?,
-        })
+        match Vec::from_iter(text.split(':'))[..] {
+            ["run", id] => u64::from_str_radix(id, 16).ok().map(Self::Run),
+            [ledger, entry, index, published_at] => Some(Self::Message {
+                entry: EntryId {
+                    ledger: ledger.parse().ok()?,
+                    entry: entry.parse().ok()?,
+                },
+                index: index.parse().ok()?,
+                published_at: published_at.parse().ok()?,
+            }),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_message(self) -> bool {
+        matches!(self, Self::Message { .. })
     }
 
     fn text(self) -> String {
-        let EntryId { ledger, entry } = self.entry;
-        format!("{ledger}:{entry}:{}:{}", self.index, self.published_at)
+        match self {
+            Self::Message {
+                entry: EntryId { ledger, entry },
+                index,
+                published_at,
+            } => {
+                format!("{ledger}:{entry}:{index}:{published_at}")
+            }
+            Self::Run(id) => format!("run:{id:016x}"),
+        }
     }
 }
 
@@ -80,12 +97,26 @@ impl Table {
         self.notes.get(&key).map(|note| &note.history)
     }
 
-    /// Says whether `history` has more failures than were known. The larger count always stands,
-    /// since two replicas may hold one message.
-    pub(super) fn raise(&mut self, key: Key, history: &History) -> bool {
-        if history.failures <= self.get(key).map_or(0, |it| it.failures) {
-            return false;
-        }
+    pub(super) fn has_messages(&self) -> bool {
+        self.notes.keys().any(|it| it.is_message())
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = u64> {
+        self.notes.keys().filter_map(|key| match key {
+            Key::Run(id) => Some(*id),
+            Key::Message { .. } => None,
+        })
+    }
+
+    pub(super) fn set(&mut self, key: Key, history: Option<&History>) {
+        let Some(history) = history else {
+            self.notes.remove(&key);
+            // Looking for a key walks over all the room.
+            if self.notes.capacity() > 1024.max(self.notes.len() * 16) {
+                self.notes.shrink_to_fit();
+            }
+            return;
+        };
         self.changes += 1;
         let note = Note {
             history: history.clone(),
@@ -99,12 +130,6 @@ impl Table {
             let oldest_kept = *ages.select_nth_unstable(MAX_NOTES / 10).1;
             self.notes.retain(|_, it| it.changed >= oldest_kept);
         }
-        true
-    }
-
-    /// Says whether there was a note.
-    pub(super) fn remove(&mut self, key: Key) -> bool {
-        self.notes.remove(&key).is_some()
     }
 
     /// The message that stores what is known of `key`: its note, or that it has none.
@@ -115,18 +140,27 @@ impl Table {
         message
     }
 
-    /// Takes in such a message, which is stored at `place`.
+    /// Takes in such a message of another process, which is stored at `place`. The larger counts
+    /// stand, since two replicas may hold one message.
     pub(super) fn read(&mut self, key: Key, payload: &[u8], place: EntryId) {
         if payload.is_empty() {
-            self.remove(key);
-        } else if let Some(mut history) = History::from_json(payload) {
+            self.set(key, None);
+        } else if let Some(mut history) = History::from_json(payload)
+            && self
+                .get(key)
+                .is_none_or(|it| (it.failures, it.attempts) <= (history.failures, history.attempts))
+        {
             history.last_error =
                 callboard_core::one_line(&history.last_error, History::MAX_ERROR_BYTES);
-            self.raise(key, &history);
-            let note = self.notes.get_mut(&key);
-            if let Some(note) = note.filter(|it| it.history.failures == history.failures) {
-                note.stored = Some(place);
-            }
+            self.set(key, Some(&history));
+            self.place(key, place);
+        }
+    }
+
+    /// Says where a note is stored.
+    pub(super) fn place(&mut self, key: Key, place: EntryId) {
+        if let Some(note) = self.notes.get_mut(&key) {
+            note.stored = Some(place);
         }
     }
 
@@ -205,8 +239,8 @@ mod tests {
     fn a_full_table_forgets_what_failed_longest_ago() {
         let mut table = Table::default();
         for entry in 0..2 * MAX_NOTES as u64 {
-            table.raise(key(entry + 1), &failed(1));
-            table.raise(key(0), &failed(entry as u32 / 1000 + 1));
+            table.set(key(entry + 1), Some(&failed(1)));
+            table.set(key(0), Some(&failed(entry as u32 / 1000 + 1)));
             assert!(table.len() <= MAX_NOTES);
         }
         assert_eq!(

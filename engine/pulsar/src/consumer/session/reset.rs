@@ -7,7 +7,7 @@ use std::mem;
 
 use callboard_core::broker::Delivery;
 
-use super::{Entry, MEMBER_BITS, SLOT_BITS, Session};
+use super::{Entry, Session, open::receipt};
 
 impl Session {
     /// The broker has closed the consumer. Until a batch comes again, nothing is said of the
@@ -42,7 +42,7 @@ impl Session {
         if doubted.is_empty() {
             return;
         }
-        let receipt = ((self.number as u64) << SLOT_BITS | slot as u64) << MEMBER_BITS;
+        let receipt = receipt(self.number, slot);
         // It has been unpacked before, so that cannot fail.
         let _ = entry.unpack(
             &self.origin,

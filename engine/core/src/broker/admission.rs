@@ -2,10 +2,6 @@
 
 use std::{collections::VecDeque, mem::take, rc::Rc, sync::Arc};
 
-use callboard_core::{
-    Outcome, Position,
-    broker::{Delivery, FATAL_RUNS, Intake, Notes, Plan, Settlement, Trial, Verdict},
-};
 use futures_util::{
     FutureExt, StreamExt,
     future::{LocalBoxFuture, join_all},
@@ -16,19 +12,31 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::connection::link::Link;
+use super::{Delivery, FATAL_RUNS, Intake, Notes, Settlement, Trial, Verdict};
+use crate::{Outcome, Position};
 
 /// How many notes are read at once.
 const AT_ONCE: usize = 128;
 
-pub(super) struct Admission {
-    pub(super) notes: Rc<Notes>,
-    link: Rc<Link>,
-    /// The last delivery whose run needs no note. One more than the cap is a clean hand-back.
-    trusted: Option<u32>,
+/// What a delivery needs of its note.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoteUse {
+    /// It has none that matters.
+    None,
+    /// It gets its history from there.
+    Read,
+    /// Its run is noted too, since the process may have died of it before.
+    Watch,
+}
+
+/// Stands between a feed and the mailbox, in both directions.
+pub struct Admission {
+    /// The subscription's notes.
+    pub notes: Rc<Notes>,
+    flush: Rc<dyn Fn() -> LocalBoxFuture<'static, ()>>,
     keeps_order: bool,
     /// Those whose notes are not yet read, and all that came after them.
-    unread: VecDeque<Delivery>,
+    unread: VecDeque<(Delivery, NoteUse)>,
     is_reading: bool,
     /// Those that wait for a trial: suspects, and under key order all that came after one.
     held: VecDeque<Delivery>,
@@ -36,7 +44,8 @@ pub(super) struct Admission {
     /// The suspect that runs alone, and what tells its trial that it is settled.
     on_trial: Option<(Position, oneshot::Sender<()>)>,
     is_stopping: watch::Sender<bool>,
-    pub(super) steps: FuturesUnordered<LocalBoxFuture<'static, Step>>,
+    /// The feed polls these, and gives each result to [`take_step`](Self::take_step).
+    pub steps: FuturesUnordered<LocalBoxFuture<'static, Step>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,22 +57,29 @@ enum Phase {
     Resting,
 }
 
-pub(super) enum Step {
+/// A finished piece of an [`Admission`]'s work.
+pub struct Step(Done);
+
+enum Done {
     Read(Vec<Delivery>),
     Begun(Delivery, Trial),
     Tried,
     Rested,
-    /// The note is written, so the server may be told.
+    /// The note is written, so the broker may be told.
     Noted(Option<Settlement>),
 }
 
 impl Admission {
-    pub(super) fn new(notes: Notes, link: Rc<Link>, plan: &Plan) -> Self {
+    /// The future of `flush` ends once the broker has every acknowledgement so far.
+    pub fn new(
+        notes: Notes,
+        keeps_order: bool,
+        flush: impl Fn() -> LocalBoxFuture<'static, ()> + 'static,
+    ) -> Self {
         Self {
             notes: Rc::new(notes),
-            link,
-            trusted: plan.policy.cap().map(|it| it.saturating_add(1)),
-            keeps_order: plan.is_keyed,
+            flush: Rc::new(flush),
+            keeps_order,
             unread: VecDeque::new(),
             is_reading: false,
             held: VecDeque::new(),
@@ -76,28 +92,24 @@ impl Admission {
 
     /// Whether a delivery that arrived now could not go on.
     #[inline]
-    pub(super) fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.is_reading
             || !self.unread.is_empty()
             || matches!(self.phase, Phase::Isolating(_))
             || (self.keeps_order && !self.held.is_empty())
     }
 
-    fn needs_note(&self, attempt: u32) -> bool {
-        attempt > 1 && (self.notes.has_failures || self.trusted.is_some_and(|it| attempt > it))
-    }
-
     /// Puts `delivery` into `ready`, unless it must wait.
     #[inline]
-    pub(super) fn add(&mut self, delivery: Delivery, ready: &mut Vec<Delivery>) {
-        match self.is_busy() || self.needs_note(delivery.attempt) {
-            true => self.unread.push_back(delivery),
+    pub fn add(&mut self, delivery: Delivery, note_use: NoteUse, ready: &mut Vec<Delivery>) {
+        match self.is_busy() || note_use != NoteUse::None {
+            true => self.unread.push_back((delivery, note_use)),
             false => ready.push(delivery),
         }
     }
 
     /// Starts what can start, and returns the deliveries that may go on.
-    pub(super) fn advance(&mut self, intake: &Arc<dyn Intake>) -> Vec<Delivery> {
+    pub fn advance(&mut self, intake: &Arc<dyn Intake>) -> Vec<Delivery> {
         let is_stopping = *self.is_stopping.borrow();
         if !self.is_reading && !self.unread.is_empty() && !is_stopping {
             self.read();
@@ -131,12 +143,12 @@ impl Admission {
                 intake.clone(),
                 self.is_stopping.subscribe(),
             );
-            let link = self.link.clone();
+            let flush = self.flush.clone();
             self.step(async move {
                 let trial = Trial::begin(&suspect, notes, intake, is_stopping).await;
-                // It may end the process, so the server must first have the acks of all before it.
-                let _ = link.round_trip().await;
-                Step::Begun(suspect, trial)
+                // It may end the process, so the broker must first have the acks of all before it.
+                flush().await;
+                Done::Begun(suspect, trial)
             });
         }
         ready
@@ -145,67 +157,66 @@ impl Admission {
     fn read(&mut self) {
         let count = self.unread.len().min(AT_ONCE);
         let deliveries = Vec::from_iter(self.unread.drain(..count));
-        let reads = deliveries.into_iter().map(|mut delivery| {
-            let (notes, needs_note) = (self.notes.clone(), self.needs_note(delivery.attempt));
-            let is_watched = self.trusted.is_some_and(|it| delivery.attempt > it);
+        let reads = deliveries.into_iter().map(|(mut delivery, note_use)| {
+            let notes = self.notes.clone();
             async move {
-                if needs_note {
+                if note_use != NoteUse::None {
                     notes.load(&mut delivery).await;
                 }
                 let mut note = delivery.history.as_deref().cloned().unwrap_or_default();
                 if note.deaths_alone >= FATAL_RUNS {
                     delivery.defect = Some(Box::new(Outcome::KilledProcess(note.deaths_alone)));
-                } else if is_watched && note.deaths == 0 {
+                } else if note_use == NoteUse::Watch && note.deaths == 0 {
                     note.deaths = 1;
                     notes.write(delivery.message.position, note).await;
                 }
                 delivery
             }
         });
-        let reads = join_all(reads).map(Step::Read);
+        let reads = join_all(reads).map(Done::Read);
         self.step(reads);
         self.is_reading = true;
     }
 
-    fn step(&self, step: impl Future<Output = Step> + 'static) {
-        self.steps.push(step.boxed_local());
+    fn step(&self, step: impl Future<Output = Done> + 'static) {
+        self.steps.push(step.map(Step).boxed_local());
     }
 
     /// Takes a finished step. Returns a suspect that is to run now, or a settlement to send.
-    pub(super) fn take_step(&mut self, step: Step) -> (Option<Delivery>, Option<Settlement>) {
-        match step {
-            Step::Read(deliveries) => {
+    pub fn take_step(&mut self, step: Step) -> (Option<Delivery>, Option<Settlement>) {
+        match step.0 {
+            Done::Read(deliveries) => {
                 self.is_reading = false;
                 self.held.extend(deliveries);
             }
-            Step::Begun(suspect, trial) => {
+            Done::Begun(suspect, trial) => {
                 let (settled, is_settled) = oneshot::channel();
                 self.on_trial = Some((trial.position, settled));
-                self.step(trial.run(is_settled).map(|()| Step::Tried));
+                self.step(trial.run(is_settled).map(|()| Done::Tried));
                 return (Some(suspect), None);
             }
-            Step::Tried => {
+            Done::Tried => {
                 if let Phase::Isolating(since) = self.phase {
                     let (rest, mut is_stopping) = (since.elapsed(), self.is_stopping.subscribe());
                     self.step(async move {
                         let _ = timeout(rest, is_stopping.wait_for(|it| *it)).await;
-                        Step::Rested
+                        Done::Rested
                     });
                 }
                 (self.phase, self.on_trial) = (Phase::Resting, None);
             }
-            Step::Rested => self.phase = Phase::Open,
-            Step::Noted(settlement) => return (None, settlement),
+            Done::Rested => self.phase = Phase::Open,
+            Done::Noted(settlement) => return (None, settlement),
         }
         (None, None)
     }
 
-    /// Returns the settlement if the server may be told at once. A message must not come again
+    /// Returns the settlement if the broker may be told at once. A message must not come again
     /// before its note is written.
     #[inline]
-    pub(super) fn settle(&mut self, settlement: Settlement) -> Option<Settlement> {
+    pub fn settle(&mut self, settlement: Settlement) -> Option<Settlement> {
         let Settlement { delivery, verdict } = &settlement;
-        if delivery.attempt == 1 && delivery.history.is_none() {
+        if delivery.history.is_none() && self.notes.is_empty() {
             return Some(settlement);
         }
         let position = delivery.message.position;
@@ -220,22 +231,26 @@ impl Admission {
         self.step(async move {
             writing.await;
             drop(trial);
-            Step::Noted(later)
+            Done::Noted(later)
         });
         now
     }
 
     /// No more trials begin. Returns the deliveries that have not been looked at.
-    pub(super) fn stop(&mut self) -> Vec<Delivery> {
+    pub fn stop(&mut self) -> Vec<Delivery> {
         self.is_stopping.send_replace(true);
         take(&mut self.held)
             .into_iter()
-            .chain(take(&mut self.unread))
+            .chain(
+                take(&mut self.unread)
+                    .into_iter()
+                    .map(|(delivery, _)| delivery),
+            )
             .collect()
     }
 
     /// While closing, the next settlement whose note is in order. What has never run is handed back.
-    pub(super) async fn next_last(&mut self) -> Option<Settlement> {
+    pub async fn next_last(&mut self) -> Option<Settlement> {
         loop {
             while let Some(delivery) = self.held.pop_front() {
                 let verdict = Verdict::HandBack;
@@ -243,11 +258,11 @@ impl Admission {
                     return Some(settlement);
                 }
             }
-            match self.steps.next().await? {
-                Step::Read(deliveries) => self.held.extend(deliveries),
-                Step::Begun(suspect, _) => self.held.push_back(suspect),
-                Step::Noted(Some(settlement)) => return Some(settlement),
-                Step::Tried | Step::Rested | Step::Noted(None) => {}
+            match self.steps.next().await?.0 {
+                Done::Read(deliveries) => self.held.extend(deliveries),
+                Done::Begun(suspect, _) => self.held.push_back(suspect),
+                Done::Noted(Some(settlement)) => return Some(settlement),
+                Done::Tried | Done::Rested | Done::Noted(None) => {}
             }
         }
     }

@@ -1,0 +1,134 @@
+//! From the links to the mailbox, as fast as there is room.
+
+use callboard_core::broker::Dispatcher;
+use tokio::time::Instant;
+
+use super::{Done, PulsarFeed};
+use crate::{client::stats, connection::link::Incoming, consumer::notes::SubscriptionNotes};
+
+/// How much is unpacked before the thread's other work gets a turn.
+const BYTES_PER_TURN: usize = 4 << 20;
+/// While more retries than this wait for a retry topic that works, no new messages are asked for.
+const MAX_LEAVING: usize = 10_000;
+
+impl PulsarFeed {
+    /// Says whether more is ready.
+    pub(super) fn deliver(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
+        if !dispatcher.is_paused() && self.paused_at.take().is_some() {
+            for (_, reader) in &mut self.readers {
+                reader.session.resume(&mut self.ready);
+            }
+            self.review(dispatcher);
+        }
+        for (_, reader) in &mut self.readers {
+            reader.session.wake(now, &mut self.ready);
+        }
+        let has_room_for_retries = self.waiting_bytes() < self.max_waiting_bytes;
+        let is_behind = self
+            .notes
+            .as_ref()
+            .is_some_and(SubscriptionNotes::is_behind);
+        let has_more =
+            has_room_for_retries && !self.inbox.is_empty() && !is_behind && self.unpack(dispatcher);
+        if let Some(notes) = &mut self.notes {
+            notes.admit(&mut self.ready, dispatcher.intake());
+        }
+        dispatcher.deliver(&mut self.ready);
+        let is_admitting = self.notes.as_ref().is_some_and(SubscriptionNotes::is_busy);
+        if has_room_for_retries
+            && self.inbox.is_empty()
+            && !is_admitting
+            && !self.moves_lag(dispatcher, now)
+        {
+            self.grant(dispatcher.room());
+        }
+        has_more
+    }
+
+    /// Whether retries are asked for faster than a retry topic takes them.
+    fn moves_lag(&self, dispatcher: &Dispatcher, now: Instant) -> bool {
+        let (count, bytes) = self.moving(now).fold((0, 0), |(count, bytes), it| {
+            let (leaving, session) = (it.session.leaving(), &it.session);
+            (
+                count + leaving,
+                bytes + session.waiting_bytes / session.waiting() * leaving,
+            )
+        });
+        count > MAX_LEAVING || (count > 0 && bytes > dispatcher.intake().demand().max_bytes)
+    }
+
+    /// Says whether it stopped only because the turn is over.
+    fn unpack(&mut self, dispatcher: &Dispatcher) -> bool {
+        let max_bytes = dispatcher.intake().demand().max_bytes;
+        let (before, mut added) = (self.sum(|reader| reader.session.out_bytes), 0);
+        while before + added < max_bytes {
+            if added >= BYTES_PER_TURN {
+                return true;
+            }
+            match self.inbox.pop_front() {
+                Some(Incoming::Entry(arrival)) => {
+                    // What came for a consumer that has ended will come again.
+                    if let Some(number) = self.by_consumer.get(&arrival.command.consumer_id) {
+                        let reader = &mut self.readers[*number];
+                        (reader.is_busy, reader.is_blocked) = (true, false);
+                        let held = reader.session.out_bytes;
+                        reader.session.receive(arrival, &mut self.ready);
+                        added += reader.session.out_bytes - held;
+                    }
+                }
+                Some(Incoming::Active(consumer, is_active)) => {
+                    self.set_active(consumer, is_active);
+                    self.review(dispatcher);
+                }
+                None => break,
+            }
+        }
+        false
+    }
+
+    /// Shares `room` among the topics that have messages. Permits cannot be taken back, so a quiet
+    /// topic gets one.
+    fn grant(&mut self, room: usize) {
+        let share = room.div_ceil(self.sum(|reader| reader.is_busy.into()).max(1));
+        let has_one_source = self.sum(|reader| (!reader.reads_copies()).into()) == 1;
+        for (_, reader) in &mut self.readers {
+            let reads_copies = reader.reads_copies();
+            if reader.consumer.is_some() && !(reads_copies && reader.stands_by) {
+                let is_quiet = !reader.is_busy && (reads_copies || !has_one_source);
+                reader
+                    .session
+                    .grant(if is_quiet { share.min(1) } else { share });
+            }
+        }
+    }
+
+    pub(super) fn tick(&mut self, dispatcher: &Dispatcher) {
+        let is_listening = self.inbox.is_empty() && !self.is_stopping;
+        for (_, reader) in &mut self.readers {
+            let was_busy = std::mem::take(&mut reader.is_busy);
+            let Some(consumer) = &reader.consumer else {
+                continue;
+            };
+            reader.failures = 0;
+            if is_listening && reader.session.has_permits() {
+                if !reader.is_blocked {
+                    reader.session.age_chunks(&mut self.ready);
+                }
+                // The broker never says so unasked.
+                if !was_busy && (reader.is_blocked || !reader.session.is_empty()) {
+                    let (answer, consumer) = (stats(consumer), consumer.id);
+                    self.tasks.push(Box::pin(async move {
+                        let is_blocked = answer
+                            .await
+                            .is_some_and(|it| it.blocked_consumer_on_unacked_msgs());
+                        Done::AskedIfBlocked {
+                            consumer,
+                            is_blocked,
+                        }
+                    }));
+                }
+            }
+        }
+        self.review(dispatcher);
+    }
+}

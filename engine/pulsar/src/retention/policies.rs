@@ -1,0 +1,211 @@
+//! The policies that remove unacknowledged messages, which only the admin API shows.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Content, MADE_TOPIC};
+use crate::{
+    client::PulsarConnection,
+    connection::admin::{Admin, paths},
+    protocol::fault::{Fault, patiently},
+    source::topic,
+};
+
+const EVICTION: &str = "consumer_backlog_eviction";
+/// A full topic then refuses what is new, which stays in its source.
+const REFUSAL: &str = "producer_exception";
+
+/// A policy that removes what a topic keeps.
+pub(crate) struct Threat {
+    /// It names the command that ends it.
+    pub(crate) text: String,
+    /// How long a message is safe from it.
+    pub(crate) safe_for: Duration,
+}
+
+/// What is done about a policy on a topic that the engine made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Action {
+    Override,
+    /// Nothing, and it is no threat either, since the running app overrides it.
+    Check,
+}
+
+/// A policy with a harmful value.
+struct Harm {
+    what: String,
+    /// `None` if it removes nothing.
+    safe_for: Option<Duration>,
+    /// Whether someone has set it on this very topic. That is never overridden.
+    is_deliberate: bool,
+    request: (String, Value),
+    command: String,
+}
+
+/// A `pulsar-admin` command about a topic, safe to paste into a shell.
+pub(crate) fn command(action: &str, name: &str) -> String {
+    let mut name = topic::full(name);
+    if name.contains(|it: char| !it.is_ascii_alphanumeric() && !"-_./:=".contains(it)) {
+        name = format!("'{}'", name.replace('\'', r"'\''"));
+    }
+    format!("`pulsar-admin topicPolicies {action} {name}`")
+}
+
+pub(crate) fn ttl_command(name: &str) -> String {
+    command("set-message-ttl -t 0", name)
+}
+
+/// The threats to a topic that remain. There are none without the admin API, or without the topic.
+pub(crate) async fn threats(
+    connection: &PulsarConnection,
+    name: &str,
+    content: Content,
+    action: Action,
+) -> Result<Vec<Threat>, Fault> {
+    let Some(admin) = &connection.admin else {
+        return Ok(Vec::new());
+    };
+    let short = topic::short(name);
+    let asking = async {
+        let partitions = patiently(|| connection.lookup.existing_partitions(name)).await?;
+        let (whole, namespace) = paths(topic::split(name).0);
+        let Some(first) = partitions.first() else {
+            // This shows whether the role may read policies at all.
+            return admin
+                .get(&format!("{namespace}/messageTTL"))
+                .await
+                .map(|_| Vec::new());
+        };
+        let stats = admin.get(&format!("{}/stats", paths(first).0)).await?;
+        let subscriptions = || {
+            stats["subscriptions"]
+                .as_object()
+                .into_iter()
+                .flat_map(|it| it.values())
+        };
+        let is_ours = subscriptions().any(|it| it["subscriptionProperties"][MADE_TOPIC] == "true");
+        let mut threats = Vec::new();
+        for harm in harms(admin, &whole, &namespace, content).await? {
+            let (policy, body) = &harm.request;
+            let why = match action {
+                _ if !is_ours => "the engine did not make that topic".to_owned(),
+                _ if harm.is_deliberate => "it is that topic's own policy".to_owned(),
+                Action::Check => continue,
+                Action::Override => match admin.post(&format!("{whole}/{policy}"), body).await {
+                    Ok(()) => continue,
+                    Err(fault) => fault.text,
+                },
+            };
+            let (what, command) = (harm.what, command(&harm.command, topic::split(name).0));
+            let text = format!(
+                "{what} removes {} from {short:?}, and is not overridden ({why}); run {command}",
+                content.name()
+            );
+            threats.extend(harm.safe_for.map(|safe_for| Threat { text, safe_for }));
+        }
+        Ok(threats)
+    };
+    asking
+        .await
+        .map_err(|fault| fault.during(format_args!("read the policies of {short:?}")))
+}
+
+async fn harms(
+    admin: &Admin,
+    topic: &str,
+    namespace: &str,
+    content: Content,
+) -> Result<Vec<Harm>, Fault> {
+    // The topic's own value, the namespace's, and the one in force, which may be the broker's.
+    let levels = async |policy: &str| {
+        let paths = [
+            format!("{topic}/{policy}"),
+            format!("{namespace}/{policy}"),
+            format!("{topic}/{policy}?applied=true"),
+        ];
+        futures_util::future::try_join_all(paths.iter().map(|it| admin.get(it))).await
+    };
+    let first = |levels: Vec<Value>| {
+        let found = levels.into_iter().enumerate().find(|(_, it)| !it.is_null());
+        found.map_or((Value::Null, false), |(level, value)| (value, level == 0))
+    };
+    let positive = |value: &Value| value.as_u64().filter(|it| *it > 0);
+    let mut harms = Vec::new();
+
+    let (ttl, is_deliberate) = first(levels("messageTTL").await?);
+    harms.extend(positive(&ttl).map(|seconds| Harm {
+        what: format!("a message TTL of {seconds} s"),
+        safe_for: Some(Duration::from_secs(seconds)),
+        is_deliberate,
+        request: ("messageTTL?messageTTL=0".into(), Value::Null),
+        command: "set-message-ttl -t 0".into(),
+    }));
+
+    let (expiry, is_deliberate) = first(levels("subscriptionExpirationTime").await?);
+    harms.extend(positive(&expiry).map(|_| Harm {
+        what: String::new(),
+        // Only a broker that has replicated subscriptions switched off needs this.
+        safe_for: None,
+        is_deliberate,
+        request: (
+            "subscriptionExpirationTime?subscriptionExpirationTime=0".into(),
+            Value::Null,
+        ),
+        command: String::new(),
+    }));
+
+    if content == Content::Retries {
+        let (delays, is_deliberate) = first(levels("delayedDelivery").await?);
+        harms.extend((delays["active"] == false).then(|| Harm {
+            what: String::new(),
+            // The copies would come back at once, and wait in the process.
+            safe_for: None,
+            is_deliberate,
+            request: (
+                "delayedDelivery".into(),
+                json!({ "active": true, "tickTime": 1000 }),
+            ),
+            command: String::new(),
+        }));
+    }
+
+    let quotas = levels("backlogQuotaMap").await?;
+    for (kind, field) in [
+        ("destination_storage", "limitSize"),
+        ("message_age", "limitTime"),
+    ] {
+        let (quota, is_deliberate) = first(quotas.iter().map(|it| it[kind].clone()).collect());
+        let Some(limit) = positive(&quota[field]).filter(|_| quota["policy"] == EVICTION) else {
+            continue;
+        };
+        // The limit on size stays. One on age would refuse new letters for the sake of an old one.
+        let (what, safe_for, size, option) = match field {
+            "limitSize" => ("bytes", Duration::ZERO, json!(limit), "-l"),
+            _ => ("s", Duration::from_secs(limit), json!(-1), "-lt"),
+        };
+        harms.push(Harm {
+            what: format!("a backlog quota that evicts at {limit} {what}"),
+            safe_for: Some(safe_for),
+            is_deliberate,
+            request: (
+                format!("backlogQuota?backlogQuotaType={kind}"),
+                json!({ "limitSize": size, "limitTime": -1, "policy": REFUSAL }),
+            ),
+            command: format!("set-backlog-quota -t {kind} {option} {limit} -p {REFUSAL}"),
+        });
+    }
+    Ok(harms)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_topic_s_name_stays_one_word_of_a_command() {
+        let command = super::command("stats", "it's; rm *");
+        assert_eq!(
+            command,
+            r"`pulsar-admin topicPolicies stats 'persistent://public/default/it'\''s; rm *'`"
+        );
+    }
+}
