@@ -27,15 +27,16 @@ fn with_admin(topic: &Topic, handler: &Scripted, configure: impl FnOnce(&mut Mou
         .with_broker(broker, |b| configure(b.include(handler.on(topic.source()))))
 }
 
-/// Has the broker do now what a TTL of one second does. Says whether that removed anything.
-fn expire(topic: &Topic, subscription: &str) -> bool {
-    let before = topic.broker.backlog(&topic.name, subscription);
-    let name = topic.name.strip_prefix("public/").unwrap();
-    let path = format!("/admin/v2/persistent/public/{name}/subscription/{subscription}");
+/// Has the broker begin what a TTL of one second does, and returns the backlog.
+fn expire(topic: &Topic, subscription: &str) -> u64 {
+    let path = format!(
+        "/admin/v2/persistent/{}/subscription/{subscription}",
+        topic.name
+    );
     topic
         .broker
         .admin("POST", &format!("{path}/expireMessages/1"), "");
-    topic.broker.backlog(&topic.name, subscription) < before
+    topic.broker.backlog(&topic.name, subscription)
 }
 
 #[tokio::test]
@@ -118,8 +119,8 @@ async fn without_it_start_up_names_the_commands_and_health_reports_expired_lette
     for (made, name) in [(topic.dead(), letters), (topic.retries(), retries)] {
         assert_eq!(made.stats()["subscriptions"][name]["isReplicated"], true);
     }
-    until("expiry", || expire(&topic.dead(), letters)).await;
-    assert!(!expire(&topic.retries(), retries));
+    until("expiry", || expire(&topic.dead(), letters) == 0).await;
+    expire(&topic.retries(), retries);
     assert_mentions(cause(&app, "expired").await, &[&name, "set-message-ttl"]);
     topic.retries().backlog_is(1).await;
 }

@@ -25,7 +25,15 @@ fn assert_waited(calls: &[Seen], delay: u64) {
     for (pair, attempt) in calls.windows(2).zip(2..) {
         assert_eq!(pair[1].attempt, attempt);
         assert!(pair[1].at - pair[0].at >= ms(delay), "{calls:#?}");
-        assert_eq!(pair[1].message, pair[0].message);
+        let [before, after] = [&pair[0], &pair[1]].map(|it| {
+            // Properties have no order.
+            let headers = it.message.headers.iter();
+            let headers = sorted(headers.map(|(k, v)| (k.to_owned(), v.to_owned())).collect());
+            it.message
+                .clone()
+                .with_headers(headers.into_iter().collect())
+        });
+        assert_eq!(after, before);
     }
 }
 

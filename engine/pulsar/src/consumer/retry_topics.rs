@@ -50,6 +50,7 @@ struct RetryTopic {
     max_message_bytes: usize,
     /// Why the last opening or copy failed, and how many did in a row.
     fault: Option<(BrokerError, u32)>,
+    failed_at: Option<Instant>,
     /// Its policies that remove copies, or why those are not known.
     threats: Vec<Threat>,
     in_flight: usize,
@@ -80,20 +81,21 @@ fn silence() -> BrokerError {
 }
 
 impl RetryTopic {
+    fn is_silent(&self, now: Instant) -> bool {
+        self.silent_since
+            .is_some_and(|since| now - since >= MAX_SILENCE)
+    }
+
     fn trouble(&self, now: Instant) -> Option<BrokerError> {
-        let is_silent = self
-            .silent_since
-            .is_some_and(|since| now - since >= MAX_SILENCE);
-        self.fault
-            .as_ref()
-            .map(|(error, _)| error.clone())
-            .or_else(|| is_silent.then(silence))
+        let fault = self.fault.as_ref().map(|(error, _)| error.clone());
+        fault.or_else(|| self.is_silent(now).then(silence))
     }
 
     fn fail(&mut self, error: BrokerError) {
         // Copies that were sent together count as one failure.
         let is_new = self.open_until.take().is_some() || self.is_opening;
         let failures = self.fault.as_ref().map_or(0, |it| it.1);
+        self.failed_at = Some(Instant::now());
         self.fault = Some((error, failures.saturating_add(is_new.into())));
     }
 
@@ -208,11 +210,12 @@ impl RetryTopics {
         Some(events.collect())
     }
 
-    /// Whether it is of no use to wait for a topic.
+    /// Whether it is of no use to wait for a topic. One failure, or an old one, does not show that.
     pub(super) fn is_failing(&self, name: &str, now: Instant) -> bool {
-        self.topics
-            .get(name)
-            .is_some_and(|it| it.trouble(now).is_some())
+        self.topics.get(name).is_some_and(|topic| {
+            let is_recent = topic.failed_at.is_some_and(|at| now - at < MAX_SILENCE);
+            topic.is_silent(now) || (is_recent && topic.fault.as_ref().is_some_and(|it| it.1 > 1))
+        })
     }
 
     pub(super) fn has_copies_in_flight(&self) -> bool {
