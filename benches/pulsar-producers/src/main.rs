@@ -49,10 +49,13 @@ fn main() -> Result<()> {
     // The lint that is left out is about the manifests of the broker's jars.
     let compiled = Command::new("javac")
         .args(["-Xlint:all,-path", "-Werror", "-proc:none", "-cp"])
-        .args([&jars, "-d".as_ref(), folder.path()])
+        .args([jars.as_path(), "-d".as_ref(), folder.path()])
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/JavaProducer.java"))
         .status();
-    ensure!(compiled.context("cannot run javac")?.success(), "javac failed");
+    ensure!(
+        compiled.context("cannot run javac")?.success(),
+        "javac failed"
+    );
     let (broker, mut java) = (Pulsar::start(&[]), Command::new("java"));
     // As Pulsar's own scripts have it. Without them the client copies buffers and checksums slowly.
     java.arg("-Dio.netty.tryReflectionSetAccessible=true");
@@ -60,13 +63,16 @@ fn main() -> Result<()> {
         java.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));
     }
     java.args(["-Xms1g", "-Xmx1g", "-XX:+UseParallelGC", "-cp"]);
-    java.arg(env::join_paths([folder.path(), &jars])?).arg("JavaProducer");
+    java.arg(env::join_paths([folder.path(), &jars])?)
+        .arg("JavaProducer");
     let mut contestants = [
         Contestant::start(&mut Command::new(env::current_exe()?), &broker)?,
         Contestant::start(&mut java, &broker)?,
     ];
 
-    println!("| Bytes | Compression | Thousand/s | CPU ns | Java's thousand/s | Java's CPU ns | Throughput | Less CPU |");
+    println!(
+        "| Bytes | Compression | Thousand/s | CPU ns | Java's thousand/s | Java's CPU ns | Throughput | Less CPU |"
+    );
     println!("|--:|---|--:|--:|--:|--:|--:|--:|");
     for (size, compression, count) in ROWS {
         let file = folder.path().join("payloads");
@@ -75,17 +81,26 @@ fn main() -> Result<()> {
         for round in 0..=RUNS {
             for turn in [round % 2, 1 - round % 2] {
                 let topic = format!("{compression}-{size}-{round}-{turn}");
-                let order = format!("{topic}\t{compression}\t{count}\t{WINDOW}\t{}", file.display());
+                let order = format!(
+                    "{topic}\t{compression}\t{count}\t{WINDOW}\t{}",
+                    file.display()
+                );
                 let [wall, cpu] = contestants[turn].run(&order)?;
                 let stored = stored(&broker, &topic)?;
                 ensure!(stored == count + 1, "{topic} has {stored} messages");
-                runs[turn].extend((round > 0).then_some([count as f64 / wall * 1e6, cpu / count as f64]));
+                runs[turn]
+                    .extend((round > 0).then_some([count as f64 / wall * 1e6, cpu / count as f64]));
             }
         }
-        let [ours, java] = runs.map(|runs| [0, 1].map(|at| median(runs.iter().map(|it| it[at]).collect())));
-        let cells = [ours, java].map(|[(rate, spread), (cpu, _)]| format!("{rate:.0} ±{spread:.0}% | {cpu:.0}"));
+        let [ours, java] =
+            runs.map(|runs| [0, 1].map(|at| median(runs.iter().map(|it| it[at]).collect())));
+        let cells = [ours, java]
+            .map(|[(rate, spread), (cpu, _)]| format!("{rate:.0} ±{spread:.0}% | {cpu:.0}"));
         let (faster, cheaper) = (ours[0].0 / java[0].0, java[1].0 / ours[1].0);
-        println!("| {size} | {compression} | {} | {faster:.2}x | {cheaper:.2}x |", cells.join(" | "));
+        println!(
+            "| {size} | {compression} | {} | {faster:.2}x | {cheaper:.2}x |",
+            cells.join(" | ")
+        );
     }
     for Contestant { mut process, .. } in contestants {
         // Waiting closes its input, which ends it.
@@ -118,8 +133,14 @@ fn payloads(size: usize) -> String {
     let mut line = || {
         let mut text = String::new();
         while text.len() < size {
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            text += &format!(r#"{{"sku":"chair-{}","cents":{}}},"#, state >> 52, (state >> 32) % 10_000);
+            state = state
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1);
+            text += &format!(
+                r#"{{"sku":"chair-{}","cents":{}}},"#,
+                state >> 52,
+                (state >> 32) % 10_000
+            );
         }
         text[..size].to_owned() + "\n"
     };
@@ -131,12 +152,17 @@ fn stored(broker: &Pulsar, topic: &str) -> Result<usize> {
     let path = format!("/admin/v2/persistent/public/default/{topic}");
     let stats: Value = serde_json::from_str(&broker.admin("GET", &format!("{path}/stats"), "").1)?;
     broker.admin("DELETE", &format!("{path}?force=true"), "");
-    Ok(stats["msgInCounter"].as_u64().context("no count of messages")? as usize)
+    Ok(stats["msgInCounter"]
+        .as_u64()
+        .context("no count of messages")? as usize)
 }
 
 /// The median, and half the range in percent of it.
 fn median(mut values: Vec<f64>) -> (f64, f64) {
     values.sort_by(f64::total_cmp);
     let median = values[values.len() / 2];
-    (median, (values[values.len() - 1] - values[0]) / median * 50.0)
+    (
+        median,
+        (values[values.len() - 1] - values[0]) / median * 50.0,
+    )
 }

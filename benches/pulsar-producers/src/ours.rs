@@ -13,7 +13,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 pub async fn serve(url: &str) -> Result<()> {
     for line in io::stdin().lines() {
         let line = line?;
-        let [topic, compression, count, window, file] = line.split('\t').collect::<Vec<_>>()[..] else {
+        let [topic, compression, count, window, file] = line.split('\t').collect::<Vec<_>>()[..]
+        else {
             bail!("a malformed order");
         };
         let compression = match compression {
@@ -22,8 +23,12 @@ pub async fn serve(url: &str) -> Result<()> {
             other => bail!("the compression {other} is unknown"),
         };
         let text = fs::read_to_string(file)?;
-        let payloads: Vec<_> = text.lines().map(|it| Raw(Bytes::from(it.to_owned()))).collect();
-        let broker = PulsarBroker::new(url).producers(ProducerSettings::new().compression(compression));
+        let payloads: Vec<_> = text
+            .lines()
+            .map(|it| Raw(Bytes::from(it.to_owned())))
+            .collect();
+        let broker =
+            PulsarBroker::new(url).producers(ProducerSettings::new().compression(compression));
         let app = Engine::new(AppInfo::new("bench", "0.0.0")).with_broker(broker, |_| {});
         let app = app.start().await?;
         let (publisher, to) = (app.publisher(), Destination::topic(topic));

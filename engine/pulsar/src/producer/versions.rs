@@ -54,6 +54,8 @@ impl Versions {
         if self.known.len() >= REMEMBERED {
             self.known.clear();
         }
+        // A topic that has got a schema may now demand one.
+        self.known.retain(|it| it.0.is_some());
         self.known.push((schema, version));
         Ok(version)
     }
