@@ -2,7 +2,7 @@
 //! as Markdown.
 //!
 //! ```text
-//! cargo run --release --manifest-path benches/Cargo.toml                           # everything
+//! cargo run --release --manifest-path benches/Cargo.toml                           # the manual's
 //! cargo run --release --manifest-path benches/Cargo.toml -- memory core jetstream  # no Pulsar, no cluster
 //! cargo run --release --manifest-path benches/Cargo.toml -- core-128 --only callboard,peer
 //! ```
@@ -99,9 +99,9 @@ use crate::workload::Workload;
 /// Runs Callboard, RustStream and plain client loops on the same workloads
 #[derive(Parser)]
 struct Options {
-    /// Workloads to run, by name or part of one [default: all]
+    /// Workloads to run, by name or part of one, or `all` [default: those of the manual]
     filters: Vec<String>,
-    /// Runs per contestant [default: 3; 9 for the noisiest on NATS, 1 for subscriptions and replicas]
+    /// Runs per contestant [default: 3, and 1 for subscriptions and replicas]
     #[arg(long)]
     runs: Option<NonZeroUsize>,
     /// Multiplies the number of messages

@@ -56,7 +56,7 @@ fn all() -> Vec<Workload> {
             .runs(1)
     };
     vec![
-        row("memory-small-w1", Memory, Small, 4_000_000).tuned(&[ONE_THREAD, some]),
+        row("memory-small-w1", Memory, Small, 6_000_000).tuned(&[ONE_THREAD, some]),
         row("memory-small-w1-yield", Memory, Small, 1_200_000)
             .work(Work::Yield)
             .tuned(&[ONE_THREAD, some]),
@@ -96,47 +96,45 @@ fn all() -> Vec<Workload> {
         simple("memory-cbor", Memory, Consume, Cbor, 1_000_000),
         simple("memory-protobuf", Memory, Consume, Protobuf, 1_500_000),
         row("core-32", Core, Text(32), 500_000).tuned(&[ONE_THREAD]),
-        row("core-128", Core, Text(128), 1_500_000).tuned(&[ONE_THREAD]),
-        row("core-1k", Core, Text(1024), 700_000).tuned(&[ONE_THREAD]),
-        row("core-256k", Core, large, 1_500)
-            .runs(9)
-            .tuned(&[ONE_THREAD]),
+        row("core-128", Core, Text(128), 2_400_000).tuned(&[ONE_THREAD]),
+        row("core-1k", Core, Text(1024), 1_200_000).tuned(&[ONE_THREAD]),
+        row("core-256k", Core, large, 5_000).tuned(&[ONE_THREAD]),
         simple("core-batch", Core, Batch, Text(128), 500_000),
-        simple("core-keyed", Core, Keyed, Text(128), 300_000).workers(64),
-        simple("core-actor", Core, Actor, Text(128), 500_000),
+        simple("core-keyed", Core, Keyed, Text(128), 1_200_000).workers(64),
+        simple("core-actor", Core, Actor, Text(128), 2_000_000),
         simple("core-layer", Core, Layer, Text(128), 500_000),
         simple("core-msgpack", Core, Consume, MessagePack, 500_000),
         simple("core-cbor", Core, Consume, Cbor, 500_000),
         simple("core-protobuf", Core, Consume, Protobuf, 500_000),
         simple("core-publish-w1", Core, Publish, Small, 8_000),
-        simple("core-publish-w256", Core, Publish, Small, 200_000).workers(256),
+        simple("core-publish-w256", Core, Publish, Small, 1_800_000).workers(256),
         row("jetstream-32", JetStream, Text(32), 100_000).tuned(&[ONE_THREAD, wide(many)]),
-        row("jetstream-128", JetStream, Text(128), 250_000).tuned(&[ONE_THREAD, wide(many)]),
-        row("jetstream-1k", JetStream, Text(1024), 180_000)
+        row("jetstream-128", JetStream, Text(128), 500_000).tuned(&[ONE_THREAD, wide(many)]),
+        row("jetstream-1k", JetStream, Text(1024), 350_000)
             .tuned(&[ONE_THREAD, wide(slices(4096))]),
-        row("jetstream-256k", JetStream, large, 1_000)
-            .runs(9)
-            .tuned(&[ONE_THREAD]),
+        row("jetstream-256k", JetStream, large, 5_000).tuned(&[ONE_THREAD]),
         row("jetstream-1ms-w256", JetStream, Text(128), 50_000)
             .workers(256)
             .work(sleep)
             .tuned(&[wide(ONE_THREAD)]),
         on_stream("jetstream-batch", Batch, Text(128)),
-        on_stream("jetstream-keyed", Keyed, Text(128)).workers(64),
+        simple("jetstream-keyed", JetStream, Keyed, Text(128), 400_000)
+            .tuned(&[wide(ONE_THREAD)])
+            .workers(64),
         on_stream("jetstream-actor", Actor, Text(128)),
         on_stream("jetstream-layer", Layer, Text(128)),
         on_stream("jetstream-msgpack", Consume, MessagePack),
         on_stream("jetstream-cbor", Consume, Cbor),
         on_stream("jetstream-protobuf", Consume, Protobuf),
-        row("jetstream-reply", JetStream, Text(128), 50_000)
+        row("jetstream-reply", JetStream, Text(128), 190_000)
             .task(Reply)
             .peer_divisor(10)
             .tuned(&[
                 wide(unordered(256, ONE_THREAD)),
                 wide(unordered(256, slices(64))),
             ]),
-        simple("jetstream-publish-w1", JetStream, Publish, Small, 5_000),
-        simple("jetstream-publish-w256", JetStream, Publish, Small, 60_000).workers(256),
+        simple("jetstream-publish-w1", JetStream, Publish, Small, 20_000),
+        simple("jetstream-publish-w256", JetStream, Publish, Small, 280_000).workers(256),
         row("jetstream-reject", JetStream, Text(128), 30_000).task(Reject),
         row("jetstream-replay", JetStream, Text(128), 20_000).task(Replay),
         shared("jetstream-replicas", JetStream),
@@ -154,7 +152,7 @@ fn all() -> Vec<Workload> {
                 wide(unordered(256, ONE_THREAD)),
                 wide(unordered(256, slices(64))),
             ]),
-        simple("core-request", Core, Reply, Text(128), 4_000).runs(9),
+        simple("core-request", Core, Reply, Text(128), 12_000),
         simple("core-subscriptions-1000", Core, Idle, Text(128), 1_000).runs(1),
         simple(
             "jetstream-subscriptions-1000",
@@ -172,14 +170,16 @@ fn all() -> Vec<Workload> {
             Text(128),
             300_000,
         ),
-        row("pulsar-batched-128", batched, Text(128), 1_500_000)
-            .peer_divisor(15)
+        row("pulsar-batched-128", batched, Text(128), 4_000_000)
+            .peer_divisor(40)
             .tuned(&[some, many]),
         // Any longer would outgrow the broker's cache, and measure its disk.
         row("pulsar-batched-1k", batched, Text(1024), 150_000).tuned(&[some, many]),
         row("pulsar-single-128", single, Text(128), 60_000).tuned(&[some, all_cores(many)]),
         row("pulsar-single-1k", single, Text(1024), 60_000).tuned(&[some, all_cores(many)]),
-        row("pulsar-cached-128", cached, Text(128), 100_000).tuned(&[some, all_cores(many)]),
+        row("pulsar-cached-128", cached, Text(128), 800_000)
+            .peer_divisor(8)
+            .tuned(&[some, all_cores(many)]),
         row("pulsar-cached-1k", cached, Text(1024), 100_000).tuned(&[some, all_cores(many)]),
         simple("pulsar-cached-32", cached, Consume, Text(32), 60_000),
         simple("pulsar-256k", single, Consume, large, 400),
@@ -202,12 +202,23 @@ fn all() -> Vec<Workload> {
     ]
 }
 
+/// Those of the manual, which each run for a second or more. The others are for finding a regression.
+const DOCUMENTED: &str = "pulsar-batched-128 pulsar-cached-128 pulsar-single-128 jetstream-128 \
+    jetstream-256k jetstream-keyed jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k \
+    core-128 core-1k core-keyed core-actor core-publish-w256 core-request core-retries memory-small-w1";
+
 /// The workloads that any filter picks: the one of that name, or else all whose names contain it.
 pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
+    let documented = Vec::from_iter(DOCUMENTED.split(' ').map(str::to_owned));
+    let filters = if filters.is_empty() {
+        &documented
+    } else {
+        filters
+    };
     let mut workloads = all();
     let names: Vec<&str> = workloads.iter().map(|workload| workload.name).collect();
     let picks = |filter: &str, name: &str| {
-        name == filter || (!names.contains(&filter) && name.contains(filter))
+        filter == "all" || name == filter || (!names.contains(&filter) && name.contains(filter))
     };
     for filter in filters {
         let known = names.iter().any(|name| picks(filter, name));
@@ -217,9 +228,7 @@ pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
             names.join(", ")
         );
     }
-    workloads.retain(|workload| {
-        filters.is_empty() || filters.iter().any(|filter| picks(filter, workload.name))
-    });
+    workloads.retain(|workload| filters.iter().any(|filter| picks(filter, workload.name)));
     Ok(workloads)
 }
 

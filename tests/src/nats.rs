@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use test_brokers::Nats;
 
-use crate::{Job, Step, eventually, ms};
+use crate::{Job, Letter, Step, eventually, ms};
 
 /// A real NATS server or cluster, a client of the test's own, and a state folder for the app named `test`.
 pub struct Server {
@@ -19,22 +19,6 @@ pub struct Server {
     pub client: Client,
     pub jetstream: jetstream::Context,
     pub state: TempDir,
-}
-
-/// A stored dead letter.
-#[derive(Clone, Debug)]
-pub struct Letter {
-    pub payload: Bytes,
-    pub headers: Headers,
-}
-
-impl Letter {
-    /// One of the engine's own headers, by the end of its name.
-    pub fn fact(&self, name: &str) -> &str {
-        self.headers
-            .get_str(&format!("x-callboard-{name}"))
-            .unwrap_or_default()
-    }
 }
 
 impl Server {

@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 
 use super::{
     Subscription,
-    registry::isolate,
     settler::{hand_back, hand_back_queued, settle, settle_refused},
+    siblings::isolate,
 };
 use crate::mailbox::Finished;
 

@@ -14,10 +14,10 @@ mod feed;
 mod history;
 mod intake;
 mod pending;
-mod registry;
 mod replies;
 mod sampler;
 mod settler;
+mod siblings;
 mod snapshot;
 mod tuner;
 
@@ -37,10 +37,10 @@ pub(crate) use self::{
     feed::FeedHandle,
     intake::SubscriptionIntake,
     pending::{PendingCopy, PendingRetries},
-    registry::Registry,
     replies::Replies,
     sampler::run_sampler,
     settler::{hand_back, hand_back_queued, settle},
+    siblings::Siblings,
     snapshot::snapshot,
 };
 pub use self::{
@@ -62,7 +62,7 @@ pub type Observer = Arc<dyn Fn(&Arc<str>, &Delivery, &Outcome, Action) + Send + 
 pub(crate) struct AppHandle {
     pub(crate) name: Arc<str>,
     pub(crate) supervisor: Recipient<Shutdown>,
-    pub(crate) registry: Registry,
+    pub(crate) siblings: Siblings,
     pub(crate) observer: Option<Observer>,
 }
 

@@ -129,7 +129,7 @@ impl Child {
             app: AppHandle {
                 name: spec.app,
                 supervisor: control.supervisor.clone().recipient(),
-                registry: control.registry.clone(),
+                siblings: control.siblings.clone(),
                 observer: config.observer.clone(),
             },
             feed: FeedHandle::new(capabilities, instructions),

@@ -10,7 +10,7 @@ use super::{Add, Hurry, Remove, Supervisor, spec::Mounted};
 use crate::{
     health::{EventLog, Events, Health},
     messages::{ChildId, Shutdown},
-    subscription::{Registry, Subscription, TuneError, Tuner, snapshot},
+    subscription::{Siblings, Subscription, TuneError, Tuner, snapshot},
 };
 
 /// Watches and steers an app from any thread.
@@ -18,7 +18,7 @@ use crate::{
 pub struct Control {
     pub(super) supervisor: Addr<Supervisor>,
     pub(super) subscriptions: Arc<DashMap<Arc<str>, Arc<Subscription>>>,
-    pub(super) registry: Registry,
+    pub(super) siblings: Siblings,
     pub(super) events: Arc<EventLog>,
     pub(super) result: watch::Receiver<Option<Result<(), StopError>>>,
 }

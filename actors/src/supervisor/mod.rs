@@ -40,7 +40,7 @@ use crate::{
     consumer::Consumer,
     health::EventLog,
     messages::{AddConsumer, ChildId, Died, Role, Shutdown, Stop},
-    subscription::Registry,
+    subscription::Siblings,
 };
 
 const RESTART: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5));
@@ -51,7 +51,7 @@ pub fn supervise(config: Config) -> Children {
     let (result_sender, subscriptions) = (watch::Sender::new(None), Arc::default());
     let control = Control {
         supervisor: ctx.address(),
-        registry: Registry::new(&subscriptions),
+        siblings: Siblings::new(&subscriptions),
         subscriptions,
         events: Arc::new(EventLog::new()),
         result: result_sender.subscribe(),

@@ -35,7 +35,7 @@ pub use self::{
     publish::Publisher,
     settle::{Backoff, CrashBudget, Escalation, Outcome, Supervision},
     text::one_line,
-    timer_queue::{MAX_DELAY, TimerQueue, after, since_epoch},
+    timer_queue::{MAX_DELAY, TimerQueue, after, since_epoch, until},
 };
 
 /// The same cases on every run, so that a failure can be repeated.

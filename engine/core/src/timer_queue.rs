@@ -13,6 +13,14 @@ pub fn after(now: Instant, delay: Duration) -> Instant {
     now + delay.min(MAX_DELAY)
 }
 
+/// Resolves at `time`, and never without one.
+pub async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
 /// The time of day, which follows the runtime's clock where a test has made that virtual.
 pub fn since_epoch() -> Duration {
     let (real, runtime) = (std::time::Instant::now(), Instant::now().into_std());
@@ -51,6 +59,21 @@ impl<T> TimerQueue<T> {
         let (first, _) = self.line.front()?;
         let other = self.others.first_key_value();
         Some(other.map_or(first, |(other, _)| other.min(first)).0)
+    }
+
+    /// Resolves when the item that is now the earliest falls due, and never if there is none.
+    pub fn until_due(&self) -> impl Future<Output = ()> + use<T> {
+        until(self.next_due())
+    }
+
+    /// Drops the items that are not to be kept.
+    pub fn retain(&mut self, mut is_kept: impl FnMut(&T) -> bool) {
+        let mut all = std::mem::take(self);
+        while let Some((due, item)) = all.pop() {
+            if is_kept(&item) {
+                self.push(due, item);
+            }
+        }
     }
 
     /// Takes the earliest item if it is due.

@@ -18,16 +18,16 @@ pub(crate) trait Endpoint: Any + Send {
 }
 
 /// An open port, and what starts to serve the app there. Dropping that closes the port.
-pub(crate) type Listening = (Port, Box<dyn FnOnce(View)>);
+pub(crate) type Listening = (AdminPort, Box<dyn FnOnce(View)>);
 
 #[derive(Clone)]
-pub(crate) struct Port {
+pub(crate) struct AdminPort {
     pub(crate) address: SocketAddr,
     /// Its sender is dropped after the last socket.
     pub(crate) is_open: watch::Receiver<()>,
 }
 
-impl Port {
+impl AdminPort {
     pub(super) async fn closed(&self) {
         let _ = self.is_open.clone().changed().await;
     }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use callboard_actors::{Control, Events, Health, TuneError, Tuner};
 
-use super::{AppInfo, endpoint::Port};
+use super::{AppInfo, endpoint::AdminPort};
 use crate::{
     DeadLetters, Error, Mounts, Problem, Publisher,
     mount::{MountPlan, registry::Entries, remote::Remote},
@@ -27,7 +27,7 @@ pub(crate) struct View {
     pub(super) defaults: Arc<[(String, MountPlan)]>,
     #[cfg_attr(not(feature = "admin"), allow(dead_code))]
     pub(crate) info: AppInfo,
-    pub(crate) admin: Option<Port>,
+    pub(crate) admin: Option<AdminPort>,
 }
 
 impl Drop for Owner {

@@ -1,6 +1,6 @@
 //! One subscription on the memory broker.
 
-use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed, after,
@@ -9,11 +9,12 @@ use callboard_core::{
         Plan, Settlement, Taken, Verdict,
     },
     settle::Capabilities,
+    until,
 };
 use callboard_nats::Route;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::bus::Bus;
 
@@ -82,12 +83,6 @@ impl MemoryFeed {
                 dispatcher.intake().hand_back_queue(false);
             }
             let next_due = self.deliver(&mut dispatcher);
-            let due = async {
-                match next_due {
-                    Some(due) => sleep_until(due).await,
-                    None => pending().await,
-                }
-            };
             tokio::select! {
                 biased;
                 instruction = dispatcher.next_instruction() => match instruction {
@@ -104,7 +99,7 @@ impl MemoryFeed {
                     Instruction::Close => return,
                 },
                 () = change => {}
-                () = due => {}
+                () = until(next_due) => {}
             }
         }
     }

@@ -113,6 +113,9 @@ impl Mount {
 
     /// Handles the messages of one key in order, also across retries, and different keys side by
     /// side. The key is Pulsar's own, or NATS's concrete subject.
+    ///
+    /// On NATS the order holds within one run of one replica. Replicas that share a durable or a queue
+    /// group each get some messages of a key, and after a restart a key may go on before its retry.
     pub fn by_key(&mut self) -> &mut Self {
         self.keyed(|message, _, hasher| Some(hasher.hash_one(message.key()?)))
     }
@@ -195,7 +198,8 @@ impl Mount {
         self
     }
 
-    /// Skips messages that repeat one that was handled lately.
+    /// Skips messages that repeat one that was handled lately. It knows only this process, so a
+    /// repeat on another replica or after a restart runs again.
     pub fn dedupe(&mut self, dedupe: Dedupe) -> &mut Self {
         self.plan.settings.dedupe = Some(dedupe);
         self

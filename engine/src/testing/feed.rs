@@ -1,21 +1,22 @@
 //! The faults of one subscription: it stands between a broker's feed and the actors.
 
-use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Packed, after,
+    Packed, TimerQueue, after,
     broker::{
         BacklogGauge, Concern, CopyPublisher, Deliveries, Delivery, Demand, Dispatcher, Feed,
         Instruction, Intake, Isolation, Plan, Settlement, TimeLeft, Verdict,
     },
     settle::Capabilities,
+    until,
 };
 use callboard_nats::JetStreamSubject;
 use futures_util::future::{LocalBoxFuture, join};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc, oneshot},
-    time::{Instant, sleep_until},
+    time::Instant,
 };
 
 use super::{Fault, broker::Shared, faults::Faults};
@@ -85,8 +86,8 @@ struct ProxyIntake {
 struct Held {
     /// Deliveries that the broker's feed did not make, and so must not hear of.
     twins: Vec<Arc<Message>>,
-    /// Deliveries whose leases run out, the earliest first.
-    lapsing: Vec<(Instant, Arc<Message>, u32)>,
+    /// Deliveries whose leases run out, and their attempts.
+    lapsing: TimerQueue<(Arc<Message>, u32)>,
     /// Deliveries that wait for an `ack_timeout` which the test has not asked for.
     unsettled: Vec<Delivery>,
 }
@@ -113,12 +114,7 @@ impl ProxyIntake {
                 self.intake.report(Concern::Connection, cause);
                 let _ = instructions.send(Instruction::Recheck);
             }
-            let alarm = async {
-                match back_at.or_else(|| self.redeliver_lapsed()) {
-                    Some(time) => sleep_until(time).await,
-                    None => pending().await,
-                }
-            };
+            let alarm = until(back_at.or_else(|| self.redeliver_lapsed()));
             let instruction = tokio::select! {
                 biased;
                 instruction = dispatcher.next_instruction() => instruction,
@@ -147,7 +143,7 @@ impl ProxyIntake {
         let mut heard = Vec::new();
         for Settlement { delivery, verdict } in settlements {
             let is_it = |message: &Arc<Message>| Arc::ptr_eq(message, &delivery.message);
-            held.lapsing.retain(|(_, message, _)| !is_it(message));
+            held.lapsing.retain(|(message, _)| !is_it(message));
             if held.twins.extract_if(.., |it| is_it(it)).next().is_some() {
                 continue;
             }
@@ -175,13 +171,14 @@ impl ProxyIntake {
 
     /// Says when the next lease runs out.
     fn redeliver_lapsed(&self) -> Option<Instant> {
-        let lapsed = |(due, ..): &mut (Instant, _, _)| *due <= Instant::now();
-        let lapsed: Vec<_> = self.held.lock().lapsing.extract_if(.., lapsed).collect();
-        for (_, message, attempt) in lapsed {
+        let lapsed = Vec::from_iter(std::iter::from_fn(|| {
+            self.held.lock().lapsing.pop_due(Instant::now())
+        }));
+        for (message, attempt) in lapsed {
             self.intake
                 .deliver(vec![self.twin(&message, attempt)].into());
         }
-        self.held.lock().lapsing.first().map(|(due, ..)| *due)
+        self.held.lock().lapsing.next_due()
     }
 
     fn twin(&self, message: &Message, attempt: u32) -> Delivery {
@@ -206,8 +203,8 @@ impl Intake for ProxyIntake {
             if let Some(wait) = self.ack_wait
                 && faults.strikes(Fault::LostLease, message)
             {
-                let lease = (after(Instant::now(), wait), message.clone(), attempt);
-                self.held.lock().lapsing.push(lease);
+                (self.held.lock().lapsing)
+                    .push(after(Instant::now(), wait), (message.clone(), attempt));
                 self.lease_lost.notify_one();
             }
             let is_doubled = faults.strikes_twice(&delivery, self.keeps);

@@ -1,43 +1,14 @@
-//! Each transport behind one interface. Every world has one subscription, which reads `jobs`.
+//! Each broker behind one interface. Every world has one subscription, which reads `jobs`.
 
 use std::marker::PhantomData;
 
 use bytes::Bytes;
 use callboard::{
-    Broker, DeadLetter, Message, Mount, Source, SubscriptionHealth, prelude::*, testing::TestApp,
+    Broker, DeadLetter, Message, Source, SubscriptionHealth, prelude::*, testing::TestApp,
 };
-use callboard_tests::{Job, Letter, Scripted, Server, Step, Topic, eventually, ms};
+use callboard_conformance::World;
+use callboard_tests::{Letter, Server, Topic, eventually, ms};
 use test_brokers::Nats;
-
-pub trait World: Sized {
-    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self;
-    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes);
-    /// Every dead letter that is stored by now.
-    async fn letters(&self) -> Vec<Letter>;
-    fn app(&self) -> &RunningApp;
-
-    async fn start(handler: &Scripted, configure: impl FnOnce(&mut Mount)) -> Self {
-        Self::with(|b, source| configure(b.include(handler.on(source)))).await
-    }
-
-    /// The subject or topic, as the handler sees it.
-    fn subject(&self) -> String {
-        "jobs".to_owned()
-    }
-
-    /// Lets time pass until the subscription's health satisfies `is_met`.
-    async fn until(&self, is_met: impl Fn(&SubscriptionHealth) -> bool) -> SubscriptionHealth {
-        callboard_tests::health(self.app(), is_met).await
-    }
-
-    async fn shutdown(&self) {
-        self.app().shutdown().await.unwrap();
-    }
-
-    async fn send(&self, id: u64, steps: &[Step]) {
-        self.publish(&[], Job::bytes(id, steps)).await;
-    }
-}
 
 pub trait Kind {
     fn source() -> Source;
@@ -95,30 +66,6 @@ fn stored(letters: Vec<DeadLetter>) -> Vec<Letter> {
         }
     });
     stored.collect()
-}
-
-pub struct Memory(MemoryBroker, RunningApp);
-
-impl World for Memory {
-    async fn with(mount: impl FnOnce(&mut Mounts, Source)) -> Self {
-        let broker = MemoryBroker::new();
-        let app = engine().with_broker(broker.clone(), |b| mount(b, "jobs".into()));
-        Self(broker, app.start().await.unwrap())
-    }
-
-    async fn publish(&self, headers: &[(&str, &str)], payload: Bytes) {
-        self.0
-            .publish_with_headers("jobs", owned(headers), payload)
-            .unwrap();
-    }
-
-    async fn letters(&self) -> Vec<Letter> {
-        stored(self.0.dead_letters())
-    }
-
-    fn app(&self) -> &RunningApp {
-        &self.1
-    }
 }
 
 pub struct Simulated<S>(TestApp, RunningApp, PhantomData<S>);

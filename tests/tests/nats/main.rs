@@ -19,6 +19,7 @@ mod keys;
 mod letters;
 #[cfg(target_os = "linux")]
 mod memory;
+mod mounting;
 mod other_streams;
 mod outages;
 mod overload;

@@ -15,6 +15,7 @@ mod simulation;
 mod supervision;
 mod test_app;
 mod threads;
+mod transactions;
 
 use callboard::{Mounts, prelude::*, testing::TestApp};
 

@@ -6,8 +6,8 @@ const SMALLEST_STEP: f64 = 1.12;
 const LARGEST_STEP: f64 = 2.0;
 /// A rise in latency that no step of its own explains.
 const SWAMPED: f64 = 3.0;
-const SHORTEST_TRIAL: Duration = Duration::from_millis(40);
-/// How many trials' time it stays at the count that it has found best.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(40);
+/// How many samples' time it stays at the count that it has found best.
 const DWELL: u32 = 6;
 
 /// Looks for the fewest workers that give the most throughput.
@@ -19,8 +19,8 @@ const DWELL: u32 = 6;
 pub struct AutoWorkers {
     range: RangeInclusive<usize>,
     workers: usize,
-    trial: Trial,
-    /// The last trial's workers and seconds per success.
+    sample: Sample,
+    /// The last sample's workers and seconds per success.
     last: Option<(usize, f64)>,
     is_rising: bool,
     /// Steps in the same direction so far.
@@ -28,7 +28,7 @@ pub struct AutoWorkers {
 }
 
 #[derive(Debug)]
-struct Trial {
+struct Sample {
     began: Instant,
     length: u32,
     calls: usize,
@@ -37,7 +37,7 @@ struct Trial {
     was_full: bool,
 }
 
-impl Trial {
+impl Sample {
     /// Seconds per success.
     fn cost(&self) -> f64 {
         self.time.as_secs_f64().max(1e-9) / (self.successes as f64).max(0.1)
@@ -61,7 +61,7 @@ impl AutoWorkers {
         Self {
             workers: *range.start(),
             range,
-            trial: Trial::new(now, 1),
+            sample: Sample::new(now, 1),
             last: None,
             is_rising: true,
             streak: 0,
@@ -75,26 +75,26 @@ impl AutoWorkers {
 
     /// Notes a call's end. `is_full` says that every worker was busy and messages waited.
     pub fn ended(&mut self, started: Instant, has_failed: bool, is_full: bool, now: Instant) {
-        let trial = &mut self.trial;
-        if started < trial.began {
+        let sample = &mut self.sample;
+        if started < sample.began {
             return;
         }
-        trial.calls += 1;
-        trial.successes += usize::from(!has_failed);
-        trial.time += now - started;
-        trial.was_full |= is_full;
-        let length = trial.length;
-        let has_enough = trial.calls
+        sample.calls += 1;
+        sample.successes += usize::from(!has_failed);
+        sample.time += now - started;
+        sample.was_full |= is_full;
+        let length = sample.length;
+        let has_enough = sample.calls
             >= self
                 .workers
                 .saturating_mul(2)
                 .max(8)
                 .saturating_mul(length as usize);
         let is_swamped =
-            |(_, cost): &(usize, f64)| trial.calls >= 8 && trial.cost() > cost * SWAMPED;
+            |(_, cost): &(usize, f64)| sample.calls >= 8 && sample.cost() > cost * SWAMPED;
         if let Some((workers, cost)) = self.last.filter(is_swamped) {
-            // Trials are slow under such a load, so it goes straight to where the old latency would hold.
-            let workers = (workers as f64 * cost / trial.cost()) as usize;
+            // Samples are slow under such a load, so it goes straight to where the old latency would hold.
+            let workers = (workers as f64 * cost / sample.cost()) as usize;
             let workers = workers
                 .max(self.workers / 16)
                 .clamp(*self.range.start(), self.workers);
@@ -102,21 +102,21 @@ impl AutoWorkers {
                 workers,
                 ..Self::new(self.range.clone(), now)
             };
-        } else if has_enough && now - trial.began >= SHORTEST_TRIAL * length {
+        } else if has_enough && now - sample.began >= SHORTEST_SAMPLE * length {
             self.step(now);
         }
     }
 
     fn step(&mut self, now: Instant) {
-        let trial = std::mem::replace(&mut self.trial, Trial::new(now, 1));
-        if !trial.was_full {
+        let sample = std::mem::replace(&mut self.sample, Sample::new(now, 1));
+        if !sample.was_full {
             // The count limited nothing, so there is nothing to learn.
             self.last = None;
             return;
         }
-        let cost = trial.cost();
+        let cost = sample.cost();
         let more_helps = match self.last.replace((self.workers, cost)) {
-            _ if trial.successes == 0 => self.workers == *self.range.start(),
+            _ if sample.successes == 0 => self.workers == *self.range.start(),
             Some((workers, last_cost)) if workers != self.workers => {
                 (cost / last_cost).ln() / (self.workers as f64 / workers as f64).ln() < 0.5
             }
@@ -126,7 +126,7 @@ impl AutoWorkers {
         let has_turned = std::mem::replace(&mut self.is_rising, more_helps) != more_helps;
         self.streak = if has_turned { 0 } else { self.streak + 1 };
         if has_turned && more_helps {
-            self.trial.length = DWELL;
+            self.sample.length = DWELL;
         }
         // Longer steps only once the target is clearly far away.
         let step = SMALLEST_STEP

@@ -23,7 +23,7 @@ use tokio::{
 
 use super::{
     answers::Answers,
-    monitor::{Listener, Monitor},
+    monitor::{LinkMonitor, Listener},
     refusals::{Refusals, TOO_MANY_SUBSCRIPTIONS, explain, is_denial, names},
     round_trips::RoundTrips,
 };
@@ -154,7 +154,7 @@ impl Link {
             denials,
             listeners: RefCell::default(),
         });
-        spawn_local(Monitor::new(&link).run(
+        spawn_local(LinkMonitor::new(&link).run(
             Rc::downgrade(&link),
             link.denials.subscribe(),
             events,

@@ -68,7 +68,7 @@ impl End {
     }
 }
 
-pub(crate) struct Monitor {
+pub(crate) struct LinkMonitor {
     connection: u64,
     server_id: String,
     /// The cause, should the connection end now.
@@ -81,7 +81,7 @@ pub(crate) struct Monitor {
     heard_at: Instant,
 }
 
-impl Monitor {
+impl LinkMonitor {
     pub(crate) fn new(link: &Link) -> Self {
         Self {
             connection: link.connection(),

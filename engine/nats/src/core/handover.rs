@@ -67,7 +67,7 @@ impl Handover {
         &self.subject
     }
 
-    /// See [`Outlet::offer_copies`](callboard_core::broker::Outlet::offer_copies).
+    /// See [`CopyPublisher::offer`](callboard_core::broker::CopyPublisher::offer).
     pub(crate) async fn offer(&self, copies: &[(Duration, Packed)]) -> Vec<Taken> {
         let max_bytes = self.link.client.max_payload();
         let mut answers = Vec::new();

@@ -1,8 +1,6 @@
 //! Stored letters as a subscription's source.
 
-use std::{
-    cell::RefCell, collections::HashMap, future::pending, rc::Rc, sync::Arc, time::Duration,
-};
+use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     Outcome, TimerQueue, after,
@@ -13,10 +11,7 @@ use callboard_core::{
     settle::Capabilities,
 };
 use futures_util::future::LocalBoxFuture;
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep_until},
-};
+use tokio::{sync::oneshot, time::Instant};
 
 use super::run::Run;
 use crate::{
@@ -118,20 +113,13 @@ impl<'a, 'b> Feeder<'a, 'b> {
                 self.upcoming = self.cursor.next().await?;
             }
             self.dispatcher.deliver(&mut ready);
-            let due = self.retries.next_due();
-            let retry_is_due = async {
-                match due {
-                    Some(due) => sleep_until(due).await,
-                    None => pending().await,
-                }
-            };
             tokio::select! {
                 instruction = self.dispatcher.next_instruction() => match instruction {
                     Instruction::Settle(settlements) => self.settle(settlements).await?,
                     Instruction::Recheck => {}
                     Instruction::StopIntake(_) | Instruction::Close => return Err(stopped()),
                 },
-                () = retry_is_due => {}
+                () = self.retries.until_due() => {}
                 _ = stop.changed() => {}
             }
         }

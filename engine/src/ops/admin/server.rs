@@ -25,11 +25,11 @@ use super::{
     connections::{Routes, accept},
     router,
 };
-use crate::app::{endpoint::Port, running::View};
+use crate::app::{endpoint::AdminPort, running::View};
 
 /// Dropping it before [`serve`](Self::serve) closes the port.
 pub(crate) struct Server {
-    pub(crate) port: Port,
+    pub(crate) port: AdminPort,
     token: Option<Token>,
     routes: Routes,
     started: Option<oneshot::Sender<Control>>,
@@ -71,7 +71,7 @@ impl Server {
             .name("callboard-admin".into())
             .spawn(run)?;
         Ok(Self {
-            port: Port { address, is_open },
+            port: AdminPort { address, is_open },
             token,
             routes,
             started: Some(started),

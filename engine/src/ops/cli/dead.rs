@@ -58,7 +58,7 @@ impl Command {
         engine: Engine<S>,
         output: Output,
     ) -> Result<Ending, Failure> {
-        let job = ErasedHandler { engine, output };
+        let job = Job { engine, output };
         match self {
             Self::List(filter) => job.run(Purpose::Inspect, filter.try_into()?, list).await,
             Self::Export(filter) => job.run(Purpose::Inspect, filter.try_into()?, export).await,
@@ -81,12 +81,12 @@ impl Command {
     }
 }
 
-struct ErasedHandler<S> {
+struct Job<S> {
     engine: Engine<S>,
     output: Output,
 }
 
-impl<S: Send + Sync + 'static> ErasedHandler<S> {
+impl<S: Send + Sync + 'static> Job<S> {
     async fn run<T>(
         self,
         purpose: Purpose,

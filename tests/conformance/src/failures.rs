@@ -1,8 +1,6 @@
 //! Waiting is not failing.
 
-use callboard_tests::{Scripted, Step::*, assert_mentions, ms};
-
-use crate::worlds::World;
+use crate::{Scripted, Step::*, World, assert_mentions, ms};
 
 pub async fn waits_raise_neither_the_backoff_nor_an_alarm<W: World>() {
     let handler = Scripted::default();

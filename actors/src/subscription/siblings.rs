@@ -11,7 +11,7 @@ use super::Subscription;
 
 /// The subscriptions of one app.
 #[derive(Clone)]
-pub(crate) struct Registry {
+pub(crate) struct Siblings {
     all: Weak<DashMap<Arc<str>, Arc<Subscription>>>,
     isolating: Arc<Mutex<()>>,
 }
@@ -22,7 +22,7 @@ struct Isolated {
     _only_one: OwnedMutexGuard<()>,
 }
 
-impl Registry {
+impl Siblings {
     pub(crate) fn new(all: &Arc<DashMap<Arc<str>, Arc<Subscription>>>) -> Self {
         Self {
             all: Arc::downgrade(all),
@@ -32,8 +32,8 @@ impl Registry {
 }
 
 pub(super) async fn isolate(own: Arc<Subscription>) -> Option<Box<dyn Isolation>> {
-    let only_one = own.app.registry.isolating.clone().lock_owned().await;
-    let all = own.app.registry.all.upgrade()?;
+    let only_one = own.app.siblings.isolating.clone().lock_owned().await;
+    let all = own.app.siblings.all.upgrade()?;
     let mut others: Vec<_> = all.iter().map(|it| it.value().clone()).collect();
     others.retain(|it| !Arc::ptr_eq(it, &own));
     for other in &others {

@@ -1,9 +1,8 @@
-//! What every transport promises.
+//! What every broker promises.
 
 use callboard::Status;
-use callboard_tests::{Job, Scripted, Seen, Step::*, assert_mentions, ms};
 
-use crate::worlds::World;
+use crate::{Job, Scripted, Seen, Step::*, World, assert_mentions, ms};
 
 async fn plain<W: World>() -> (W, Scripted) {
     let handler = Scripted::default();

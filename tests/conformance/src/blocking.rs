@@ -1,8 +1,6 @@
 //! What a blocked thread costs, in the worlds that have threads.
 
-use callboard_tests::{Scripted, Step::*, assert_mentions, cause, ms};
-
-use crate::worlds::World;
+use crate::{Scripted, Step::*, World, assert_mentions, cause, ms};
 
 /// Seven calls wait, and then an eighth blocks their thread. Returns once they have started again.
 async fn block_amid_seven<W: World>(world: &W, handler: &Scripted) {

@@ -1,4 +1,4 @@
-//! Keys, batches, limits and actors work the same on every transport.
+//! Keys, batches, limits and actors work the same on every broker.
 
 use std::sync::{
     Arc,
@@ -6,10 +6,9 @@ use std::sync::{
 };
 
 use callboard::{Status, actor, prelude::*};
-use callboard_tests::{Job, Scripted, Step, Step::*, ms};
 use parking_lot::Mutex;
 
-use crate::worlds::World;
+use crate::{Job, Scripted, Step, Step::*, World, ms};
 
 async fn send_keyed(world: &impl World, key: &str, id: u64, steps: &[Step]) {
     world.publish(&[("Key", key)], Job::bytes(id, steps)).await;
