@@ -39,7 +39,7 @@ thread_local! {
 
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 static WANTS_BACKTRACES: LazyLock<bool> =
-    LazyLock::new(|| env::var_os("RUST_BACKTRACE").is_some_and(|it| it != "0"));
+    LazyLock::new(|| env::var_os("RUST_BACKTRACE").is_some_and(|it| !it.is_empty() && it != "0"));
 
 /// A panic that was caught. If no subscription logs it as a failure, dropping it logs it.
 pub struct Panic {

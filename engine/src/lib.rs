@@ -46,6 +46,7 @@
 
 mod app;
 mod dead_letters;
+mod environment;
 mod error;
 mod memory;
 mod mount;

@@ -44,9 +44,9 @@ pub(super) enum Opening {
 impl Gate {
     pub(crate) fn new(settings: &Settings) -> Self {
         let mut gate = Self {
-            is_paused: false,
+            is_paused: settings.starts_paused,
             is_held: false,
-            hands_back: false,
+            hands_back: settings.starts_paused,
             is_stalled: false,
             is_closing: false,
             max_queued: settings.mailbox,

@@ -45,6 +45,8 @@ pub struct Settings {
     pub key: Option<KeyOf>,
     /// How fast calls may start.
     pub rate: Option<Rate>,
+    /// Whether it waits to be resumed before its first call.
+    pub starts_paused: bool,
     /// What stops calls while they fail.
     pub breaker: Option<CircuitBreaker>,
     /// Where a call is cancelled.
@@ -121,6 +123,7 @@ impl Default for Settings {
             batch_wait: Duration::from_millis(10),
             key: None,
             rate: None,
+            starts_paused: false,
             breaker: None,
             timeout: None,
             policy: Policy::default(),

@@ -30,7 +30,7 @@ pub fn subscriber(source: TokenStream, function: TokenStream) -> TokenStream {
         .into()
 }
 
-/// Writes `main` for a function that returns an app.
+/// Writes `main` for a function that returns an app, or a `Result` of one. It may be async.
 ///
 /// That `main` logs to standard error (filtered by `RUST_LOG`), runs the app until SIGINT or
 /// SIGTERM, and exits with 1 if it fails. It reads settings from `--settings` and the environment, and
@@ -41,17 +41,18 @@ pub fn app(arguments: TokenStream, function: TokenStream) -> TokenStream {
     let function = parse_macro_input!(function as ItemFn);
     let signature = &function.sig;
     let name = &signature.ident;
-    if signature.asyncness.is_some() || !signature.inputs.is_empty() || name == "main" {
-        let help = "write it as `fn app() -> impl App`; async set-up belongs in `on_startup`";
+    if !signature.inputs.is_empty() || name == "main" {
+        let help = "write it as `fn app() -> impl App`, with no arguments; it may be async, and may return a `Result`";
         return Error::new_spanned(signature, help)
             .into_compile_error()
             .into();
     }
+    let wait = signature.asyncness.map(|_| quote!(.await));
     quote! {
         #function
 
         fn main() -> ::std::process::ExitCode {
-            ::callboard::__private::main(#name)
+            ::callboard::__private::main(async || #name() #wait)
         }
     }
     .into()

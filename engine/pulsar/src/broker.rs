@@ -33,6 +33,15 @@ pub struct PulsarBroker {
     url: String,
     credentials: Arc<Credentials>,
     roots: Option<Vec<u8>>,
+    overrides: Overrides,
+}
+
+/// From the settings. An empty field is not set.
+#[derive(Default)]
+struct Overrides {
+    token: String,
+    token_file: String,
+    tls_ca_file: String,
 }
 
 impl PulsarBroker {
@@ -43,6 +52,7 @@ impl PulsarBroker {
             url: url.into(),
             credentials: Arc::new(Credentials::None),
             roots: None,
+            overrides: Overrides::default(),
         }
     }
 
@@ -75,6 +85,32 @@ impl PulsarBroker {
         self.roots = Some(pem.into());
         self
     }
+
+    async fn dialer(&self) -> Result<Dialer, BrokerError> {
+        let service = Service::parse(&self.url).map_err(BrokerError::invalid)?;
+        let credentials = match (&*self.overrides.token, &*self.overrides.token_file) {
+            ("", "") => self.credentials.clone(),
+            (token, "") => Arc::new(Credentials::Token(token.into())),
+            ("", path) => Arc::new(Credentials::TokenFile(path.into())),
+            _ => {
+                return Err(BrokerError::invalid(
+                    "both `token` and `token_file` give credentials; keep one",
+                ));
+            }
+        };
+        let roots = match &*self.overrides.tls_ca_file {
+            "" => self.roots.clone(),
+            _ if !service.has_tls => {
+                return Err(BrokerError::invalid(
+                    "`tls_ca_file` needs a pulsar+ssl:// URL",
+                ));
+            }
+            path => Some(tokio::fs::read(path).await.map_err(|error| {
+                BrokerError::invalid(format!("`tls_ca_file` cannot be read: {error}"))
+            })?),
+        };
+        Dialer::new(service, credentials, roots.as_deref()).map_err(BrokerError::invalid)
+    }
 }
 
 impl Connect for PulsarBroker {
@@ -94,14 +130,18 @@ impl Connect for PulsarBroker {
         Service::parse(&self.url).map_or("Pulsar".to_owned(), |service| service.to_string())
     }
 
-    fn url_mut(&mut self) -> Option<&mut String> {
-        Some(&mut self.url)
+    fn settings(&mut self) -> Vec<(&'static str, &mut String)> {
+        vec![
+            ("url", &mut self.url),
+            ("token", &mut self.overrides.token),
+            ("token_file", &mut self.overrides.token_file),
+            ("tls_ca_file", &mut self.overrides.tls_ca_file),
+        ]
     }
 
     fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
         Box::pin(async move {
-            let service = Service::parse(&self.url).map_err(BrokerError::invalid)?;
-            let dialer = Dialer::new(service, self.credentials.clone(), self.roots.as_deref())?;
+            let dialer = self.dialer().await?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
             while let Err(fault) = lookup.service().await {
                 let is_away = fault.is_away || fault.is_passing();

@@ -165,6 +165,8 @@ impl Selection {
     fn admits(&self, letter: &StoredLetter) -> bool {
         self.cause
             .is_none_or(|cause| cause.to_string() == letter.cause)
+            && (self.error.as_ref())
+                .is_none_or(|it| *it == letter.error || *it == letter.error_pattern())
             && self.since.is_none_or(|since| letter.time >= since)
             && self.until.is_none_or(|until| letter.time < until)
             && self.id.as_ref().is_none_or(|id| *id == letter.id)

@@ -59,6 +59,12 @@ impl StoredLetter {
         }
     }
 
+    /// Its error without what tells one message from the next: `#` stands for each number or id, and
+    /// `"#"` for quoted text.
+    pub fn error_pattern(&self) -> String {
+        pattern(&self.error)
+    }
+
     /// Why no handler may be given it, if its payload is not a message's.
     pub(super) fn defect(&self) -> Option<String> {
         self.message.headers.get_str(METADATA_HEADER)?;
@@ -117,5 +123,63 @@ fn put_bytes(letter: &mut serde_json::Value, name: &str, bytes: &[u8]) {
     match str::from_utf8(bytes) {
         Ok(text) => letter[name] = text.into(),
         Err(_) => letter[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
+    }
+}
+
+fn pattern(error: &str) -> String {
+    let is_in_word = |it: char| it.is_alphanumeric() || matches!(it, '-' | '_');
+    let (mut pattern, mut rest) = (String::new(), error);
+    while let Some(first) = rest.chars().next() {
+        let length = match first {
+            '"' => quoted_length(rest).unwrap_or(1),
+            _ if is_in_word(first) => rest.find(|it| !is_in_word(it)).unwrap_or(rest.len()),
+            _ => first.len_utf8(),
+        };
+        let (part, after) = rest.split_at(length);
+        // A short word that begins with a letter, as `u64` does, is a name.
+        let is_name = first.is_alphabetic() && length <= 4;
+        pattern += match part {
+            _ if first == '"' && length > 1 => "\"#\"",
+            _ if !is_name && part.contains(|it: char| it.is_ascii_digit()) => "#",
+            _ => part,
+        };
+        rest = after;
+    }
+    pattern
+}
+
+/// With both quotes, if `text` has the closing one.
+fn quoted_length(text: &str) -> Option<usize> {
+    let mut bytes = text.bytes().enumerate().skip(1);
+    loop {
+        match bytes.next()? {
+            (place, b'"') => return Some(place + 1),
+            (_, b'\\') => drop(bytes.next()),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pattern;
+
+    #[test]
+    fn a_pattern_keeps_what_errors_have_in_common() {
+        for (error, expected) in [
+            ("order 17 is -3.5 € short", "order # is #.# € short"),
+            ("no user f47ac10b-58cc-4372", "no user #"),
+            (
+                r#"string "é\"x", expected u64"#,
+                r##"string "#", expected u64"##,
+            ),
+            (
+                r#"missing field `id`, cut "of\"#,
+                r#"missing field `id`, cut "of\"#,
+            ),
+        ] {
+            assert_eq!(pattern(error), expected);
+            assert_eq!(pattern(expected), expected);
+        }
     }
 }

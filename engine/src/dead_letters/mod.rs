@@ -40,6 +40,8 @@ pub struct Selection {
     pub subscription: Option<String>,
     /// Those with this cause.
     pub cause: Option<Cause>,
+    /// Those with this error, or with this [pattern](StoredLetter::error_pattern) of errors.
+    pub error: Option<String>,
     /// Those given up on at this time or later.
     pub since: Option<SystemTime>,
     /// Those given up on before this time.

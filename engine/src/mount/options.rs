@@ -169,6 +169,12 @@ impl Mount {
         self
     }
 
+    /// Starts no call until it is [resumed](crate::Tuner::resume). It subscribes all the same.
+    pub fn start_paused(&mut self) -> &mut Self {
+        self.plan.settings.starts_paused = true;
+        self
+    }
+
     /// Stops calls while they mostly fail.
     pub fn circuit_breaker(&mut self, breaker: CircuitBreaker) -> &mut Self {
         self.plan.settings.breaker = Some(breaker);

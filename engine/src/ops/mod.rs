@@ -10,6 +10,8 @@ mod cli;
 pub(crate) mod entry;
 #[cfg(any(feature = "admin", feature = "settings"))]
 mod human;
+#[cfg(feature = "macros")]
+mod logs;
 mod metrics;
 #[cfg(any(feature = "admin", feature = "macros"))]
 mod requests;

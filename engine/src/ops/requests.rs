@@ -5,12 +5,12 @@ use std::{num::NonZero, time::SystemTime};
 #[cfg(all(feature = "admin", feature = "macros"))]
 use callboard_actors::Limit;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::human;
 use crate::{Cause, LetterError, ReplayOptions, Selection};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[cfg_attr(feature = "macros", derive(clap::Args))]
 // A misspelt filter must not select everything.
 #[serde(deny_unknown_fields)]
@@ -21,6 +21,9 @@ pub(crate) struct Filter {
     /// Only those with this cause, such as undecodable, rejected or max-attempts
     #[cfg_attr(feature = "macros", arg(long))]
     cause: Option<String>,
+    /// Only those with this error. In it, # stands for a number or an id, and "#" for quoted text
+    #[cfg_attr(feature = "macros", arg(long, value_name = "TEXT"))]
+    error: Option<String>,
     /// Only those from this time on: 2h (ago), 2027-01-31 (UTC) or 2027-01-31T09:00:00Z
     #[cfg_attr(feature = "macros", arg(long, value_name = "TIME"))]
     since: Option<String>,
@@ -46,12 +49,30 @@ impl TryFrom<Filter> for Selection {
         Ok(Self {
             subscription: filter.subscription,
             cause: filter.cause.as_deref().map(cause).transpose()?,
+            error: filter.error,
             since: time(filter.since)?,
             until: time(filter.until)?,
             id: filter.id,
             after: filter.after,
             limit: filter.limit.map(NonZero::get),
         })
+    }
+}
+
+/// Its times are exact, so it means the same later.
+impl From<Selection> for Filter {
+    fn from(selection: Selection) -> Self {
+        let time = |time: Option<SystemTime>| Some(Timestamp::try_from(time?).ok()?.to_string());
+        Self {
+            subscription: selection.subscription,
+            cause: selection.cause.map(|it| it.to_string()),
+            error: selection.error,
+            since: time(selection.since),
+            until: time(selection.until),
+            id: selection.id,
+            after: selection.after,
+            limit: selection.limit.and_then(NonZero::new),
+        }
     }
 }
 
@@ -101,7 +122,7 @@ pub(crate) struct Pace {
     /// Runs of each letter [default: the mount's max_attempts, or 1]
     #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT"))]
     attempts: Option<NonZero<u32>>,
-    /// Stop once this many letters have failed again [default: 3]
+    /// Stop once this many letters have failed again [default: 25]
     #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT"))]
     max_failures: Option<NonZero<u64>>,
 }
@@ -119,7 +140,7 @@ impl From<Pace> for ReplayOptions {
 
 // The counts take any value, so that a wrong one is refused with its limit and not by the parser.
 #[cfg(feature = "admin")]
-#[derive(Deserialize, serde::Serialize)]
+#[derive(Deserialize, Serialize)]
 #[cfg_attr(feature = "macros", derive(clap::Args), group(required = true))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {

@@ -26,6 +26,7 @@ use tokio::task::spawn_blocking;
 
 use self::cursor::FolderCursor;
 pub(crate) use self::writer::{CopyWriter, SectionNumber};
+use crate::environment::variable;
 
 /// One app's part of the state folder. Nothing is made until it is needed.
 #[derive(Clone)]
@@ -33,7 +34,6 @@ pub(crate) struct StateFolder(Option<PathBuf>);
 
 impl StateFolder {
     pub(crate) fn locate(chosen: Option<PathBuf>, app: &str) -> Self {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let root = chosen
             .or_else(|| variable("CALLBOARD_STATE_DIR").map(PathBuf::from))
             // systemd lists every state directory of the unit.

@@ -45,12 +45,16 @@ async fn audit(order: &Raw) {
 }
 
 #[callboard::app]
-fn app() -> impl App {
+async fn app() -> std::io::Result<impl App> {
+    assert!(env::var("PANICS").is_err(), "it was told to panic");
+    if let Ok(path) = env::var("CATALOG") {
+        tokio::fs::read(path).await?;
+    }
     let broker: Broker = match env::var("TOPIC") {
         Ok(_) => PulsarBroker::new("set by the test").into(),
         Err(_) => NatsBroker::new("set by the test").into(),
     };
-    Engine::new(AppInfo::new("test", "1"))
+    let engine = Engine::new(AppInfo::new("test", "1"))
         .on_startup(async |()| {
             eprintln!("on_startup");
             Ok::<_, &str>(())
@@ -61,5 +65,6 @@ fn app() -> impl App {
             if let Ok(destination) = env::var("DEAD_LETTER") {
                 mount.dead_letter(destination);
             }
-        })
+        });
+    Ok(engine)
 }

@@ -220,6 +220,62 @@ async fn letters_are_paged_replayed_and_purged() {
 }
 
 #[tokio::test]
+async fn pages_go_both_ways_and_keep_their_place_as_letters_go() {
+    let (app, ..) = with_letters(engine().admin(LOOPBACK), &[&[] as &[_]; 12]).await;
+    let http = Http::of(&app);
+    let page = async |name: &Value| {
+        let line = format!("GET /dead/pages/{}?limit=5", name.as_str().unwrap());
+        http.json(&line, Value::Null).await.1
+    };
+    let letters = |page: &Value| page["letters"].as_array().unwrap().clone();
+    let first = page(&json!("newest")).await;
+    let second = page(&first["older"]).await;
+    let third = page(&second["older"]).await;
+    assert_eq!(
+        (&first["newer"], &third["older"]),
+        (&Value::Null, &Value::Null)
+    );
+    let mut oldest_first = [&first, &second, &third].map(letters).concat();
+    oldest_first.reverse();
+    assert_eq!(
+        oldest_first,
+        letters(&http.json("GET /dead", Value::Null).await.1)
+    );
+    assert_eq!(page(&third["newer"]).await, second);
+
+    let edge = json!({ "select": { "id": first["letters"][4]["id"] } });
+    http.json("POST /dead/purge", edge).await;
+    let again = page(&first["older"]).await;
+    assert_eq!(letters(&again), letters(&second));
+    assert_eq!(
+        (&again["skipped"], &again["total"]),
+        (&json!(4), &json!(11))
+    );
+    assert_eq!(http.code("GET /dead/pages/2", &[]).await, 404);
+}
+
+#[tokio::test]
+async fn a_request_that_is_late_or_for_another_replica_changes_nothing() {
+    let (app, ..) = with_letters(engine().admin(LOOPBACK), &[]).await;
+    let http = Http::of(&app);
+    let status = http.json("GET /status", Value::Null).await.1;
+    let pause = async |headers: &[_]| http.code("POST /subscriptions/jobs/pause", headers).await;
+    let (replica, deadline) = ("Callboard-Replica", "Callboard-Deadline");
+    assert_eq!(pause(&[(replica, "another")]).await, 412);
+    assert_eq!(
+        pause(&[(deadline, status["time"].as_str().unwrap())]).await,
+        412
+    );
+    assert_eq!(pause(&[(deadline, "soon")]).await, 400);
+    assert!(!app.health().subscriptions[0].is_paused);
+    let id = status["replica"]["id"].as_str().unwrap();
+    assert_eq!(
+        pause(&[(replica, id), (deadline, "9000-01-01T00:00:00Z")]).await,
+        200
+    );
+}
+
+#[tokio::test]
 async fn without_a_token_other_origins_and_rebound_names_are_refused() {
     let (app, ..) = with_letters(engine().admin(LOOPBACK), &[]).await;
     let http = Http::of(&app);

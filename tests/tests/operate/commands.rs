@@ -69,6 +69,7 @@ async fn letters_are_selected_by_subscription_cause_and_time() {
         ("--since 1h --cause Rejected -s billing".into(), &[1, 2]),
         ("--since 2020-01-31 --until 2d".into(), &[]),
         ("--cause max-attempts".into(), &[]),
+        ("--error broken".into(), &[]),
         ("-s audit".into(), &[]),
     ] {
         assert_eq!(
@@ -93,6 +94,7 @@ async fn letters_are_selected_by_subscription_cause_and_time() {
             &[cause],
         );
     }
+    shop.run("dead replay -s biling").await.exits(2);
     assert_eq!(shop.export("").await.len(), 2);
 }
 

@@ -174,6 +174,32 @@ async fn each_letter_gets_its_attempts_afresh_and_only_an_ack_removes_it() {
 }
 
 #[tokio::test]
+async fn old_letters_that_still_fail_keep_no_replay_from_those_behind_them() {
+    let mut scripts = vec![&[Step::Reject][..]; 29];
+    scripts.extend([&[][..]; 60]);
+    let (app, broker, _) = with_letters(engine(), &scripts).await;
+    let replay = async |after| {
+        let selection = Selection {
+            after,
+            ..Selection::default()
+        };
+        app.dead_letters()
+            .replay(selection, ReplayOptions::default())
+            .finished()
+            .await
+    };
+    let first = replay(None).await;
+    assert_eq!(
+        (first.total, first.succeeded, first.failed),
+        (Some(89), 0, 25)
+    );
+    let rest = replay(first.continue_after).await;
+    assert_eq!((rest.total, rest.succeeded, rest.failed), (Some(64), 60, 4));
+    assert_eq!((rest.stopped, rest.continue_after), (None, None));
+    assert_eq!(broker.dead_letters().len(), 29);
+}
+
+#[tokio::test]
 async fn a_rate_spaces_the_letters() {
     let (app, _, handler) = with_letters(engine(), &[&[] as &[_]; 5]).await;
     let options = ReplayOptions {

@@ -1,9 +1,10 @@
 //! Settings from a file and the environment.
 
-use callboard_tests::{Server, Step, assert_mentions, health};
+use callboard::App;
+use callboard_tests::{Job, Scripted, Server, Step, assert_mentions, health};
 use test_brokers::Nats;
 
-use crate::shop::{NATS_URL, Shop, console_of};
+use crate::shop::{NATS_URL, Shop, console_of, order};
 
 fn with_file(server: &Server, shop: &Shop, content: impl AsRef<[u8]>) -> Shop {
     let path = server.state.path().join("settings.toml");
@@ -45,17 +46,14 @@ async fn a_file_sets_the_timeout_and_the_attempts() {
         "[subscriptions.jobs]\ntimeout = '250ms'\nmax-attempts = 1",
     )
     .unwrap();
-    let (broker, handler) = (
-        callboard::MemoryBroker::new(),
-        callboard_tests::Scripted::default(),
-    );
+    let (broker, handler) = (callboard::MemoryBroker::new(), Scripted::default());
     let app =
         crate::replay::engine().with_broker(broker.clone(), |b| _ = b.include(handler.on("jobs")));
-    let app = callboard::App::start(app.load_settings(Some(&path)).unwrap())
+    let app = App::start(app.load_settings(Some(&path)).unwrap())
         .await
         .unwrap();
     broker
-        .publish("jobs", callboard_tests::Job::bytes(1, &[Step::Hang]))
+        .publish("jobs", Job::bytes(1, &[Step::Hang]))
         .unwrap();
     health(&app, |it| it.counts.dead_lettered == 1).await;
     assert_mentions(&broker.dead_letters()[0].error, &["timed out after 250ms"]);
@@ -69,7 +67,7 @@ async fn each_mistake_is_named_with_its_place() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let cases: [(&[u8], &[&str]); 10] = [
+    let cases: [(&[u8], &[&str]); 14] = [
         (
             b"subscriptions.billing.wokers = 1",
             &[
@@ -86,6 +84,16 @@ async fn each_mistake_is_named_with_its_place() {
             &["did you mean \"subscriptions\"?"],
         ),
         (b"brokers.nast.url = 'x'", &["did you mean \"nats\"?"]),
+        (
+            b"brokers.nats.secret = 'x'",
+            &["no key \"secret\"; there are url, user, password,"],
+        ),
+        (b"subscriptions.billing.backoff = '5m..1s'", &["must rise"]),
+        (b"subscriptions.billing.backoff = 'soon'", &["\"1s..5m\""]),
+        (
+            b"subscriptions.billing.paused = 'maybe'",
+            &["true or false"],
+        ),
         (b"subscriptions.workers = 1", &["subscriptions.NAME.KEY"]),
         (
             b"subscriptions.billing.timeout = 30",
@@ -147,4 +155,77 @@ async fn credentials_show_nowhere() {
     assert_mentions(&runs[1].out, &[&format!("127.0.0.1:{}", secured.port())]);
     let all = format!("{runs:?} {:?}", service.lines());
     assert!(!all.contains("hunter2"), "{all}");
+}
+
+#[tokio::test]
+async fn a_subscription_starts_paused_and_takes_its_backoff_from_the_file() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let path = server.state.path().join("settings.toml");
+    std::fs::write(
+        &path,
+        "[subscriptions.jobs]\npaused = true\nbackoff = '1ms..2ms'",
+    )
+    .unwrap();
+    server.store("jobs", 1, &[Step::Fail, Step::Ack]).await;
+    let hour = std::time::Duration::from_secs(3600);
+    let app = server.app(|b| _ = b.include(handler.on(Server::jobs())).backoff(hour));
+    let app = app
+        .load_settings(Some(&path))
+        .unwrap()
+        .start()
+        .await
+        .unwrap();
+    assert!(health(&app, |it| it.backlog == Some(1)).await.is_paused);
+    assert_eq!(
+        server.workers(|_| true).await.delivered.consumer_sequence,
+        0
+    );
+    app.subscription("jobs").unwrap().resume();
+    health(&app, |it| it.counts.acked == 1).await;
+    assert_eq!(handler.calls(), [(1, 1), (1, 2)]);
+}
+
+#[tokio::test]
+async fn a_pause_in_the_settings_holds_messages_on_pulsar_and_holds_no_replay() {
+    let (topic, shop) = crate::stores::pulsar();
+    shop.bury(1, topic.send_with(&[], order(1))).await;
+    topic.send_with(&[], order(2)).await;
+    let paused = shop
+        .fixed()
+        .with("CALLBOARD__SUBSCRIPTIONS__BILLING__PAUSED", "True");
+    let service = paused.serve().await;
+    service.line(&["audit of"]).await;
+    assert_eq!(paused.run("dead replay").await.exits(0).calls().len(), 1);
+    assert!(!service.lines().iter().any(|it| it.starts_with("billing")));
+    let resume = format!("resume billing --admin {}", console_of(&service).await);
+    paused.run(&resume).await.exits(0);
+    service.line(&["billing 2 attempt 1"]).await;
+}
+
+#[tokio::test]
+async fn a_blank_variable_counts_as_unset() {
+    let server = Server::start().await;
+    for blank in ["", " "] {
+        let variables = [
+            "CALLBOARD_SETTINGS",
+            "CALLBOARD_ADMIN",
+            "CALLBOARD_ADMIN_TOKEN",
+            "CALLBOARD_LOG_FORMAT",
+            "CALLBOARD__BROKERS__NATS__PASSWORD",
+            "CALLBOARD__SUBSCRIPTIONS__BILLING__WORKERS",
+            "RUST_LOG",
+        ];
+        let shop = variables
+            .iter()
+            .fold(Shop::on(&server), |shop, it| shop.with(it, blank));
+        shop.run("check").await.exits(0);
+        assert_mentions(
+            shop.run("check --admin 0.0.0.0:0").await.exits(1).err,
+            &["needs a token"],
+        );
+        let service = shop.serve().await;
+        shop.run(&format!("status --admin {}", console_of(&service).await))
+            .await
+            .exits(0);
+    }
 }

@@ -1,14 +1,24 @@
 //! Runs the Node scripts in `tests/web`.
 
-use std::{path::Path, sync::Once};
+use std::{path::Path, process::Stdio, sync::Once};
 
 use callboard_tests::PATIENCE;
-use tokio::{process::Command, time::timeout};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::Command,
+    time::timeout,
+};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/web");
 
-/// Fails unless the script succeeds. Its packages are installed on first use.
+/// Fails unless the script succeeds.
 pub async fn node(arguments: &[&str]) {
+    node_with(arguments, async |_| {}).await;
+}
+
+/// Each line that the script prints is a step for `host`, and gets a line back once that is done.
+/// The scripts' packages are installed on first use.
+pub async fn node_with(arguments: &[&str], mut host: impl AsyncFnMut(&str)) {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         if !Path::new(FOLDER)
@@ -26,19 +36,26 @@ pub async fn node(arguments: &[&str]) {
             );
         }
     });
-    let mut command = Command::new("node");
-    let output = command
+    let mut script = Command::new("node")
         .args(arguments)
         .current_dir(FOLDER)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
         .kill_on_drop(true)
-        .output();
-    let output = timeout(PATIENCE * 2, output)
-        .await
-        .unwrap()
+        .spawn()
         .expect("these tests need Node.js");
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let (mut input, mut stderr) = (script.stdin.take().unwrap(), script.stderr.take().unwrap());
+    let mut steps = BufReader::new(script.stdout.take().unwrap()).lines();
+    let serve = async {
+        while let Some(step) = steps.next_line().await.unwrap() {
+            host(&step).await;
+            // A script that has failed says why itself.
+            let _ = input.write_all(b"done\n").await;
+        }
+    };
+    let mut errors = String::new();
+    let run = async { tokio::join!(serve, stderr.read_to_string(&mut errors), script.wait()).2 };
+    let status = timeout(PATIENCE * 3, run).await.unwrap().unwrap();
+    assert!(status.success(), "{errors}");
 }

@@ -104,6 +104,38 @@ fn connected_since(topic: &Topic) -> Result<String, String> {
 }
 
 #[tokio::test]
+async fn settings_give_the_token_and_the_authority() {
+    let (topic, _) = guarded("settings");
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| {
+        fs::write(folder.path().join(name), text).unwrap();
+        folder.path().join(name)
+    };
+    let check = async |keys: &[&str]| {
+        let file = write(
+            "settings.toml",
+            &format!("[brokers.pulsar]\n{}", keys.join("\n")),
+        );
+        let broker = PulsarBroker::new(GUARDED.broker.url()).token("overridden");
+        let engine = app(broker, &Scripted::default(), topic.source());
+        engine
+            .load_settings(Some(&file))
+            .unwrap()
+            .check()
+            .await
+            .problems
+    };
+    let url = format!("url = 'pulsar+ssl://127.0.0.1:{}'", GUARDED.tls_port);
+    let authority = format!("tls_ca_file = {:?}", write("ca", &GUARDED.authority));
+    let inline = format!("token = {:?}", token("admin", HOUR));
+    let in_file = format!("token_file = {:?}", write("token", &token("admin", HOUR)));
+    assert_eq!(check(&[&inline]).await, []);
+    assert_eq!(check(&[&url, &authority, &in_file]).await, []);
+    assert_mentions(&check(&[&inline, &in_file]).await[0], &["keep one"]);
+    assert_mentions(&check(&[&inline, &authority]).await[0], &["pulsar+ssl://"]);
+}
+
+#[tokio::test]
 async fn tls_checks_the_authority_and_the_name() {
     let (topic, _) = guarded("tls");
     let at = |host| {

@@ -75,9 +75,9 @@ pub trait Connect: Any + Send + Sync {
     /// Where it is, without credentials.
     fn address(&self) -> String;
 
-    /// The URL that it will connect to, if it goes by one.
-    fn url_mut(&mut self) -> Option<&mut String> {
-        None
+    /// What a settings file or the environment may overwrite, by key, such as `url`.
+    fn settings(&mut self) -> Vec<(&'static str, &mut String)> {
+        Vec::new()
     }
 
     /// What the bare string `name` means as the source of `plan`, in the app named `app`.

@@ -1,5 +1,6 @@
 //! The broker and its connection, as the engine sees them.
 
+mod access;
 mod review;
 
 use std::rc::Rc;
@@ -16,6 +17,7 @@ use callboard_core::{
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::OnceCell;
 
+use self::access::Access;
 use crate::{
     JetStreamSubject, Retention, StreamSettings,
     connection::{
@@ -49,6 +51,7 @@ enum Servers {
     Own {
         urls: String,
         options: Box<ConnectOptions>,
+        access: Box<Access>,
     },
     Borrowed(Client),
 }
@@ -69,6 +72,7 @@ impl NatsBroker {
         Self::on(Servers::Own {
             urls: url.into(),
             options: Box::new(options),
+            access: Box::default(),
         })
     }
 
@@ -184,10 +188,12 @@ impl Connect for NatsBroker {
         }
     }
 
-    fn url_mut(&mut self) -> Option<&mut String> {
+    fn settings(&mut self) -> Vec<(&'static str, &mut String)> {
         match &mut self.servers {
-            Servers::Own { urls, .. } => Some(urls),
-            Servers::Borrowed(_) => None,
+            Servers::Own { urls, access, .. } => {
+                [("url", urls)].into_iter().chain(access.keys()).collect()
+            }
+            Servers::Borrowed(_) => Vec::new(),
         }
     }
 
@@ -198,9 +204,18 @@ impl Connect for NatsBroker {
             }
             let label = self.address();
             let (link, dialer) = match &self.servers {
-                Servers::Own { urls, options } => {
-                    let dialer =
-                        Dialer::new(parse(urls)?, ConnectOptions::clone(options), label.clone());
+                Servers::Own {
+                    urls,
+                    options,
+                    access,
+                } => {
+                    let servers = parse(urls)?;
+                    let options = access.apply(ConnectOptions::clone(options), &servers).await;
+                    let dialer = Dialer::new(
+                        servers,
+                        options.map_err(BrokerError::invalid)?,
+                        label.clone(),
+                    );
                     (dial(&dialer, &label, &instance).await?, Some(dialer))
                 }
                 Servers::Borrowed(client) => (borrow(client.clone(), &instance).await?, None),

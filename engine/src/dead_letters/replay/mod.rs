@@ -25,7 +25,7 @@ pub struct ReplayOptions {
     /// Runs of each letter, with the mount's backoff between them. The default is the mount's
     /// `max_attempts`, or one if it has none.
     pub attempts: Option<NonZero<u32>>,
-    /// The replay stops once this many letters have failed again. The default is 3.
+    /// The replay stops once this many letters have failed again. The default is 25.
     pub max_failures: NonZero<u64>,
 }
 
@@ -35,7 +35,7 @@ impl Default for ReplayOptions {
             dry_run: false,
             rate: None,
             attempts: None,
-            max_failures: const { NonZero::new(3).unwrap() },
+            max_failures: const { NonZero::new(25).unwrap() },
         }
     }
 }
@@ -44,6 +44,10 @@ impl Default for ReplayOptions {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ReplayReport {
+    /// Whether letters are only decoded.
+    pub dry_run: bool,
+    /// How many letters are selected, once they have been counted.
+    pub total: Option<u64>,
     /// Letters that were acknowledged and removed. In a dry run, those that decode.
     pub succeeded: u64,
     /// Letters that failed again, and stay in their store.
@@ -52,8 +56,13 @@ pub struct ReplayReport {
     pub failures: Vec<(String, String)>,
     /// Why it ended before its last letter, if it did.
     pub stopped: Option<String>,
+    /// If `max_failures` stopped it, the [`Selection::after`] that goes on behind those letters.
+    pub continue_after: Option<String>,
     /// Whether it has ended.
     pub is_done: bool,
+    /// What kept it from counting its letters, so that none was run.
+    #[serde(skip)]
+    pub(crate) refusal: Option<LetterError>,
 }
 
 /// A handle on a replay, which goes on if this is dropped.
@@ -65,7 +74,11 @@ pub struct Replay {
 
 impl Replay {
     pub(super) fn start(remote: &Remote, selection: Selection, options: ReplayOptions) -> Self {
-        let (report, stop) = (watch::Sender::default(), watch::Sender::new(false));
+        let report = watch::Sender::new(ReplayReport {
+            dry_run: options.dry_run,
+            ..ReplayReport::default()
+        });
+        let stop = watch::Sender::new(false);
         let replay = Self {
             report: report.subscribe(),
             stop: stop.clone(),
@@ -76,6 +89,7 @@ impl Replay {
                 options,
                 report,
                 stop,
+                last_failure: Default::default(),
             };
             run.finish(&selection).await;
         });
@@ -115,6 +129,8 @@ impl ReplayReport {
                 }
             }
         }
+        // More may have come since they were counted.
+        self.total = self.total.max(Some(self.succeeded + self.failed));
     }
 
     fn end(&mut self, result: Result<(), LetterError>) {

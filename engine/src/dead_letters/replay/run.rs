@@ -1,6 +1,6 @@
 //! One replay, from its first letter to its last.
 
-use std::{num::NonZero, rc::Rc, time::Duration};
+use std::{cell::Cell, num::NonZero, rc::Rc, time::Duration};
 
 use callboard_actors::{ChildId, Mounted};
 use callboard_core::broker::Dispatcher;
@@ -32,19 +32,48 @@ pub(super) struct Run<'a> {
     pub(super) options: ReplayOptions,
     pub(super) report: watch::Sender<ReplayReport>,
     pub(super) stop: watch::Sender<bool>,
+    /// The id of the letter that failed last.
+    pub(super) last_failure: Cell<Option<String>>,
 }
 
 impl Run<'_> {
     pub(super) async fn finish(self, selection: &Selection) {
         let decode = async |plan: &_, letter| self.decode(plan, letter).await;
-        let result = match self.options.dry_run {
-            true => visit(self.registry, selection, decode).await,
-            false => self.all(selection).await,
+        let result = match self.count(selection).await {
+            Ok(()) if self.options.dry_run => visit(self.registry, selection, decode).await,
+            Ok(()) => self.all(selection).await,
+            refusal => refusal,
         };
-        self.report.send_modify(|report| report.end(result));
+        let is_at_limit = result.is_err() && self.has_failed_enough();
+        self.report.send_modify(|report| {
+            report.continue_after = self.last_failure.take().filter(|_| is_at_limit);
+            report.end(result);
+        });
+    }
+
+    async fn count(&self, selection: &Selection) -> Result<(), LetterError> {
+        let mut total = 0;
+        let add = async |_: &_, _| {
+            total += 1;
+            Ok(self.may_go_on().is_ok())
+        };
+        let counted = visit(self.registry, selection, add).await;
+        self.may_go_on()?;
+        self.report.send_modify(|report| match &counted {
+            Ok(()) => report.total = Some(total),
+            Err(error) => report.refusal = Some(error.clone()),
+        });
+        counted
+    }
+
+    fn has_failed_enough(&self) -> bool {
+        !self.options.dry_run && self.report.borrow().failed >= self.options.max_failures.get()
     }
 
     pub(super) fn note(&self, id: String, result: Result<(), String>) {
+        if result.is_err() {
+            self.last_failure.set(Some(id.clone()));
+        }
         self.report.send_modify(|report| report.note(id, result));
     }
 
@@ -55,7 +84,7 @@ impl Run<'_> {
             Err(stopped())
         } else if *self.stop.borrow() {
             Err(LetterError::Store("it was told to stop".to_owned()))
-        } else if !self.options.dry_run && failed >= self.options.max_failures.get() {
+        } else if self.has_failed_enough() {
             Err(LetterError::Store(format!(
                 "it has reached its limit of letters that fail again ({failed})"
             )))
@@ -127,6 +156,7 @@ impl Run<'_> {
         }
         // `max_failures` stands in for what would pause it, and a skipped repeat is no ack.
         (settings.breaker, settings.dedupe) = (None, None);
+        settings.starts_paused = false;
         settings.supervision = Supervision::default();
         let (dispatcher, given) = oneshot::channel();
         let feed = Box::new(ReplayFeed {

@@ -44,10 +44,7 @@ pub(super) fn routes() -> Router<Arc<Admin>> {
     };
     Router::new()
         .route("/metrics", get(metrics))
-        .route(
-            "/status",
-            get(async |admin: App| Json(report::app(&admin.app))),
-        )
+        .route("/status", get(async |admin: App| Json(report::app(&admin))))
         .route("/subscriptions/{name}/pause", switch(Tuner::pause))
         .route("/subscriptions/{name}/resume", switch(Tuner::resume))
         .route("/subscriptions/{name}/tune", post(tune))
@@ -69,7 +66,7 @@ async fn tune(
     let tuner = admin.app.control.tuner(&name)?;
     // All are checked first, so that a refused request changes nothing.
     let count = |limit: Limit, value: Option<Value>| {
-        let count = value.map(|it| limit.parse(&it.to_string()));
+        let count = value.map(|it| limit.parse(it.as_str().unwrap_or(&it.to_string())));
         count.transpose().map_err(TuneError::Value)
     };
     let workers = count(Limit::WORKERS, tuning.workers)?;

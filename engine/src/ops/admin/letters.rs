@@ -8,40 +8,63 @@ use axum::{
     http::StatusCode,
     routing::{get, post},
 };
-use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Admin, App, Refusal};
-use crate::{
-    LetterError, Replay, Selection,
-    ops::requests::{Filter, Pace},
-};
+use super::{Admin, Answer, App, Refusal, groups, pages, replay};
+use crate::{LetterError, Selection, StoredLetter, ops::requests::Filter};
 
 const PAGE: u64 = 100;
 const MAX_PAGE: u64 = 1000;
-
-type Answer = Result<Json<Value>, Refusal>;
+/// A page ends early once its letters take this much.
+const MAX_PAGE_BYTES: usize = 8 << 20;
 
 pub(super) fn routes() -> Router<Arc<Admin>> {
+    let list =
+        |form: fn(&StoredLetter) -> Value| get(move |admin, filter| list(admin, filter, form));
     Router::new()
-        .route("/dead", get(list))
+        .route("/dead", list(StoredLetter::outline))
+        .route("/dead/export", list(|letter| json!(letter)))
         .route("/dead/counts", get(count))
+        .route("/dead/groups", get(groups::count))
+        .route("/dead/pages/{name}", get(pages::read))
         .route("/dead/letter", get(show))
         .route("/dead/purge", post(purge))
-        .route("/dead/replay", get(progress).post(replay).delete(stop))
+        .route(
+            "/dead/replay",
+            get(replay::progress)
+                .post(replay::start)
+                .delete(replay::stop),
+        )
 }
 
-async fn list(admin: App, Query(filter): Query<Filter>) -> Answer {
+pub(super) fn page_size(limit: Option<u64>) -> usize {
+    limit.unwrap_or(PAGE).min(MAX_PAGE) as usize
+}
+
+async fn list(
+    admin: App,
+    Query(filter): Query<Filter>,
+    form: fn(&StoredLetter) -> Value,
+) -> Answer {
     let mut selection = Selection::try_from(filter)?;
-    let size = selection.limit.unwrap_or(PAGE).min(MAX_PAGE) as usize;
+    let size = page_size(selection.limit);
     selection.limit = Some(size as u64 + 1);
-    let letters = admin.app.letters.list(selection).map_ok(|it| it.outline());
-    let mut letters: Vec<_> = letters.try_collect().await?;
-    let has_more = letters.len() > size;
-    letters.truncate(size);
-    let next = letters.last().filter(|_| has_more).map(|it| &it["id"]);
-    Ok(Json(json!({ "letters": letters, "next": next })))
+    let mut letters = admin.app.letters.list(selection);
+    let (mut page, mut bytes, mut has_more) = (Vec::new(), 0, false);
+    // Read to its end if it can be, which leaves the store free for the next page.
+    while let Some(letter) = letters.recv().await? {
+        has_more = page.len() == size || bytes >= MAX_PAGE_BYTES;
+        if !has_more {
+            let letter = form(&letter);
+            bytes += letter.to_string().len();
+            page.push(letter);
+        } else if page.len() < size {
+            break;
+        }
+    }
+    let next = page.last().filter(|_| has_more).map(|it| &it["id"]);
+    Ok(Json(json!({ "letters": page, "next": next })))
 }
 
 async fn count(admin: App, Query(filter): Query<Filter>) -> Answer {
@@ -72,34 +95,6 @@ struct Purge {
 async fn purge(admin: App, Json(request): Json<Purge>) -> Answer {
     let purged = admin.app.letters.purge(request.select.try_into()?).await?;
     Ok(Json(json!({ "purged": purged })))
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Start {
-    select: Filter,
-    options: Pace,
-}
-
-async fn replay(admin: App, Json(request): Json<Start>) -> Answer {
-    let selection = request.select.try_into()?;
-    let mut latest = admin.replay.lock();
-    if latest.as_ref().is_some_and(|it| !it.report().is_done) {
-        return Err(
-            LetterError::Busy("a replay is running; wait for it, or stop it".into()).into(),
-        );
-    }
-    let replay = latest.insert(admin.app.letters.replay(selection, request.options.into()));
-    Ok(Json(json!(replay.report())))
-}
-
-async fn progress(admin: App) -> Json<Value> {
-    Json(json!(admin.replay.lock().as_ref().map(Replay::report)))
-}
-
-async fn stop(admin: App) -> Json<Value> {
-    admin.replay.lock().iter().for_each(Replay::stop);
-    progress(admin).await
 }
 
 impl From<LetterError> for Refusal {

@@ -3,8 +3,12 @@
 mod access;
 mod api;
 mod connections;
+mod groups;
 mod letters;
 mod page;
+mod pages;
+mod replay;
+mod replica;
 mod report;
 mod server;
 
@@ -22,12 +26,14 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use self::{access::Token, server::Server};
+#[cfg(feature = "macros")]
+pub(crate) use self::replica::DEADLINE_HEADER;
+use self::{access::Token, replica::Replica, server::Server};
 use crate::{
-    Engine, Error, Problem, Replay, RunningApp,
+    Engine, Error, Problem, RunningApp,
     app::{
         endpoint::{Endpoint, Listening},
         running::View,
@@ -135,25 +141,29 @@ impl Endpoint for Wanted {
 /// What the routes share.
 struct Admin {
     app: View,
-    /// The latest that was started here.
-    replay: Mutex<Option<Replay>>,
+    replica: Replica,
+    replay: Mutex<Option<replay::Latest>>,
 }
 
 type App = State<Arc<Admin>>;
+type Answer = Result<Json<Value>, Refusal>;
 
 fn router(app: View, token: Option<Token>) -> Router {
+    let admin = Arc::new(Admin {
+        app,
+        replica: Replica::this(),
+        replay: Mutex::default(),
+    });
     let guard = |is_public| from_fn_with_state((token.clone(), is_public), access::guard);
     let private = api::routes()
         .merge(letters::routes())
+        .route_layer(from_fn_with_state(admin.clone(), replica::guard))
         .route_layer(guard(false));
     let public = api::probes().merge(page::routes()).route_layer(guard(true));
     (private.merge(public))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(access::harden))
-        .with_state(Arc::new(Admin {
-            app,
-            replay: Mutex::default(),
-        }))
+        .with_state(admin)
 }
 
 /// A request that was not carried out, and why.

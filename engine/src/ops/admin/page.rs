@@ -2,27 +2,25 @@
 
 use axum::{Router, extract::OriginalUri, http::header, response::Redirect, routing::get};
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 7] = [
-    (
-        "/console",
-        "text/html; charset=utf-8",
-        include_str!("console/index.html"),
-    ),
-    (
-        "/console/style.css",
-        "text/css; charset=utf-8",
-        include_str!("console/style.css"),
-    ),
-    ("/console/api.js", SCRIPT, include_str!("console/api.js")),
-    ("/console/dom.js", SCRIPT, include_str!("console/dom.js")),
-    (
-        "/console/letters.js",
-        SCRIPT,
-        include_str!("console/letters.js"),
-    ),
-    ("/console/main.js", SCRIPT, include_str!("console/main.js")),
-    ("/console/tree.js", SCRIPT, include_str!("console/tree.js")),
+/// Each file's address, type and text.
+macro_rules! files {
+    ($($script:literal),*) => {
+        &[
+            ("/console", "text/html; charset=utf-8", include_str!("console/index.html")),
+            ("/console/style.css", "text/css; charset=utf-8", include_str!("console/style.css")),
+            $((
+                concat!("/console/", $script, ".js"),
+                "text/javascript; charset=utf-8",
+                include_str!(concat!("console/", $script, ".js")),
+            )),*
+        ]
+    };
+}
+
+#[rustfmt::skip]
+const FILES: &[(&str, &str, &str)] = files![
+    "api", "attention", "controls", "counts", "dom", "groups", "letters", "main", "plots", "purge",
+    "question", "replay", "service", "subscriptions", "words"
 ];
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
@@ -31,7 +29,7 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
         let folder = uri.path().rsplit('/').next().unwrap_or_default();
         Redirect::temporary(&format!("./{folder}/console").replace("//", "/"))
     };
-    FILES.into_iter().fold(
+    FILES.iter().copied().fold(
         Router::new().route("/", get(home)),
         |router, (path, kind, text)| {
             router.route(

@@ -1,16 +1,21 @@
 //! The app's state as JSON, for `status` and the console.
 
+use std::time::SystemTime;
+
 use futures_util::FutureExt;
 use serde_json::{Map, Value, json};
 
+use super::Admin;
 use crate::{
-    EventKind, Histogram, SubscriptionHealth, app::running::View, dead_letters::timestamp,
+    Cause, EventKind, Histogram, ReplayOptions, SubscriptionHealth, dead_letters::timestamp,
     ops::status::outcomes,
 };
 
 const CRASHES: usize = 20;
+const REPLAY_FAILURES: usize = 5;
 
-pub(super) fn app(app: &View) -> Value {
+pub(super) fn app(admin: &Admin) -> Value {
+    let app = &admin.app;
     let (health, mut events) = (app.control.health(), app.control.events());
     // Those that have happened are ready at once.
     let events: Vec<_> = std::iter::from_fn(|| events.recv().now_or_never()?).collect();
@@ -32,11 +37,16 @@ pub(super) fn app(app: &View) -> Value {
     json!({
         "app": app.info.name,
         "version": app.info.version,
+        "time": timestamp(SystemTime::now()),
+        "replica": admin.replica,
         "live": health.is_live(),
         "ready": health.is_ready(),
         "healthy": health.is_healthy(),
         "subscriptions": health.subscriptions.iter().map(subscription).collect::<Vec<_>>(),
         "crashes": crashes.take(CRASHES).collect::<Vec<_>>(),
+        "replay": admin.replay_report(REPLAY_FAILURES),
+        "letter_causes": Vec::from_iter(Cause::ALL.iter().map(Cause::to_string)),
+        "default_max_failures": ReplayOptions::default().max_failures,
     })
 }
 

@@ -123,6 +123,7 @@ fn starting(token: Option<Token>, cause: watch::Receiver<String>) -> Router {
     Router::new()
         .route("/health/live", get("live\n"))
         .route("/health/ready", get(not_ready))
+        .merge(super::page::routes())
         .route_layer(guard(true))
         .fallback_service(any(refuse).layer(guard(false)))
         .layer(map_response(access::harden))

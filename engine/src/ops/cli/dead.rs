@@ -239,7 +239,7 @@ async fn replay(
 ) -> Result<Ending, Failure> {
     let (letters, is_dry) = (app.dead_letters(), options.dry_run);
     // It draws only on a terminal.
-    let bar = ProgressBar::new(total(&letters, &selection).await?);
+    let bar = ProgressBar::no_length();
     if let Ok(style) = ProgressStyle::with_template("{bar:40} {pos}/{len}  {eta} left  {msg}") {
         bar.set_style(style);
     }
@@ -257,12 +257,16 @@ async fn replay(
             },
             () = tokio::time::sleep(Duration::from_millis(100)) => {
                 let report = replay.report();
+                bar.set_length(report.total.unwrap_or(0));
                 bar.set_position(report.succeeded + report.failed);
                 bar.set_message(format!("{} failed", report.failed));
             }
         }
     };
     bar.finish_and_clear();
+    if let Some(error) = report.refusal {
+        return Err(error.into());
+    }
     if output.is_json {
         output.json(&report)?;
     } else {
@@ -279,6 +283,11 @@ async fn replay(
         })?;
         if let Some(cause) = &report.stopped {
             output.line(&format!("Stopped early: {cause}"))?;
+        }
+        if let Some(id) = &report.continue_after {
+            output.line(&format!(
+                "To go on behind the failures, add: --after {id:?}"
+            ))?;
         }
     }
     Ok(Ending::fine_if(

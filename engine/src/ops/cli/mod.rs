@@ -11,7 +11,12 @@ use clap::{Parser, Subcommand};
 use serde_json::json;
 
 use self::output::{Output, escape};
-use crate::{App, CheckReport, Engine, Error, LetterError, Problem, error::list};
+use super::logs::LogFormat;
+use crate::{
+    App, CheckReport, Engine, Error, LetterError, Problem,
+    environment::{text_of, variable},
+    error::list,
+};
 
 #[derive(Parser)]
 #[command(
@@ -22,20 +27,17 @@ use crate::{App, CheckReport, Engine, Error, LetterError, Problem, error::list};
 pub(crate) struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
-    /// A TOML file of broker URLs and subscriptions' settings
-    #[arg(long, global = true, env = "CALLBOARD_SETTINGS", value_name = "FILE")]
+    /// A TOML file of brokers' and subscriptions' settings [env: CALLBOARD_SETTINGS]
+    #[arg(long, global = true, value_name = "FILE")]
     settings: Option<PathBuf>,
     /// The admin endpoint: where `run` opens it, and where `status`, `pause`, `resume` and `tune`
-    /// find it. Its token is CALLBOARD_ADMIN_TOKEN
-    #[arg(
-        long,
-        global = true,
-        env = "CALLBOARD_ADMIN",
-        hide_env_values = true,
-        value_name = "ADDRESS"
-    )]
+    /// find it. Its token is CALLBOARD_ADMIN_TOKEN [env: CALLBOARD_ADMIN]
+    #[arg(long, global = true, value_name = "ADDRESS")]
     #[arg(hide = cfg!(not(feature = "admin")))]
     admin: Option<String>,
+    /// How logs and errors are written to standard error [env: CALLBOARD_LOG_FORMAT]
+    #[arg(long, global = true, value_name = "FORMAT", ignore_case = true)]
+    pub(crate) log_format: Option<LogFormat>,
     /// Print JSON, one value a line
     #[arg(long, global = true)]
     json: bool,
@@ -88,16 +90,13 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
-    pub(crate) fn report(self) -> ExitCode {
+    pub(crate) fn report(self, format: LogFormat) -> ExitCode {
         let (text, code) = match self {
             Self::Usage(text) => (text, 2),
             Self::Other(text) => (text, 1),
             Self::Unheard => return ExitCode::FAILURE,
         };
-        eprintln!(
-            "error: {}",
-            text.lines().map(escape).collect::<Vec<_>>().join("\n")
-        );
+        format.error(&text.lines().map(escape).collect::<Vec<_>>().join("\n"));
         code.into()
     }
 }
@@ -140,15 +139,22 @@ impl Cli {
     /// `build` is not called for a command that only talks to a running service.
     pub(crate) async fn run<S: Send + Sync + 'static>(
         mut self,
-        build: impl FnOnce() -> Engine<S>,
+        build: impl AsyncFnOnce() -> Result<Engine<S>, Failure>,
     ) -> Result<Ending, Failure> {
         let output = Output { is_json: self.json };
+        // Not left to clap, which takes a blank variable for a value.
+        self.settings = self
+            .settings
+            .or_else(|| variable("CALLBOARD_SETTINGS").map(Into::into));
+        self.admin = self.admin.or_else(|| text_of("CALLBOARD_ADMIN"));
         match self.command.take().unwrap_or(Command::Run) {
-            Command::Run => self.configure(build())?.run().await?,
-            Command::Check => return check(self.configure(build()), output).await,
-            Command::Dead(command) => return command.run(self.configure(build())?, output).await,
+            Command::Run => self.configure(build().await?)?.run().await?,
+            Command::Check => return check(self.configure(build().await?), output).await,
+            Command::Dead(command) => {
+                return command.run(self.configure(build().await?)?, output).await;
+            }
             #[cfg(feature = "asyncapi")]
-            Command::Asyncapi => output.document(&self.configure(build())?.asyncapi())?,
+            Command::Asyncapi => output.document(&self.configure(build().await?)?.asyncapi())?,
             #[cfg(feature = "admin")]
             Command::Remote(command) => return command.run(self.admin, token(), output).await,
         }
@@ -174,7 +180,7 @@ impl Cli {
 /// Not an option, since other users can read a command line.
 #[cfg(feature = "admin")]
 fn token() -> Option<String> {
-    std::env::var_os("CALLBOARD_ADMIN_TOKEN").map(|it| it.to_string_lossy().into_owned())
+    text_of("CALLBOARD_ADMIN_TOKEN")
 }
 
 async fn check<S: Send + Sync + 'static>(

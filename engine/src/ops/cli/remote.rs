@@ -7,6 +7,7 @@ use bytes::Bytes;
 use clap::Subcommand;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use tokio::{net::TcpStream, time::timeout};
@@ -15,9 +16,11 @@ use super::{
     Ending, Failure,
     output::{Output, cell},
 };
-use crate::ops::requests::Tuning;
+use crate::ops::{admin::DEADLINE_HEADER, requests::Tuning};
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a change may be under way, so that none takes effect after it was reported as failed.
+const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 /// Each column's head, and where a subscription's status has its value.
 const COLUMNS: [(&str, &str); 11] = [
@@ -64,7 +67,7 @@ impl Command {
         token: Option<String>,
         output: Output,
     ) -> Result<Ending, Failure> {
-        let service = Service::at(url, token)?;
+        let mut service = Service::at(url, token)?;
         let is_status = matches!(self, Self::Status);
         let answer = match self {
             Self::Status => service.ask(Method::GET, "status", None).await?,
@@ -122,6 +125,7 @@ struct Service {
     place: String,
     prefix: String,
     token: Option<String>,
+    deadline: Option<Timestamp>,
 }
 
 impl Service {
@@ -144,10 +148,22 @@ impl Service {
                 .trim_end_matches("/console")
                 .to_owned(),
             token,
+            deadline: None,
         })
     }
 
-    async fn steer(&self, name: &str, action: &str, body: Option<Value>) -> Result<Value, Failure> {
+    async fn steer(
+        &mut self,
+        name: &str,
+        action: &str,
+        body: Option<Value>,
+    ) -> Result<Value, Failure> {
+        // By the service's clock, which may differ from this machine's.
+        let status = self.ask(Method::GET, "status", None).await?;
+        let now = status["time"]
+            .as_str()
+            .and_then(|it| it.parse::<Timestamp>().ok());
+        self.deadline = now.and_then(|now| now.checked_add(DEADLINE).ok());
         let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
         self.ask(
             Method::POST,
@@ -194,6 +210,9 @@ impl Service {
             .header(header::CONTENT_TYPE, "application/json");
         if let Some(token) = &self.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        }
+        if let Some(deadline) = self.deadline {
+            request = request.header(DEADLINE_HEADER, deadline.to_string());
         }
         let body = Bytes::from(body.map(|it| it.to_string()).unwrap_or_default());
         let socket = TokioIo::new(TcpStream::connect(&self.place).await?);

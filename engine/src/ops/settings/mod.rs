@@ -8,29 +8,53 @@ use callboard_actors::Limit;
 
 use self::sources::Entry;
 use super::human;
-use crate::{Engine, Error, Mount, Problem, app::Blueprint};
+use crate::{Backoff, Engine, Error, Mount, Problem, app::Blueprint};
 
 type Setter = fn(&mut Mount, &str) -> Result<(), String>;
 
 #[rustfmt::skip]
-const SETTERS: [(&str, Setter); 7] = [
+const SETTERS: [(&str, Setter); 9] = [
     ("workers", |mount, text| Limit::WORKERS.parse(text).map(|it| _ = mount.workers(it))),
     ("mailbox", |mount, text| Limit::MAILBOX.parse(text).map(|it| _ = mount.mailbox(it))),
     ("timeout", |mount, text| human::duration(text).map(|it| _ = mount.timeout(it))),
     ("max_failures", |mount, text| Limit::MAX_FAILURES.parse(text).map(|it| _ = mount.max_failures(it as u32))),
     ("give_up_after", |mount, text| human::duration(text).map(|it| _ = mount.give_up_after(it))),
     ("max_attempts", |mount, text| Limit::MAX_ATTEMPTS.parse(text).map(|it| _ = mount.max_attempts(it as u32))),
+    ("backoff", |mount, text| backoff(text).map(|it| _ = mount.backoff(it))),
+    ("paused", |mount, text| switch(text).map(|it| mount.plan.settings.starts_paused = it)),
     ("rate", |mount, text| human::rate(text).map(|it| mount.plan.settings.rate = it)),
 ];
 
+/// `10s`, or `1s..5m` for one that doubles.
+fn backoff(text: &str) -> Result<Backoff, String> {
+    let duration = |part| {
+        let help = |_| format!("{text:?} is no backoff; write one like \"10s\" or \"1s..5m\"");
+        human::duration(part).map_err(help)
+    };
+    let Some((first, max)) = text.split_once("..") else {
+        return duration(text).map(Backoff::fixed);
+    };
+    let (first, max) = (duration(first)?, duration(max)?);
+    match !first.is_zero() && first <= max {
+        true => Ok(Backoff::exponential(first, max)),
+        false => Err(format!("the backoff {text:?} must rise, from above zero")),
+    }
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    let parsed = text.trim().to_lowercase().parse();
+    parsed.map_err(|_| format!("{text:?} is not true or false"))
+}
+
 impl<S> Engine<S> {
-    /// Overrides broker URLs and subscriptions' settings from a TOML `file`, if one is given, and
+    /// Overrides brokers' and subscriptions' settings from a TOML `file`, if one is given, and
     /// then from the variables that begin with `CALLBOARD__`. Call it after the last
     /// [`with_broker`](Self::with_broker); `#[callboard::app]` does.
     ///
     /// ```toml
     /// [brokers.nats]                 # CALLBOARD__BROKERS__NATS__URL
     /// url = "nats://nats:4222"
+    /// token_file = "/secrets/nats"
     ///
     /// [subscriptions.reconcile]      # CALLBOARD__SUBSCRIPTIONS__RECONCILE__WORKERS, ...
     /// workers = 16
@@ -60,12 +84,12 @@ impl<S> Engine<S> {
 fn apply(app: &mut Blueprint, Entry { path, value, .. }: &Entry) -> Result<(), String> {
     let is_broker = pick("section", &path[0], &["brokers", "subscriptions"])? == 0;
     let [_, name, key] = &path[..] else {
-        return Err("a setting is `brokers.NAME.url` or `subscriptions.NAME.KEY`".into());
+        return Err("a setting is `brokers.NAME.KEY` or `subscriptions.NAME.KEY`".into());
     };
     let value = || {
         value
             .as_deref()
-            .ok_or("it must be a whole number or a string")
+            .ok_or("it must be a whole number, a string, true or false")
     };
     if is_broker {
         let names = app
@@ -73,11 +97,12 @@ fn apply(app: &mut Blueprint, Entry { path, value, .. }: &Entry) -> Result<(), S
             .iter()
             .map(|(broker, list)| list.broker_name.as_deref().unwrap_or(broker.0.protocol()));
         let broker = pick("broker", name, &names.collect::<Vec<_>>())?;
-        pick("key", key, &["url"])?;
-        let url = app.brokers[broker].0.0.url_mut();
-        value()?
-            .trim()
-            .clone_into(url.ok_or("this broker does not connect by a URL")?);
+        let mut settings = app.brokers[broker].0.0.settings();
+        if settings.is_empty() {
+            return Err("this broker has no settings, since it does not connect by a URL".into());
+        }
+        let key = pick("key", key, &Vec::from_iter(settings.iter().map(|it| it.0)))?;
+        value()?.clone_into(settings[key].1);
         return Ok(());
     }
     let mut mounts: Vec<_> = app
@@ -114,10 +139,16 @@ fn pick(what: &str, given: &str, known: &[&str]) -> Result<usize, String> {
             let nearest = known
                 .iter()
                 .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-            let hint = nearest
-                .map(|it| format!("; did you mean {it:?}?"))
-                .unwrap_or_default();
-            Err(format!("there is no {what} {given:?}{hint}"))
+            let hint = match nearest.filter(|it| likeness(it) > 0.85) {
+                Some(nearest) => format!("did you mean {nearest:?}? There"),
+                None => "there".to_owned(),
+            };
+            let all = if known.is_empty() {
+                "none".to_owned()
+            } else {
+                known.join(", ")
+            };
+            Err(format!("there is no {what} {given:?}; {hint} are {all}"))
         }
         _ => Err(format!(
             "{given:?} could be more than one {what}; name them apart in the code"

@@ -4,6 +4,8 @@ use std::{env, fs, path::Path};
 
 use toml::de::{DeTable, DeValue};
 
+use crate::environment::is_blank;
+
 const PREFIX: &str = "CALLBOARD__";
 
 /// One value, wherever it was set.
@@ -49,6 +51,7 @@ fn flatten(file: &str, outer: &[String], table: DeTable<'_>, entries: &mut Vec<E
                 i128::from_str_radix(number.as_str(), number.radix())
                     .map_or_else(|_| number.to_string(), |it| it.to_string()),
             ),
+            DeValue::Boolean(switch) => Some(switch.to_string()),
             _ => None,
         };
         let origin = format!("{file}: {}", path.join(".").escape_debug());
@@ -61,7 +64,8 @@ fn flatten(file: &str, outer: &[String], table: DeTable<'_>, entries: &mut Vec<E
 }
 
 pub(super) fn environment() -> Result<Vec<Entry>, String> {
-    let mut variables: Vec<_> = env::vars_os().collect();
+    let set = env::vars_os().filter(|(_, value)| !is_blank(value));
+    let mut variables: Vec<_> = set.collect();
     variables.sort();
     let entries = variables.into_iter().filter_map(|(name, value)| {
         let name = name.to_string_lossy();

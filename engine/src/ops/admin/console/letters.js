@@ -1,99 +1,132 @@
-/** Dead letters: groups by cause, pages of letters, one letter, and replay. */
+/** Reading letters: pages of them, newest first, one whole letter, and a file of all. */
 
-/** @import { Letter, Report } from "./api.js" */
-import { call } from "./api.js";
-import { attempt, button, byId, clock, fill, make, row, tell } from "./dom.js";
+/** @import { Letter, Selection } from "./api.js" */
+import { read } from "./api.js";
+import { Action, button } from "./controls.js";
+import { alone } from "./counts.js";
+import { h, showDialog } from "./dom.js";
+import { askToPurge } from "./purge.js";
+import { askToReplay } from "./replay.js";
+import { ago, clock, describe, letters, number } from "./words.js";
 
-/** @typedef {Record<string, string>} Selection */
+/** @typedef {{letters: Letter[], total: number, skipped: number, newer: string | null, older: string | null}} Page */
 
 const PAGE = "10";
 const MAX_SHOWN = 100_000;
-const dialog = /** @type {HTMLDialogElement} */ (byId("letter"));
-
-/** Counting reads every letter, so it is done when asked for and not on a timer. */
-async function showGroups() {
-  /** @type {{subscription: string, cause: string, count: number}[]} */
-  const groups = await call("GET", "dead/counts");
-  const rows = groups.map(({ subscription, cause, count }) =>
-    row(
-      1,
-      make("b", "", cause),
-      subscription,
-      count.toLocaleString("en"),
-      button("View", () => showPage({ subscription, cause })),
-      button("Replay", () => replay({ subscription, cause })),
-    ),
-  );
-  byId("groups").replaceChildren(...(rows.length ? rows : [row(0, make("span", "dim", "None."))]));
-  tell("viewing", "");
-  byId("letters").replaceChildren();
-  byId("more").hidden = true;
-}
-
-/** @param {Selection} selection */
-async function showPage(selection) {
-  /** @type {{letters: Letter[], next: string | null}} */
-  const { letters, next } = await call("GET", `dead?${new URLSearchParams({ ...selection, limit: PAGE })}`);
-  const rows = letters.map(({ id, time, error }) =>
-    row(
-      1,
-      clock(time),
-      error,
-      button("Open", () => showLetter(id)),
-    ),
-  );
-  tell("viewing", `Letters of ${selection.subscription}: ${selection.cause}`);
-  byId("letters").replaceChildren(...rows);
-  byId("more").hidden = !next;
-  byId("more").onclick = attempt(() => showPage({ ...selection, after: next ?? "" }));
-}
-
-/** @param {string} id */
-async function showLetter(id) {
-  /** @type {Letter} */
-  const letter = await call("GET", `dead/letter?${new URLSearchParams({ id })}`);
-  const { subject, time, cause, attempts, error, headers = [] } = letter;
-  const facts = [
-    ...Object.entries({ id, subject, time, cause, attempts: String(attempts), error }),
-    ...headers.map(([name, value]) => ["header", `${name}: ${value}`]),
-  ];
-  fill(byId("facts"), ...facts.map((fact) => row(1, ...fact)));
-  const payload = letter.payload ?? `Not text. In base64:\n${letter.payload_base64}`;
-  fill(byId("payload"), payload.slice(0, MAX_SHOWN), payload.length > MAX_SHOWN ? "\n… `dead show` has the rest." : "");
-  byId("replay-one").onclick = attempt(() => {
-    dialog.close();
-    return replay({ id });
-  });
-  dialog.showModal();
-}
 
 /** @param {Selection} select */
-async function replay(select) {
-  await follow(await call("POST", "dead/replay", { select }));
-}
-
-/** @param {Report | null} report Shown until its replay has ended. */
-async function follow(report) {
-  let latest = report;
-  while (latest) {
-    const { succeeded, failed, failures, stopped, is_done } = latest;
-    const totals = `${succeeded} replayed, ${failed} failed again.`;
-    byId("replay").hidden = false;
-    byId("stop").hidden = is_done;
-    tell(
-      "progress",
-      `${is_done ? "Last replay" : "Replaying"}: ${totals} ${stopped ? `Stopped early: ${stopped}` : ""}`,
+export function showLetters(select) {
+  const action = new Action();
+  /** @type {Page | undefined} */
+  let page;
+  let [name, readAt] = ["newest", 0];
+  const turnTo = (wanted = name) =>
+    action.run("Reading", async () => {
+      const get = () => read(`dead/pages/${wanted}`, { ...select, limit: PAGE });
+      page = await alone(get);
+      // Its letters have gone meanwhile.
+      if (!page?.letters.length && wanted !== "newest") {
+        wanted = "newest";
+        page = await alone(get);
+      }
+      [name, readAt] = [wanted, Date.now()];
+      return "";
+    });
+  const pager = (/** @type {string} */ label, /** @type {string | null | undefined} */ to) =>
+    button(label, () => turnTo(to ?? name), { off: !to || action.isBusy, class: "repeats" });
+  const row = (/** @type {Letter} */ { id, time, error }) =>
+    h(
+      "li",
+      { key: id },
+      h("div.text", {}, h("span.dim", {}, `${clock(time)} · ${id}`), h("div", {}, error)),
+      button("Open", async () => (await showLetter(id)) && turnTo(), { "aria-label": `Open ${id}` }),
     );
-    fill(byId("failures"), ...failures.slice(0, 5).map(([id, error]) => make("li", "", `${id}: ${error}`)));
-    if (is_done) break;
-    await new Promise((resolve) => setTimeout(resolve, 300));
-    latest = await call("GET", "dead/replay");
-  }
-  await showGroups();
+  turnTo();
+  return showDialog((close) => [
+    `Letters of ${describe(select)}`,
+    h(
+      "div.buttons",
+      {},
+      button("Close", close, { autofocus: true }),
+      pager("Newer", page?.newer),
+      pager("Older", page?.older),
+      pager("Reload", name),
+      button("Export", () => action.run("Exporting", () => alone(() => download(select))), { off: action.isBusy }),
+    ),
+    action.view(),
+    page && h("p.dim", {}, `${span(page)}, read ${ago(readAt)}`),
+    page && h("ul.rows", {}, ...page.letters.map(row)),
+  ]);
 }
 
-export const refreshLetters = attempt(async () => follow(await call("GET", "dead/replay")));
+/** @param {Page} page */
+function span({ letters, skipped, total }) {
+  return total
+    ? `${number(skipped + 1)} to ${number(skipped + letters.length)} of ${number(total)}, newest first`
+    : "None";
+}
 
-byId("refresh").onclick = refreshLetters;
-byId("stop").onclick = attempt(() => call("DELETE", "dead/replay"));
-byId("close").onclick = () => dialog.close();
+/** @param {Selection} select The file is what `dead export` prints. */
+async function download(select) {
+  const lines = [];
+  for (let rest = /** @type {Selection | null} */ (select); rest; ) {
+    /** @type {{letters: Letter[], next: string | null}} */
+    const { letters, next } = await read("dead/export", rest);
+    lines.push(...letters.map((letter) => `${JSON.stringify(letter)}\n`));
+    rest = next === null ? null : { ...select, after: next };
+  }
+  const href = URL.createObjectURL(new Blob(lines, { type: "application/x-ndjson" }));
+  Object.assign(document.createElement("a"), { href, download: "dead-letters.jsonl" }).click();
+  URL.revokeObjectURL(href);
+  return `Exported ${letters(lines.length)}`;
+}
+
+/**
+ * @param {string} id
+ * @returns {Promise<boolean>} Whether it may have gone.
+ */
+async function showLetter(id) {
+  const action = new Action();
+  /** @type {Letter | undefined} */
+  let letter;
+  let mayBeGone = false;
+  action.run("Reading", async () => {
+    letter = await alone(() => read("dead/letter", { id }));
+    return "";
+  });
+  await showDialog((close) => {
+    const control = (/** @type {string} */ label, /** @type {(select: Selection) => Promise<boolean>} */ ask) => {
+      const act = async () => {
+        mayBeGone = await ask({ id });
+        if (mayBeGone) close();
+      };
+      return button(label, act, { off: !letter });
+    };
+    return [
+      `Letter ${id}`,
+      h(
+        "div.buttons",
+        {},
+        button("Close", close, { autofocus: true }),
+        control("Replay…", askToReplay),
+        control("Purge…", askToPurge),
+      ),
+      action.view(),
+      ...(letter ? contents(letter) : []),
+    ];
+  });
+  return mayBeGone || action.hasFailed;
+}
+
+/** @param {Letter} letter */
+function contents({ id, headers = [], payload, payload_base64, ...rest }) {
+  const facts = [
+    ...Object.entries(rest).filter(([, value]) => value !== null),
+    ...headers.map(([name, value]) => ["header", `${name}: ${value}`]),
+  ];
+  const text = payload ?? `Not text. In base64:\n${payload_base64}`;
+  return [
+    h("dl", {}, ...facts.flatMap(([name, value]) => [h("dt.dim", {}, name), h("dd", {}, `${value}`)])),
+    h("pre", {}, text.slice(0, MAX_SHOWN), text.length > MAX_SHOWN && "\n… Export has the rest."),
+  ];
+}
