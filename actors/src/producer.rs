@@ -32,6 +32,17 @@ pub async fn run_producer(
                     batch.messages.push(outgoing);
                     batch.callers.push(caller);
                 }
+                ProduceRequest::PublishAll(messages, mut caller) => {
+                    let receipts = producer.send(messages).await;
+                    let may_wait = producer.hindrances().is_some();
+                    spawn_local(async move {
+                        tokio::select! {
+                            biased;
+                            receipts = receipts.0 => drop(caller.send(receipts)),
+                            () = caller.closed(), if may_wait => {}
+                        }
+                    });
+                }
                 ProduceRequest::Replies(batch, confirm) => {
                     let receipts = producer.send(batch).await;
                     spawn_local(async { confirm(receipts.0.await) });

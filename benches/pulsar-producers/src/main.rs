@@ -10,6 +10,9 @@
 //! to one unpartitioned topic, from one task or thread, with the same number awaiting receipts. Both
 //! batch up to 1,000 messages or 128 KiB. A run fails unless the broker counts every message once.
 //!
+//! Callboard runs twice: with a future for each message, as Java has, and with one `Publish::all` for
+//! each 1,000.
+//!
 //! CPU is that of the producer's process, all threads, user and kernel. `±` is half the range.
 //!
 //! A contestant reads one order a line, with tabs between topic, compression, count, window and a
@@ -42,8 +45,8 @@ struct Contestant {
 }
 
 fn main() -> Result<()> {
-    if let Some(url) = env::args().nth(1) {
-        return ours::serve(&url);
+    if let [_, way, url] = &Vec::from_iter(env::args())[..] {
+        return ours::serve(url, way == "all");
     }
     let (folder, jars) = (tempfile::tempdir()?, Pulsar::jars().join("*"));
     // The lint that is left out is about the manifests of the broker's jars.
@@ -66,20 +69,21 @@ fn main() -> Result<()> {
     java.arg(env::join_paths([folder.path(), &jars])?)
         .arg("JavaProducer");
     let mut contestants = [
-        Contestant::start(&mut Command::new(env::current_exe()?), &broker)?,
+        Contestant::start(Command::new(env::current_exe()?).arg("each"), &broker)?,
+        Contestant::start(Command::new(env::current_exe()?).arg("all"), &broker)?,
         Contestant::start(&mut java, &broker)?,
     ];
 
     println!(
-        "| Bytes | Compression | Thousand/s | CPU ns | Java's thousand/s | Java's CPU ns | Throughput | Less CPU |"
+        "| Bytes | Compression | Awaited | Thousand/s | CPU ns | Java's thousand/s | Java's CPU ns | Throughput | Less CPU |"
     );
-    println!("|--:|---|--:|--:|--:|--:|--:|--:|");
+    println!("|--:|---|---|--:|--:|--:|--:|--:|--:|");
     for (size, compression, count) in ROWS {
         let file = folder.path().join("payloads");
         fs::write(&file, payloads(size))?;
-        let mut runs = [Vec::new(), Vec::new()];
+        let mut runs = [const { Vec::new() }; 3];
         for round in 0..=RUNS {
-            for turn in [round % 2, 1 - round % 2] {
+            for turn in (round..round + 3).map(|it| it % 3) {
                 let topic = format!("{compression}-{size}-{round}-{turn}");
                 let order = format!(
                     "{topic}\t{compression}\t{count}\t{WINDOW}\t{}",
@@ -92,15 +96,18 @@ fn main() -> Result<()> {
                     .extend((round > 0).then_some([count as f64 / wall * 1e6, cpu / count as f64]));
             }
         }
-        let [ours, java] =
+        let [each, all, java] =
             runs.map(|runs| [0, 1].map(|at| median(runs.iter().map(|it| it[at]).collect())));
-        let cells = [ours, java]
-            .map(|[(rate, spread), (cpu, _)]| format!("{rate:.0} ±{spread:.0}% | {cpu:.0}"));
-        let (faster, cheaper) = (ours[0].0 / java[0].0, java[1].0 / ours[1].0);
-        println!(
-            "| {size} | {compression} | {} | {faster:.2}x | {cheaper:.2}x |",
-            cells.join(" | ")
-        );
+        for (way, ours) in [("Each", each), ("By 1,000", all)] {
+            let cells = [ours, java]
+                .map(|[(rate, spread), (cpu, _)]| format!("{rate:.0} ±{spread:.0}% | {cpu:.0}"));
+            let (cells, faster, cheaper) = (
+                cells.join(" | "),
+                ours[0].0 / java[0].0,
+                java[1].0 / ours[1].0,
+            );
+            println!("| {size} | {compression} | {way} | {cells} | {faster:.2}x | {cheaper:.2}x |");
+        }
     }
     for Contestant { mut process, .. } in contestants {
         // Waiting closes its input, which ends it.

@@ -40,6 +40,15 @@ pub struct PulsarBroker {
     admin_url: Option<String>,
     access: Access,
     producers: Settings,
+    overrides: Overrides,
+}
+
+/// From the settings. An empty field is not set.
+#[derive(Default)]
+struct Overrides {
+    token: String,
+    token_file: String,
+    tls_ca_file: String,
 }
 
 impl PulsarBroker {
@@ -51,6 +60,7 @@ impl PulsarBroker {
             admin_url: None,
             access: Access::default(),
             producers: Settings::default(),
+            overrides: Overrides::default(),
         }
     }
 
@@ -139,6 +149,35 @@ impl PulsarBroker {
             .insert(Some(topic::short(topic).to_owned()), settings);
         self
     }
+
+    async fn access(&self, service: &Service) -> Result<Access, BrokerError> {
+        let credentials = match (&*self.overrides.token, &*self.overrides.token_file) {
+            ("", "") => self.access.credentials.clone(),
+            (token, "") => Arc::new(Credentials::Token(token.into())),
+            ("", path) => Arc::new(Credentials::TokenFile(path.into())),
+            _ => {
+                return Err(BrokerError::invalid(
+                    "both `token` and `token_file` give credentials; keep one",
+                ));
+            }
+        };
+        let roots = match &*self.overrides.tls_ca_file {
+            "" => self.access.roots.clone(),
+            _ if !service.has_tls => {
+                return Err(BrokerError::invalid(
+                    "`tls_ca_file` needs a pulsar+ssl:// URL",
+                ));
+            }
+            path => Some(tokio::fs::read(path).await.map_err(|error| {
+                BrokerError::invalid(format!("`tls_ca_file` cannot be read: {error}"))
+            })?),
+        };
+        Ok(Access {
+            credentials,
+            roots,
+            ..self.access.clone()
+        })
+    }
 }
 
 impl Connect for PulsarBroker {
@@ -158,18 +197,24 @@ impl Connect for PulsarBroker {
         Service::parse(&self.url).map_or("Pulsar".to_owned(), |service| service.to_string())
     }
 
-    fn url_mut(&mut self) -> Option<&mut String> {
-        Some(&mut self.url)
+    fn settings(&mut self) -> Vec<(&'static str, &mut String)> {
+        vec![
+            ("url", &mut self.url),
+            ("token", &mut self.overrides.token),
+            ("token_file", &mut self.overrides.token_file),
+            ("tls_ca_file", &mut self.overrides.tls_ca_file),
+        ]
     }
 
     fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
         Box::pin(async move {
-            let service = Service::parse(&self.url).map_err(BrokerError::invalid)?;
-            let dialer = Dialer::new(service, &self.access)?;
+            let service = Service::parse(&self.url)?;
+            let access = self.access(&service).await?;
+            let dialer = Dialer::new(service, &access)?;
             let admin = self
                 .admin_url
                 .as_ref()
-                .map(|url| Admin::new(url, &self.access))
+                .map(|url| Admin::new(url, &access))
                 .transpose()?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
             while let Err(fault) = lookup.service().await {

@@ -289,3 +289,39 @@ async fn java_reads_our_batches_in_every_compression() {
     }
     assert_eq!(java.run(), expected);
 }
+
+#[tokio::test]
+async fn publishing_all_at_once_keeps_the_order_and_tells_each_result() {
+    let (topic, other, reader) = (
+        Topic::fresh("all"),
+        Topic::fresh("all"),
+        Scripted::default(),
+    );
+    let app = topic.run(&reader, topic.source(), |_| {}).await;
+    let messages = || {
+        (0..3000).map(|id| {
+            let to = |name: &str| app.publisher().publish(name, &job(id));
+            match id {
+                5 => to("a/b"),
+                6 => to(&topic.name).event_time(std::time::UNIX_EPOCH),
+                7 => to(&topic.name).expect_stream("S"),
+                8 => to(&other.name),
+                _ => to(&topic.name),
+            }
+        })
+    };
+    let results = callboard::Publish::all(messages()).await;
+    assert_eq!(
+        Vec::from_iter((0..3000).filter(|it| results[*it].is_err())),
+        [5, 6, 7]
+    );
+    reader.wait_for(2996).await;
+    assert!(reader.ids().into_iter().eq((0..5).chain(9..3000)));
+    app.shutdown().await.unwrap();
+    assert!(
+        callboard::Publish::all(messages())
+            .await
+            .iter()
+            .all(Result::is_err)
+    );
+}

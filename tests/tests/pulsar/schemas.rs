@@ -233,7 +233,7 @@ async fn java_reads_what_we_declare_where_schemas_are_enforced() {
 }
 
 #[tokio::test]
-async fn letters_and_retries_carry_their_sources_schema_and_version() {
+async fn letters_carry_their_sources_schema_and_version() {
     let topic = under("carried", &ENFORCED);
     let (taken, app) = (
         topic.with_suffix("-taken"),
@@ -277,4 +277,31 @@ async fn letters_and_retries_carry_their_sources_schema_and_version() {
         assert_eq!(replay.finished().await.succeeded, 1);
         assert_eq!(seen.first(3).await, [old.clone(), new.clone(), new.clone()]);
     }
+}
+
+#[tokio::test]
+async fn a_retry_copy_carries_its_sources_schema_and_version() {
+    let topic = under("copied", &ENFORCED);
+    let app = publishing(PulsarBroker::new(topic.broker.url())).await;
+    let (cents, id) = (1999, "a".to_owned());
+    let new = Avro(NewOrder {
+        bonus: 250,
+        cents,
+        id,
+    });
+    app.publisher()
+        .publish(&*topic.name, &Avro(order()))
+        .await
+        .unwrap();
+    app.publisher().publish(&*topic.name, &new).await.unwrap();
+    let outcome = |call| match call {
+        2 => HandlerOutcome::retry_after(callboard_tests::ms(3000)),
+        _ => HandlerOutcome::ack(),
+    };
+    let (_, app) = Collect::<Avro<Order>>::start(topic.source(), outcome, None).await;
+    health(&app, |it| it.counts.retried == 1).await;
+    app.shutdown().await.unwrap();
+    topic.backlog_is(0).await;
+    let (seen, _app) = Collect::<Avro<Order>>::start(topic.source(), outcome, None).await;
+    assert_eq!(seen.first(1).await, [(Avro(order()), Some(1))]);
 }

@@ -149,6 +149,65 @@ impl Publish {
         self.expect("Nats-Expected-Last-Subject-Sequence", sequence.to_string())
     }
 
+    /// Sends messages in their order, and gives what came of each once all are confirmed or
+    /// refused. That costs much less than awaiting each.
+    pub async fn all(
+        messages: impl IntoIterator<Item = Self>,
+    ) -> Vec<Result<Receipt, PublishError>> {
+        let mut results = Vec::new();
+        // Neighbours for one broker and destination travel together.
+        let mut runs: Vec<(Publisher, usize, Arc<str>, usize, Vec<_>)> = Vec::new();
+        for Self {
+            publisher,
+            name,
+            draft,
+        } in messages
+        {
+            let draft = draft.and_then(|(broker, mut outgoing)| {
+                let cause = publisher.cause.as_deref();
+                publisher.router.intercept(&mut outgoing.message, cause)?;
+                outgoing.is_awaited = true;
+                Ok((broker, outgoing))
+            });
+            let place = results.len();
+            let (broker, outgoing) = match draft {
+                Ok(draft) => draft,
+                Err(cause) => {
+                    results.push(Err(PublishError::new(&name, cause)));
+                    continue;
+                }
+            };
+            results.push(Ok(Receipt::default()));
+            match runs.last_mut() {
+                Some((by, at, to, start, run))
+                    if Arc::ptr_eq(&by.router, &publisher.router)
+                        && (*at, &*to, *start + run.len()) == (broker, &name, place) =>
+                {
+                    run.push(outgoing)
+                }
+                _ => runs.push((publisher, broker, name, place, vec![outgoing])),
+            }
+        }
+        let sent = runs
+            .into_iter()
+            .map(|(publisher, broker, name, start, run)| {
+                let (places, (confirm, confirmed)) = (start..start + run.len(), oneshot::channel());
+                // If the app has stopped, `confirm` is dropped.
+                let _ = publisher
+                    .router
+                    .send(broker, ProduceRequest::PublishAll(run, confirm));
+                (name, places, confirmed)
+            });
+        for (name, places, confirmed) in Vec::from_iter(sent) {
+            let mut receipts = confirmed.await.unwrap_or_default().into_iter();
+            for result in &mut results[places] {
+                let receipt = receipts.next().unwrap_or_else(|| Err(stopped()));
+                *result = receipt.map_err(|cause| PublishError::new(&name, cause));
+            }
+        }
+        results
+    }
+
     /// Sends it as a NATS request, and decodes the answer.
     pub async fn request<R: Payload>(self, timeout: Duration) -> Result<R, PublishError> {
         let Self {

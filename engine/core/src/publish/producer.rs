@@ -79,6 +79,8 @@ pub trait Producer {
 pub enum ProduceRequest {
     /// A message, and where its receipt goes.
     Publish(Outgoing, oneshot::Sender<Result<Receipt, BrokerError>>),
+    /// Several, and where their receipts go.
+    PublishAll(Vec<Outgoing>, oneshot::Sender<Receipts>),
     /// Replies, and what to call on the engine's thread with their receipts.
     Replies(Vec<Outgoing>, Box<dyn FnOnce(Receipts) + Send>),
     /// A request, how long it may take, and where its answer goes.

@@ -12,7 +12,7 @@ use pulsar::proto::AuthData;
 use self::tls::{Certificate, Tls};
 use crate::protocol::fault::Fault;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Access {
     pub(crate) credentials: Arc<Credentials>,
     /// More authorities to trust, in PEM form.
