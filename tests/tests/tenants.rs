@@ -57,7 +57,7 @@ async fn five_hundred_tenants_leave_no_thread_descriptor_or_memory_behind() {
             app.mount(|b: &mut Mounts| _ = b.include(handler.build()))
                 .await
                 .unwrap();
-            server.send_with(&subject(tenant), &[], "x".into()).await;
+            server.send_with(&subject(tenant), &[], "x").await;
         }
         eventually(async || {
             let all = app.health().subscriptions;

@@ -18,7 +18,7 @@ use futures_util::{
 use serde::Serialize;
 use tokio::sync::mpsc;
 
-#[cfg(any(feature = "admin", feature = "macros"))]
+#[cfg(feature = "admin")]
 pub(crate) use self::letter::timestamp;
 pub use self::{
     letter::StoredLetter,

@@ -136,7 +136,8 @@ pub async fn the_cap_ends_in_one_dead_letter<W: World>() {
             &world.subject()
         ]
     );
-    assert!(letter.fact("source").contains("jobs") && letter.fact("time").ends_with('Z'));
+    let name = world.subject().rsplit('/').next().unwrap().to_owned();
+    assert!(letter.fact("source").contains(&name) && letter.fact("time").ends_with('Z'));
 }
 
 pub async fn a_rejected_message_is_a_dead_letter_at_once<W: World>() {

@@ -1,5 +1,7 @@
 //! An app on one broker, as the tests see it.
 
+use std::{cell::OnceCell, marker::PhantomData};
+
 use bytes::Bytes;
 use callboard::{
     Broker, Headers, Message, Mount, Mounts, Raw, RunningApp, Selection, Source,
@@ -75,7 +77,9 @@ pub trait MakeSetup {
 pub struct ThroughApp<M> {
     app: RunningApp,
     destination: String,
-    maker: std::marker::PhantomData<M>,
+    /// An app that has stopped lists none.
+    letters_at_shutdown: OnceCell<Vec<Letter>>,
+    maker: PhantomData<M>,
 }
 
 impl<M: MakeSetup> World for ThroughApp<M> {
@@ -89,7 +93,8 @@ impl<M: MakeSetup> World for ThroughApp<M> {
         Self {
             app: app.start().await.unwrap(),
             destination,
-            maker: std::marker::PhantomData,
+            letters_at_shutdown: OnceCell::new(),
+            maker: PhantomData,
         }
     }
 
@@ -104,12 +109,24 @@ impl<M: MakeSetup> World for ThroughApp<M> {
         message.await.unwrap();
     }
 
+    async fn shutdown(&self) {
+        let _ = self.letters_at_shutdown.set(self.letters().await);
+        self.app.shutdown().await.unwrap();
+    }
+
     async fn letters(&self) -> Vec<Letter> {
+        if let Some(letters) = self.letters_at_shutdown.get() {
+            return letters.clone();
+        }
         let (mut stored, mut letters) = (
             self.app.dead_letters().list(Selection::default()),
             Vec::new(),
         );
         while let Some(letter) = stored.recv().await.unwrap() {
+            let time = serde_json::to_value(&letter).unwrap()["time"]
+                .as_str()
+                .unwrap()
+                .to_owned();
             let Message {
                 mut headers,
                 payload,
@@ -123,7 +140,7 @@ impl<M: MakeSetup> World for ThroughApp<M> {
                 ("source", letter.source),
                 ("original-subject", subject.to_string()),
                 ("attempts", letter.attempts.to_string()),
-                ("time", format!("{:?}", letter.time)),
+                ("time", time),
             ] {
                 headers.insert(format!("x-callboard-{fact}"), value);
             }
