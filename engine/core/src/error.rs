@@ -64,9 +64,3 @@ impl BrokerError {
         Self::new(self.kind, format_args!("{context}: {self}"))
     }
 }
-
-impl From<String> for BrokerError {
-    fn from(text: String) -> Self {
-        Self::unavailable(text)
-    }
-}

@@ -5,12 +5,12 @@ use std::{path::PathBuf, rc::Rc, sync::Arc};
 use callboard_core::{
     BrokerError,
     broker::{
-        AppInstance, BrokerFuture, CheckReport, Connect, Connection, DeadLetterStore, Depth, Feed,
-        Plan, Source,
+        AppInstance, BrokerFuture, CheckReport, Connect, Connection, DeadLetterStore, Depth,
+        Dispatcher, Feed, Plan, Source,
     },
     publish::{self, Address, Destination, Outgoing},
+    settle::Capabilities,
 };
-use callboard_core::{broker::Dispatcher, settle::Capabilities};
 use futures_util::future::LocalBoxFuture;
 
 #[cfg(feature = "oauth2")]
@@ -37,7 +37,8 @@ use crate::{
 /// A Pulsar cluster, or a proxy in front of one.
 pub struct PulsarBroker {
     url: String,
-    admin_url: Option<String>,
+    /// Empty if there is none.
+    admin_url: String,
     access: Access,
     producers: Settings,
     overrides: Overrides,
@@ -49,6 +50,8 @@ struct Overrides {
     token: String,
     token_file: String,
     tls_ca_file: String,
+    tls_cert_file: String,
+    tls_key_file: String,
 }
 
 impl PulsarBroker {
@@ -57,7 +60,7 @@ impl PulsarBroker {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
-            admin_url: None,
+            admin_url: String::new(),
             access: Access::default(),
             producers: Settings::default(),
             overrides: Overrides::default(),
@@ -71,7 +74,7 @@ impl PulsarBroker {
     /// on no others. The app's role must be an admin of the tenant.
     #[must_use]
     pub fn admin_url(mut self, url: impl Into<String>) -> Self {
-        self.admin_url = Some(url.into());
+        self.admin_url = url.into();
         self
     }
 
@@ -131,7 +134,7 @@ impl PulsarBroker {
     /// Asks for the brokers' addresses under this name in their `advertisedListeners`.
     #[must_use]
     pub fn listener_name(mut self, name: impl Into<String>) -> Self {
-        self.access.listener_name = Some(name.into());
+        self.access.listener_name = name.into();
         self
     }
 
@@ -172,9 +175,20 @@ impl PulsarBroker {
                 BrokerError::invalid(format!("`tls_ca_file` cannot be read: {error}"))
             })?),
         };
+        let files = [&self.overrides.tls_cert_file, &self.overrides.tls_key_file];
+        let certificate = match files.map(String::is_empty) {
+            [true, true] => self.access.certificate.clone(),
+            [false, false] => Some(Certificate::Files(files.map(PathBuf::from))),
+            _ => {
+                return Err(BrokerError::invalid(
+                    "its settings need both `tls_cert_file` and `tls_key_file`, or neither",
+                ));
+            }
+        };
         Ok(Access {
             credentials,
             roots,
+            certificate,
             ..self.access.clone()
         })
     }
@@ -203,6 +217,10 @@ impl Connect for PulsarBroker {
             ("token", &mut self.overrides.token),
             ("token_file", &mut self.overrides.token_file),
             ("tls_ca_file", &mut self.overrides.tls_ca_file),
+            ("tls_cert_file", &mut self.overrides.tls_cert_file),
+            ("tls_key_file", &mut self.overrides.tls_key_file),
+            ("admin_url", &mut self.admin_url),
+            ("listener_name", &mut self.access.listener_name),
         ]
     }
 
@@ -211,10 +229,8 @@ impl Connect for PulsarBroker {
             let service = Service::parse(&self.url)?;
             let access = self.access(&service).await?;
             let dialer = Dialer::new(service, &access)?;
-            let admin = self
-                .admin_url
-                .as_ref()
-                .map(|url| Admin::new(url, &access))
+            let admin = (!self.admin_url.is_empty())
+                .then(|| Admin::new(&self.admin_url, &access))
                 .transpose()?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
             while let Err(fault) = lookup.service().await {

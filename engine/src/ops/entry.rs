@@ -5,7 +5,7 @@ use std::{fmt::Display, process::ExitCode};
 use clap::Parser;
 
 use super::{
-    cli::{Cli, Ending, Failure},
+    cli::{Cli, Exit, Failure},
     logs::{self, LogFormat},
 };
 use crate::App;
@@ -60,7 +60,7 @@ fn run<A: AppOrError>(
     cli: Cli,
     format: LogFormat,
     app: impl AsyncFnOnce() -> A,
-) -> Result<Ending, Failure> {
+) -> Result<Exit, Failure> {
     format.report_panics();
     let filter = logs::filter(cli.is_service())?;
     let runtime = tokio::runtime::Runtime::new()?;

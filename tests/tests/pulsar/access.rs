@@ -142,6 +142,18 @@ async fn settings_give_the_token_and_the_authority() {
     assert_eq!(check(&[&url, &authority, &in_file]).await, []);
     assert_mentions(&check(&[&inline, &in_file]).await[0], &["keep one"]);
     assert_mentions(&check(&[&inline, &authority]).await[0], &["pulsar+ssl://"]);
+
+    let chain = format!("tls_cert_file = {:?}", write("chain", &GUARDED.client[0]));
+    let key = format!("tls_key_file = {:?}", write("key", &GUARDED.client[1]));
+    assert_eq!(check(&[&url, &authority, &inline, &chain, &key]).await, []);
+    for (keys, reason) in [
+        (&[&*chain, &key][..], "pulsar+ssl"),
+        (&[&chain], "or neither"),
+        (&["admin_url = 'nowhere'"], "takes http://"),
+        (&["listener_name = 'unknown'", &inline], "listener"),
+    ] {
+        assert_mentions(&check(keys).await[0], &[reason]);
+    }
 }
 
 #[tokio::test]
@@ -349,7 +361,7 @@ async fn a_denied_default_topic_does_not_hide_the_letters_in_the_mounts_own() {
     let app = app.start().await.unwrap();
     topic.send(1, &[Reject]).await;
     dead_lettered(&app, 1).await;
-    assert_eq!(shelves::list(&app).await.len(), 1);
+    assert_eq!(letter_stores::list(&app).await.len(), 1);
 }
 
 #[tokio::test]
@@ -446,7 +458,7 @@ async fn under_prefix_authorisation_letters_are_stored_and_earlier_ones_are_foun
     assert!(topic.broker.admin("POST", path, r#""Prefix""#).0 < 300);
 
     let app = run("team").await;
-    assert_eq!(shelves::list(&app).await.len(), 1);
+    assert_eq!(letter_stores::list(&app).await.len(), 1);
     topic.send(1, &[Reject]).await;
     topic.send(2, &[RetryAfter(3_600_000)]).await;
     dead_lettered(&app, 1).await;
@@ -460,5 +472,5 @@ async fn under_prefix_authorisation_letters_are_stored_and_earlier_ones_are_foun
     let operator = run("admin").await;
     let purged = operator.dead_letters().purge(Default::default()).await;
     assert_eq!(purged.unwrap(), 2);
-    assert_eq!(shelves::list(&app).await.len(), 0);
+    assert_eq!(letter_stores::list(&app).await.len(), 0);
 }

@@ -53,8 +53,9 @@ mod serde_types {
     use serde::{Deserializer, Serialize, de::DeserializeOwned};
 
     use super::{Codec, Format};
-    use crate::{Encode, Message, Payload, one_line};
-    use crate::{Schema, SchemaKind, message::key_value::primitive};
+    use crate::{
+        Encode, Message, Payload, Schema, SchemaKind, message::key_value::primitive, one_line,
+    };
 
     /// The same as JSON's, and far from the end of a thread's stack.
     #[cfg(any(feature = "msgpack", feature = "cbor"))]

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use callboard_core::{
     BrokerError, Outcome, Position,
     broker::{
-        BrokerSource, Concern, Delivery, Dispatcher, Feed, Instruction, Notes, Plan, Settlement,
-        Verdict,
+        Admission, BrokerSource, Concern, Delivery, Dispatcher, Feed, Instruction, NoteUse, Notes,
+        Plan, Settlement, Verdict,
     },
     settle::Capabilities,
     spares,
@@ -22,8 +22,6 @@ use tokio::{
 };
 
 use self::recovery::Recovery;
-use callboard_core::broker::{Admission, NoteUse};
-
 use super::{
     consumer::{Consumer, filters},
     histories::Histories,

@@ -18,7 +18,8 @@ pub(crate) struct Access {
     /// More authorities to trust, in PEM form.
     pub(crate) roots: Option<Vec<u8>>,
     pub(crate) certificate: Option<Certificate>,
-    pub(crate) listener_name: Option<String>,
+    /// Empty if there is none.
+    pub(crate) listener_name: String,
 }
 
 impl Access {

@@ -110,7 +110,7 @@ impl Dialer {
         Ok(Self {
             tls: service.has_tls.then(|| access.tls()).transpose()?,
             service,
-            listener_name: access.listener_name.clone(),
+            listener_name: Some(access.listener_name.clone()).filter(|it| !it.is_empty()),
             credentials: access.credentials.clone(),
         })
     }

@@ -15,12 +15,13 @@ use super::{
     pool::Pool,
 };
 use crate::{
-    consumer::session::MAX_SESSIONS,
     protocol::{fault::Fault, frame::command},
     source::topic,
 };
 
 const MAX_REDIRECTS: usize = 20;
+/// A larger count is taken for a broken answer.
+const MAX_PARTITIONS: usize = 1 << 16;
 
 /// A `BaseCommand` that asks for a topic's partitions.
 #[derive(prost::Message)]
@@ -165,7 +166,7 @@ impl Lookup {
         let answer = answer.await?.partition_metadata_response;
         match answer.unwrap_or_default().partitions() {
             0 => Ok(vec![name]),
-            count if count as usize > MAX_SESSIONS => {
+            count if count as usize > MAX_PARTITIONS => {
                 Err(Fault::connection(format!("it has {count} partitions")))
             }
             count => Ok((0..count).map(|it| topic::partition(&name, it)).collect()),

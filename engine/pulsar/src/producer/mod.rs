@@ -1,8 +1,8 @@
 //! Publishing. Each topic in use has a task, and so has each of its partitions.
 
-mod job;
 mod outage;
 mod partition;
+mod pending;
 pub(crate) mod publishing;
 mod queue;
 pub(crate) mod routing;
@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use self::{
-    job::{Caller, Job, Kind},
+    pending::{Caller, Kind, Pending},
     settings::ProducerSettings,
     topic::Topic,
 };
@@ -44,7 +44,7 @@ pub(crate) struct Producer {
 }
 
 /// The topics in use, by their short names.
-type Topics = Mutex<HashMap<String, (Arc<Topic>, mpsc::UnboundedSender<Vec<Job>>)>>;
+type Topics = Mutex<HashMap<String, (Arc<Topic>, mpsc::UnboundedSender<Vec<Pending>>)>>;
 
 /// The settings of single topics by their short names, and under `None` those of the others.
 pub(crate) type Settings = HashMap<Option<String>, ProducerSettings>;
@@ -124,7 +124,7 @@ impl Producer {
         delay: Option<Duration>,
     ) -> impl Future<Output = Result<(), BrokerError>> + Send + use<> {
         let (caller, failures) = Caller::new(Kind::Internal, 1);
-        self.enqueue(topic, vec![Job::new(&caller, 0, message, delay)]);
+        self.enqueue(topic, vec![Pending::new(&caller, 0, message, delay)]);
         let topic = topic.to_owned();
         async move {
             let failure = failures.await.pop();
@@ -132,18 +132,18 @@ impl Producer {
         }
     }
 
-    fn enqueue(&self, topic: &str, jobs: Vec<Job>) {
+    fn enqueue(&self, topic: &str, messages: Vec<Pending>) {
         if let Err(fault) = name::check(topic) {
             let error = BrokerError::invalid(format_args!("the name {fault}"));
-            return jobs.into_iter().for_each(|it| it.fail(error.clone()));
+            return messages.into_iter().for_each(|it| it.fail(error.clone()));
         }
         let (name, mut topics) = (name::short(topic), self.topics.lock());
         if let Some((_, sender)) = topics.get(name) {
-            let _ = sender.send(jobs);
+            let _ = sender.send(messages);
             return;
         }
         let (sender, receiver) = mpsc::unbounded_channel();
-        let _ = sender.send(jobs);
+        let _ = sender.send(messages);
         let topic = Arc::new(Topic::new(name, &self.shared));
         topics.insert(name.to_owned(), (topic.clone(), sender));
         let task = topic::run(topic, receiver, Arc::downgrade(&self.topics));

@@ -6,7 +6,7 @@ use callboard_core::{BrokerError, broker::Concern};
 use pulsar::proto::ServerError;
 use tokio::time::{Instant, sleep};
 
-use super::job::{Job, Kind};
+use super::pending::{Kind, Pending};
 use crate::protocol::fault::{Fault, pause};
 
 const PUBLISH_PATIENCE: Duration = Duration::from_secs(30);
@@ -28,7 +28,7 @@ pub(super) struct Outage {
 }
 
 impl Outage {
-    /// Notes a fault, and returns what gives the error of each job that is to wait no longer.
+    /// Notes a fault, and returns what gives the error of each message that is to wait no longer.
     ///
     /// The broker has the same vague codes for a move and for a mistake, so they count as passing
     /// only where publishing `has_worked`.
@@ -36,7 +36,7 @@ impl Outage {
         &mut self,
         fault: &Fault,
         has_worked: bool,
-    ) -> impl Fn(&Job) -> Option<BrokerError> + use<> {
+    ) -> impl Fn(&Pending) -> Option<BrokerError> + use<> {
         let (class, now) = (class_of(fault, has_worked), Instant::now());
         self.failures = self.failures.saturating_add(1);
         self.since.take_if(|_| class == Class::BackPressure);
@@ -44,16 +44,16 @@ impl Outage {
             *self.since.get_or_insert(now),
             BrokerError::from(fault.clone()),
         );
-        move |job| {
-            let waited = now - since.max(job.caller.since);
-            let gives_up = match (class, job.caller.kind) {
+        move |pending| {
+            let waited = now - since.max(pending.caller.since);
+            let gives_up = match (class, pending.caller.kind) {
                 (Class::Lasting, _) | (Class::BackPressure, Kind::Internal) => true,
                 (Class::BackPressure, _) | (_, Kind::Reply) => false,
                 (_, Kind::Publish) => waited >= PUBLISH_PATIENCE,
                 (_, Kind::Internal) => waited >= INTERNAL_PATIENCE,
             };
             // What nobody waits for must not pile up.
-            (gives_up || job.caller.has_left()).then(|| error.clone())
+            (gives_up || pending.caller.has_left()).then(|| error.clone())
         }
     }
 

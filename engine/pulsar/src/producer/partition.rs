@@ -13,8 +13,8 @@ use tokio::{
 };
 
 use super::{
-    job::{Job, Kind},
     outage::Outage,
+    pending::{Kind, Pending},
     queue::Queue,
     topic::Topic,
     versions::{Versions, is_refusal},
@@ -46,7 +46,7 @@ pub(super) struct Partition {
     producer_name: String,
     /// How many producers it has had.
     epoch: u64,
-    jobs: mpsc::UnboundedReceiver<Vec<Job>>,
+    messages: mpsc::UnboundedReceiver<Vec<Pending>>,
     queue: Queue,
     outage: Outage,
 }
@@ -62,15 +62,15 @@ struct Attached {
 
 impl Partition {
     /// The task ends once the sender is dropped and its messages are finished.
-    pub(super) fn start(topic: Arc<Topic>, name: String) -> mpsc::UnboundedSender<Vec<Job>> {
-        let (sender, jobs) = mpsc::unbounded_channel();
+    pub(super) fn start(topic: Arc<Topic>, name: String) -> mpsc::UnboundedSender<Vec<Pending>> {
+        let (sender, messages) = mpsc::unbounded_channel();
         let partition = Self {
             producer_name: format!("{}-{:016x}", topic.shared.name, fastrand::u64(..)),
             queue: Queue::new(topic.settings.batching),
             topic,
             name,
             epoch: 0,
-            jobs,
+            messages,
             outage: Outage::default(),
         };
         tokio::spawn(partition.run());
@@ -79,8 +79,8 @@ impl Partition {
 
     async fn run(mut self) {
         let mut attached = None;
-        while let Some(jobs) = self.jobs.recv().await {
-            self.queue.add(jobs);
+        while let Some(messages) = self.messages.recv().await {
+            self.queue.add(messages);
             self.topic.set_busy(true);
             while !self.queue.is_empty() {
                 match self.serve(attached.take()).await {
@@ -94,8 +94,8 @@ impl Partition {
     }
 
     fn take_jobs(&mut self) {
-        while let Ok(jobs) = self.jobs.try_recv() {
-            self.queue.add(jobs);
+        while let Ok(messages) = self.messages.try_recv() {
+            self.queue.add(messages);
         }
     }
 
@@ -152,8 +152,8 @@ impl Partition {
                         self.progress();
                     }
                 }
-                jobs = self.jobs.recv(), if is_open => match jobs {
-                    Some(jobs) => self.queue.add(jobs),
+                messages = self.messages.recv(), if is_open => match messages {
+                    Some(messages) => self.queue.add(messages),
                     None => is_open = false,
                 },
                 () = &mut alarm => {}
@@ -163,7 +163,7 @@ impl Partition {
 
     async fn send(&mut self, attached: &mut Attached, now: Instant) -> Result<(), Fault> {
         while let Some(entry) = self.queue.next(now) {
-            let (first, sequence_id) = (&entry.jobs[0], entry.sequence_id);
+            let (first, sequence_id) = (&entry.messages[0], entry.sequence_id);
             let (deliver_at, is_copy) = (first.deliver_at, first.caller.kind == Kind::Internal);
             let schema_version = match attached.versions.get(first.schema()) {
                 Some(version) => version,
@@ -176,7 +176,7 @@ impl Partition {
                     {
                         Err(fault) if is_refusal(&fault) => {
                             let error = BrokerError::from(fault);
-                            let has_it = |job: &Job| job.schema() == schema.as_ref();
+                            let has_it = |pending: &Pending| pending.schema() == schema.as_ref();
                             self.queue
                                 .fail_where(|it| has_it(it).then(|| error.clone()));
                             continue;
@@ -186,14 +186,14 @@ impl Partition {
                 }
             };
             if is_copy {
-                schema::describe(&mut entry.jobs[0].message, schema_version);
+                schema::describe(&mut entry.messages[0].message, schema_version);
             }
             let envelope = Envelope {
                 sequence_id,
                 schema_version,
                 deliver_at,
             };
-            let messages = entry.jobs.iter().map(|it| &it.message);
+            let messages = entry.messages.iter().map(|it| &it.message);
             let write = |out: &mut Vec<u8>| attached.writer.write(out, envelope, messages);
             match attached.producer.write(write)? {
                 Ok(frames) => self.queue.mark_sent(frames),
@@ -230,8 +230,8 @@ impl Partition {
         let text = "the broker is slow to confirm them, as when it enforces a publish rate";
         self.topic
             .report(&self.name, Some((since, text.to_owned())));
-        self.queue.fail_where(|job| {
-            let caller = &job.caller;
+        self.queue.fail_where(|pending| {
+            let caller = &pending.caller;
             let is_late = caller.kind == Kind::Internal && now - caller.since >= MAX_RECEIPT_TIME;
             let error = || format!("no receipt came in {} s", MAX_RECEIPT_TIME.as_secs());
             (is_late || caller.has_left()).then(|| BrokerError::unavailable(error()))

@@ -10,7 +10,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use super::{
     Producer, about,
-    job::{Caller, Job, Kind},
+    pending::{Caller, Kind, Pending},
 };
 use crate::source::topic;
 
@@ -31,27 +31,27 @@ impl publish::Producer for Producer {
         let replies_go_to = first_reply.map(|it| it.message.subject.clone());
         let (caller, failures) =
             Caller::new(first_reply.map_or(Kind::Publish, |_| Kind::Reply), count);
-        let mut jobs = Vec::<Job>::with_capacity(count);
-        let enqueue = |jobs: Vec<Job>| {
-            if let Some(topic) = jobs.first().map(|it| it.message.subject.clone()) {
-                self.enqueue(&topic, jobs);
+        let mut messages = Vec::<Pending>::with_capacity(count);
+        let enqueue = |messages: Vec<Pending>| {
+            if let Some(topic) = messages.first().map(|it| it.message.subject.clone()) {
+                self.enqueue(&topic, messages);
             }
         };
         for (place, outgoing) in batch.into_iter().enumerate() {
             let checked = check(&outgoing);
-            let job = Job::new(&caller, place, outgoing.message, outgoing.delay);
-            if jobs
+            let pending = Pending::new(&caller, place, outgoing.message, outgoing.delay);
+            if messages
                 .last()
-                .is_some_and(|it| it.message.subject != job.message.subject)
+                .is_some_and(|it| it.message.subject != pending.message.subject)
             {
-                enqueue(std::mem::take(&mut jobs));
+                enqueue(std::mem::take(&mut messages));
             }
             match checked {
-                Ok(()) => jobs.push(job),
-                Err(error) => job.fail(error),
+                Ok(()) => messages.push(pending),
+                Err(error) => pending.fail(error),
             }
         }
-        enqueue(jobs);
+        enqueue(messages);
         let receipts = failures.map(move |failures| {
             let mut receipts = vec![Ok(Receipt::default()); count];
             for (place, error) in failures {

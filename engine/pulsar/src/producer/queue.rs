@@ -6,7 +6,7 @@ use callboard_core::BrokerError;
 use tokio::time::Instant;
 
 use super::{
-    job::{Job, Kind},
+    pending::{Kind, Pending},
     settings::Batching,
 };
 
@@ -26,7 +26,7 @@ pub(super) struct Queue {
     entries: VecDeque<Entry>,
     sent: usize,
     sent_bytes: usize,
-    waiting: VecDeque<Job>,
+    waiting: VecDeque<Pending>,
     waiting_bytes: usize,
     next_sequence_id: u64,
 }
@@ -34,7 +34,7 @@ pub(super) struct Queue {
 pub(super) struct Entry {
     pub(super) sequence_id: u64,
     /// Never empty.
-    pub(super) jobs: Vec<Job>,
+    pub(super) messages: Vec<Pending>,
     bytes: usize,
     /// One for each chunk.
     receipts_left: usize,
@@ -60,13 +60,13 @@ impl Queue {
 
     /// Since when its first message has waited.
     pub(super) fn since(&self) -> Option<Instant> {
-        let first = self.entries.front().map(|it| &it.jobs[0]);
+        let first = self.entries.front().map(|it| &it.messages[0]);
         Some(first.or(self.waiting.front())?.caller.since)
     }
 
-    pub(super) fn add(&mut self, jobs: Vec<Job>) {
-        self.waiting_bytes += jobs.iter().map(|it| it.size).sum::<usize>();
-        self.waiting.extend(jobs);
+    pub(super) fn add(&mut self, messages: Vec<Pending>) {
+        self.waiting_bytes += messages.iter().map(|it| it.size).sum::<usize>();
+        self.waiting.extend(messages);
     }
 
     /// When a batch that waits for more messages is to be sent without them.
@@ -85,16 +85,16 @@ impl Queue {
         if self.sent == self.entries.len() && self.lingers_until().is_none_or(|it| it <= now) {
             let first = self.waiting.front()?;
             let (mut count, mut bytes) = (1, first.size);
-            for job in self.waiting.iter().take(BATCH_MESSAGES).skip(1) {
-                if bytes + job.size > self.batch_bytes || !self.may_share(first, job) {
+            for pending in self.waiting.iter().take(BATCH_MESSAGES).skip(1) {
+                if bytes + pending.size > self.batch_bytes || !self.may_share(first, pending) {
                     break;
                 }
-                (count, bytes) = (count + 1, bytes + job.size);
+                (count, bytes) = (count + 1, bytes + pending.size);
             }
             self.waiting_bytes -= bytes;
             self.entries.push_back(Entry {
                 sequence_id: self.next_sequence_id,
-                jobs: self.waiting.drain(..count).collect(),
+                messages: self.waiting.drain(..count).collect(),
                 bytes,
                 receipts_left: 0,
             });
@@ -103,9 +103,9 @@ impl Queue {
         self.entries.get_mut(self.sent)
     }
 
-    fn may_share(&self, one: &Job, other: &Job) -> bool {
-        fn keys(job: &Job) -> Option<impl PartialEq> {
-            let it = job.message.details.as_ref()?;
+    fn may_share(&self, one: &Pending, other: &Pending) -> bool {
+        fn keys(pending: &Pending) -> Option<impl PartialEq> {
+            let it = pending.message.details.as_ref()?;
             (it.key.is_some() || it.ordering_key.is_some()).then_some((
                 &it.key,
                 it.key_is_base64,
@@ -142,7 +142,7 @@ impl Queue {
         };
         self.entries[at].receipts_left -= 1;
         if self.entries[at].receipts_left == 0 {
-            self.remove(at).into_iter().for_each(Job::finish);
+            self.remove(at).into_iter().for_each(Pending::finish);
         }
     }
 
@@ -152,25 +152,27 @@ impl Queue {
         let Some(at) = self.place_of(sequence_id) else {
             return;
         };
-        let (bytes, jobs) = (self.entries[at].bytes, self.remove(at));
-        if !may_be_too_large || jobs.len() == 1 {
-            return jobs.into_iter().for_each(|it| it.fail(error.clone()));
+        let (bytes, messages) = (self.entries[at].bytes, self.remove(at));
+        if !may_be_too_large || messages.len() == 1 {
+            return messages.into_iter().for_each(|it| it.fail(error.clone()));
         }
         self.batch_bytes = self.batch_bytes.min(bytes / 2);
-        self.waiting_bytes += jobs.iter().map(|it| it.size).sum::<usize>();
+        self.waiting_bytes += messages.iter().map(|it| it.size).sum::<usize>();
         // Behind those of earlier batches that came back.
-        let age = |it: &Job| (it.caller.since, it.place);
-        let at = self.waiting.partition_point(|it| age(it) < age(&jobs[0]));
+        let age = |it: &Pending| (it.caller.since, it.place);
+        let at = self
+            .waiting
+            .partition_point(|it| age(it) < age(&messages[0]));
         let later = self.waiting.split_off(at);
-        self.waiting.extend(jobs.into_iter().chain(later));
+        self.waiting.extend(messages.into_iter().chain(later));
     }
 
     /// Fails the messages for which `verdict` has an error. Those that were sent may be stored.
-    pub(super) fn fail_where(&mut self, verdict: impl Fn(&Job) -> Option<BrokerError>) {
+    pub(super) fn fail_where(&mut self, verdict: impl Fn(&Pending) -> Option<BrokerError>) {
         for at in (0..self.entries.len()).rev() {
-            let jobs = &mut self.entries[at].jobs;
-            *jobs = sift(mem::take(jobs), &verdict);
-            if jobs.is_empty() {
+            let messages = &mut self.entries[at].messages;
+            *messages = sift(mem::take(messages), &verdict);
+            if messages.is_empty() {
                 self.remove(at);
             }
         }
@@ -185,26 +187,29 @@ impl Queue {
         .ok()
     }
 
-    fn remove(&mut self, at: usize) -> Vec<Job> {
+    fn remove(&mut self, at: usize) -> Vec<Pending> {
         if at < self.sent {
             self.sent -= 1;
             self.sent_bytes -= self.entries[at].bytes;
         }
         self.entries
             .remove(at)
-            .map(|it| it.jobs)
+            .map(|it| it.messages)
             .unwrap_or_default()
     }
 }
 
-/// Fails the jobs for which `verdict` has an error, and returns the others.
-pub(super) fn sift(jobs: Vec<Job>, verdict: impl Fn(&Job) -> Option<BrokerError>) -> Vec<Job> {
-    let keep = |job| match verdict(&job) {
+/// Fails the messages for which `verdict` has an error, and returns the others.
+pub(super) fn sift(
+    messages: Vec<Pending>,
+    verdict: impl Fn(&Pending) -> Option<BrokerError>,
+) -> Vec<Pending> {
+    let keep = |pending| match verdict(&pending) {
         Some(error) => {
-            job.fail(error);
+            pending.fail(error);
             None
         }
-        None => Some(job),
+        None => Some(pending),
     };
-    jobs.into_iter().filter_map(keep).collect()
+    messages.into_iter().filter_map(keep).collect()
 }

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{
-    job::{Caller, Failures, Job, Kind},
+    pending::{Caller, Failures, Kind, Pending},
     queue::Queue,
     settings::Batching,
 };
@@ -15,11 +15,11 @@ use super::{
 /// Each word is a message. Its letter is its key, `-` is none, `~` is a delay and `$` a schema.
 fn queue(batching: Batching, words: &str) -> (Queue, impl Future<Output = Failures> + use<>) {
     let (caller, failures) = Caller::new(Kind::Publish, words.split(' ').count());
-    let jobs = words.split(' ').enumerate().map(|(place, word)| {
+    let messages = words.split(' ').enumerate().map(|(place, word)| {
         let mut message = Message::new("t", place.to_string());
         message.details_mut().key = word.strip_suffix(char::is_alphabetic).map(|_| word.into());
         message.details_mut().schema = (word == "$").then(|| Schema::json("{}"));
-        Job::new(
+        Pending::new(
             &caller,
             place,
             message,
@@ -27,7 +27,7 @@ fn queue(batching: Batching, words: &str) -> (Queue, impl Future<Output = Failur
         )
     });
     let mut queue = Queue::new(batching);
-    queue.add(jobs.collect());
+    queue.add(messages.collect());
     (queue, failures)
 }
 
@@ -35,7 +35,10 @@ fn queue(batching: Batching, words: &str) -> (Queue, impl Future<Output = Failur
 fn send_all(queue: &mut Queue) -> Vec<(u64, String)> {
     let mut sent = Vec::new();
     while let Some(entry) = queue.next(Instant::now() + Duration::from_secs(1)) {
-        let payloads = entry.jobs.iter().flat_map(|it| it.message.payload.to_vec());
+        let payloads = entry
+            .messages
+            .iter()
+            .flat_map(|it| it.message.payload.to_vec());
         sent.push((entry.sequence_id, payloads.map(char::from).collect()));
         queue.mark_sent(1);
     }

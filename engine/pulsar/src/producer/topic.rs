@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Shared, Topics, job::Job, outage::Outage, partition::Partition, queue::sift,
+    Shared, Topics, outage::Outage, partition::Partition, pending::Pending, queue::sift,
     settings::ProducerSettings,
 };
 use crate::connection::pool::Pool;
@@ -84,19 +84,19 @@ impl Topic {
 
 pub(super) async fn run(
     topic: Arc<Topic>,
-    mut jobs: mpsc::UnboundedReceiver<Vec<Job>>,
+    mut messages: mpsc::UnboundedReceiver<Vec<Pending>>,
     topics: Weak<Topics>,
 ) {
     let mut router = Router {
         topic,
         partitions: Vec::new(),
         recount_at: Instant::now(),
-        turn: fastrand::usize(..1024),
+        next: fastrand::usize(..1024),
     };
     loop {
-        match timeout(IDLE, jobs.recv()).await {
+        match timeout(IDLE, messages.recv()).await {
             Ok(Some(first)) => {
-                let waiting = router.count_partitions(first, &mut jobs).await;
+                let waiting = router.count_partitions(first, &mut messages).await;
                 router.route(waiting);
             }
             Ok(None) => return,
@@ -104,9 +104,9 @@ pub(super) async fn run(
                 let Some(topics) = topics.upgrade() else {
                     return;
                 };
-                // Under the lock, no job can come between the look and the removal.
+                // Under the lock, no message can come between the look and the removal.
                 let mut topics = topics.lock();
-                if jobs.is_empty() && router.topic.busy.load(Relaxed) == 0 {
+                if messages.is_empty() && router.topic.busy.load(Relaxed) == 0 {
                     topics.remove(&router.topic.name);
                 }
             }
@@ -116,19 +116,19 @@ pub(super) async fn run(
 
 struct Router {
     topic: Arc<Topic>,
-    partitions: Vec<(String, mpsc::UnboundedSender<Vec<Job>>)>,
+    partitions: Vec<(String, mpsc::UnboundedSender<Vec<Pending>>)>,
     recount_at: Instant,
     /// For messages without a key, which take the partitions in turn.
-    turn: usize,
+    next: usize,
 }
 
 impl Router {
-    /// Returns the jobs that have not given up meanwhile. If there are any, there are partitions.
+    /// Returns the messages that have not given up meanwhile. If there are any, there are partitions.
     async fn count_partitions(
         &mut self,
-        mut waiting: Vec<Job>,
-        later: &mut mpsc::UnboundedReceiver<Vec<Job>>,
-    ) -> Vec<Job> {
+        mut waiting: Vec<Pending>,
+        later: &mut mpsc::UnboundedReceiver<Vec<Pending>>,
+    ) -> Vec<Pending> {
         let topic = &self.topic;
         let is_due = topic.has_doubt.swap(false, Relaxed) || Instant::now() >= self.recount_at;
         if !is_due && !self.partitions.is_empty() {
@@ -163,21 +163,25 @@ impl Router {
         waiting
     }
 
-    fn route(&mut self, jobs: Vec<Job>) {
+    fn route(&mut self, messages: Vec<Pending>) {
         let count = self.partitions.len();
         if count == 1 {
-            let _ = self.partitions[0].1.send(jobs);
+            let _ = self.partitions[0].1.send(messages);
             return;
         }
-        let mut shares = BTreeMap::<usize, Vec<Job>>::new();
-        for job in jobs {
-            let index = self.topic.settings.key_hash.partition(&job.message, count);
-            let next_turn = (self.turn + 1) % count;
-            let index = index.unwrap_or_else(|| mem::replace(&mut self.turn, next_turn) % count);
-            shares.entry(index).or_default().push(job);
+        let mut shares = BTreeMap::<usize, Vec<Pending>>::new();
+        for pending in messages {
+            let index = self
+                .topic
+                .settings
+                .key_hash
+                .partition(&pending.message, count);
+            let next_turn = (self.next + 1) % count;
+            let index = index.unwrap_or_else(|| mem::replace(&mut self.next, next_turn) % count);
+            shares.entry(index).or_default().push(pending);
         }
-        for (index, jobs) in shares {
-            let _ = self.partitions[index].1.send(jobs);
+        for (index, messages) in shares {
+            let _ = self.partitions[index].1.send(messages);
         }
     }
 }

@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::{
-    Ending, Failure,
+    Exit, Failure,
     output::{Output, cell},
 };
 use crate::{
@@ -57,14 +57,19 @@ impl Command {
         self,
         engine: Engine<S>,
         output: Output,
-    ) -> Result<Ending, Failure> {
-        let job = Job { engine, output };
+    ) -> Result<Exit, Failure> {
+        let runner = Runner { engine, output };
         match self {
-            Self::List(filter) => job.run(Purpose::Inspect, filter.try_into()?, list).await,
-            Self::Export(filter) => job.run(Purpose::Inspect, filter.try_into()?, export).await,
-            Self::Show { id } => job.run(Purpose::Inspect, id, show).await,
+            Self::List(filter) => runner.run(Purpose::Inspect, filter.try_into()?, list).await,
+            Self::Export(filter) => {
+                runner
+                    .run(Purpose::Inspect, filter.try_into()?, export)
+                    .await
+            }
+            Self::Show { id } => runner.run(Purpose::Inspect, id, show).await,
             Self::Purge { filter, yes } => {
-                job.run(Purpose::Inspect, (filter.try_into()?, yes), purge)
+                runner
+                    .run(Purpose::Inspect, (filter.try_into()?, yes), purge)
                     .await
             }
             Self::Replay { filter, pace } => {
@@ -74,39 +79,36 @@ impl Command {
                 } else {
                     Purpose::Replay
                 };
-                job.run(purpose, (filter.try_into()?, options), replay)
+                runner
+                    .run(purpose, (filter.try_into()?, options), replay)
                     .await
             }
         }
     }
 }
 
-struct Job<S> {
+struct Runner<S> {
     engine: Engine<S>,
     output: Output,
 }
 
-impl<S: Send + Sync + 'static> Job<S> {
+impl<S: Send + Sync + 'static> Runner<S> {
     async fn run<T>(
         self,
         purpose: Purpose,
         request: T,
-        work: impl AsyncFnOnce(&RunningApp, T, Output) -> Result<Ending, Failure>,
-    ) -> Result<Ending, Failure> {
+        work: impl AsyncFnOnce(&RunningApp, T, Output) -> Result<Exit, Failure>,
+    ) -> Result<Exit, Failure> {
         let app = self.engine.start_for(purpose).await?;
-        let ending = work(&app, request, self.output).await;
+        let exit = work(&app, request, self.output).await;
         let stopped = app.shutdown().await;
-        let ending = ending?;
+        let exit = exit?;
         stopped?;
-        Ok(ending)
+        Ok(exit)
     }
 }
 
-async fn list(
-    app: &RunningApp,
-    mut selection: Selection,
-    output: Output,
-) -> Result<Ending, Failure> {
+async fn list(app: &RunningApp, mut selection: Selection, output: Output) -> Result<Exit, Failure> {
     const COLUMNS: [&str; 6] = ["id", "time", "cause", "attempts", "subject", "error"];
     let is_paged = selection.limit.is_none() && !output.is_json;
     if is_paged {
@@ -137,18 +139,18 @@ async fn list(
     if last.is_none() && !output.is_json {
         output.line("No dead letters.")?;
     }
-    Ok(Ending::Fine)
+    Ok(Exit::Fine)
 }
 
-async fn export(app: &RunningApp, selection: Selection, output: Output) -> Result<Ending, Failure> {
+async fn export(app: &RunningApp, selection: Selection, output: Output) -> Result<Exit, Failure> {
     let mut letters = app.dead_letters().list(selection);
     while let Some(letter) = letters.recv().await? {
         output.json(&letter)?;
     }
-    Ok(Ending::Fine)
+    Ok(Exit::Fine)
 }
 
-async fn show(app: &RunningApp, id: String, output: Output) -> Result<Ending, Failure> {
+async fn show(app: &RunningApp, id: String, output: Output) -> Result<Exit, Failure> {
     const FACTS: [&str; 9] = [
         "id",
         "subscription",
@@ -164,7 +166,7 @@ async fn show(app: &RunningApp, id: String, output: Output) -> Result<Ending, Fa
     let letter = letter.ok_or_else(|| format!("there is no letter {id:?}"))?;
     if output.is_json {
         output.json(&letter)?;
-        return Ok(Ending::Fine);
+        return Ok(Exit::Fine);
     }
     let (outline, message) = (letter.outline(), &letter.message);
     let facts = FACTS.map(|fact| [fact.to_owned(), cell(&outline[fact])]);
@@ -178,7 +180,7 @@ async fn show(app: &RunningApp, id: String, output: Output) -> Result<Ending, Fa
         Ok(text) => text.split('\n').try_for_each(|line| output.line(line))?,
         Err(_) => output.line(&message.payload.escape_ascii().to_string())?,
     }
-    Ok(Ending::Fine)
+    Ok(Exit::Fine)
 }
 
 async fn total(letters: &DeadLetters, selection: &Selection) -> Result<u64, Failure> {
@@ -194,7 +196,7 @@ async fn purge(
     app: &RunningApp,
     (mut selection, yes): (Selection, bool),
     output: Output,
-) -> Result<Ending, Failure> {
+) -> Result<Exit, Failure> {
     let letters = app.dead_letters();
     if !yes {
         // Letters that come while the question is open have not been agreed to.
@@ -205,7 +207,7 @@ async fn purge(
         selection.limit = Some(count);
         if count > 0 && !agrees(count)? {
             eprintln!("Nothing was deleted.");
-            return Ok(Ending::Troubled);
+            return Ok(Exit::NeedsAttention);
         }
     }
     let purged = letters.purge(selection).await?;
@@ -213,7 +215,7 @@ async fn purge(
         true => output.json(&json!({ "purged": purged }))?,
         false => output.line(&format!("Deleted: {purged}"))?,
     }
-    Ok(Ending::Fine)
+    Ok(Exit::Fine)
 }
 
 fn agrees(count: u64) -> Result<bool, Failure> {
@@ -236,7 +238,7 @@ async fn replay(
     app: &RunningApp,
     (selection, options): (Selection, ReplayOptions),
     output: Output,
-) -> Result<Ending, Failure> {
+) -> Result<Exit, Failure> {
     let (letters, is_dry) = (app.dead_letters(), options.dry_run);
     // It draws only on a terminal.
     let bar = ProgressBar::no_length();
@@ -290,7 +292,7 @@ async fn replay(
             ))?;
         }
     }
-    Ok(Ending::fine_if(
+    Ok(Exit::fine_if(
         report.failed == 0 && report.stopped.is_none(),
     ))
 }

@@ -61,22 +61,26 @@ enum Command {
 }
 
 /// How a command that did its work ended.
-pub(crate) enum Ending {
+pub(crate) enum Exit {
     Fine,
-    Troubled,
+    NeedsAttention,
 }
 
-impl Ending {
+impl Exit {
     fn fine_if(is_fine: bool) -> Self {
-        if is_fine { Self::Fine } else { Self::Troubled }
+        if is_fine {
+            Self::Fine
+        } else {
+            Self::NeedsAttention
+        }
     }
 }
 
-impl From<Ending> for ExitCode {
-    fn from(ending: Ending) -> Self {
-        match ending {
-            Ending::Fine => Self::SUCCESS,
-            Ending::Troubled => Self::from(3),
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        match exit {
+            Exit::Fine => Self::SUCCESS,
+            Exit::NeedsAttention => Self::from(3),
         }
     }
 }
@@ -86,7 +90,7 @@ pub(crate) enum Failure {
     Usage(String),
     Other(String),
     /// Its reader has had enough, as `head` does.
-    Unheard,
+    BrokenPipe,
 }
 
 impl Failure {
@@ -94,7 +98,7 @@ impl Failure {
         let (text, code) = match self {
             Self::Usage(text) => (text, 2),
             Self::Other(text) => (text, 1),
-            Self::Unheard => return ExitCode::FAILURE,
+            Self::BrokenPipe => return ExitCode::FAILURE,
         };
         format.error(&text.lines().map(escape).collect::<Vec<_>>().join("\n"));
         code.into()
@@ -125,7 +129,7 @@ impl From<LetterError> for Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            io::ErrorKind::BrokenPipe => Self::Unheard,
+            io::ErrorKind::BrokenPipe => Self::BrokenPipe,
             _ => Self::Other(error.to_string()),
         }
     }
@@ -140,7 +144,7 @@ impl Cli {
     pub(crate) async fn run<S: Send + Sync + 'static>(
         mut self,
         build: impl AsyncFnOnce() -> Result<Engine<S>, Failure>,
-    ) -> Result<Ending, Failure> {
+    ) -> Result<Exit, Failure> {
         let output = Output { is_json: self.json };
         // Not left to clap, which takes a blank variable for a value.
         self.settings = self
@@ -158,7 +162,7 @@ impl Cli {
             #[cfg(feature = "admin")]
             Command::Remote(command) => return command.run(self.admin, token(), output).await,
         }
-        Ok(Ending::Fine)
+        Ok(Exit::Fine)
     }
 
     fn configure<S>(self, engine: Engine<S>) -> Result<Engine<S>, Error> {
@@ -186,7 +190,7 @@ fn token() -> Option<String> {
 async fn check<S: Send + Sync + 'static>(
     engine: Result<Engine<S>, Error>,
     output: Output,
-) -> Result<Ending, Failure> {
+) -> Result<Exit, Failure> {
     let report = match engine {
         Ok(engine) => engine.check().await,
         Err(Error::Startup(problems)) => {
@@ -213,7 +217,7 @@ async fn check<S: Send + Sync + 'static>(
         }
     }
     match is_ok {
-        true => Ok(Ending::Fine),
+        true => Ok(Exit::Fine),
         false => Err(format!("the check found problems:{}", list(&report.problems)).into()),
     }
 }

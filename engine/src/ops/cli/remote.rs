@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpStream, time::timeout};
 
 use super::{
-    Ending, Failure,
+    Exit, Failure,
     output::{Output, cell},
 };
 use crate::ops::{admin::DEADLINE_HEADER, requests::Tuning};
@@ -66,7 +66,7 @@ impl Command {
         url: Option<String>,
         token: Option<String>,
         output: Output,
-    ) -> Result<Ending, Failure> {
+    ) -> Result<Exit, Failure> {
         let mut service = Service::at(url, token)?;
         let is_status = matches!(self, Self::Status);
         let answer = match self {
@@ -91,7 +91,7 @@ impl Command {
                 output,
             )?;
         }
-        Ok(Ending::fine_if(!is_status || answer["healthy"] == true))
+        Ok(Exit::fine_if(!is_status || answer["healthy"] == true))
     }
 }
 

@@ -6,8 +6,8 @@ use tokio::time::Instant;
 use super::{Done, PulsarFeed};
 use crate::{client::stats, connection::link::Incoming, consumer::notes::SubscriptionNotes};
 
-/// How much is unpacked before the thread's other work gets a turn.
-const BYTES_PER_TURN: usize = 4 << 20;
+/// How much is unpacked before the feed yields its thread.
+const BYTES_PER_STEP: usize = 4 << 20;
 /// While more retries than this wait for a retry topic that works, no new messages are asked for.
 const MAX_LEAVING: usize = 10_000;
 
@@ -57,12 +57,12 @@ impl PulsarFeed {
         count > MAX_LEAVING || (count > 0 && bytes > dispatcher.intake().demand().max_bytes)
     }
 
-    /// Says whether it stopped only because the turn is over.
+    /// Says whether it stopped only in order to yield.
     fn unpack(&mut self, dispatcher: &Dispatcher) -> bool {
         let max_bytes = dispatcher.intake().demand().max_bytes;
         let (before, mut added) = (self.sum(|reader| reader.session.out_bytes), 0);
         while before + added < max_bytes {
-            if added >= BYTES_PER_TURN {
+            if added >= BYTES_PER_STEP {
                 return true;
             }
             match self.inbox.pop_front() {

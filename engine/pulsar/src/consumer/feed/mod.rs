@@ -127,7 +127,7 @@ impl PulsarFeed {
                 next_tick = now + TICK;
                 self.tick(&dispatcher);
             }
-            let has_more = self.turn(&mut dispatcher, now);
+            let has_more = self.step(&mut dispatcher, now);
             let due = self.deadlines().fold(next_tick, Instant::min);
             if due != alarm.deadline() {
                 alarm.as_mut().reset(due);
@@ -233,7 +233,7 @@ impl PulsarFeed {
         self.readers.len() > count
     }
 
-    /// When [`turn`](Self::turn) has something to do, even if nothing happens.
+    /// When [`step`](Self::step) has something to do, even if nothing happens.
     fn deadlines(&self) -> impl Iterator<Item = Instant> {
         self.readers.iter().flat_map(|(_, reader)| {
             let retry = reader.session.next_due().filter(|_| !self.is_stopping);
@@ -242,7 +242,7 @@ impl PulsarFeed {
     }
 
     /// Delivers what is ready, and tells the brokers what is new. Says whether more is ready.
-    fn turn(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
+    fn step(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
         let mut has_more = false;
         if self.is_stopping {
             self.inbox.clear();

@@ -53,7 +53,7 @@ impl PulsarFeed {
         loop {
             tokio::select! {
                 next = consumers.next() => match next {
-                    // A busy subscription exists, so it keeps the messages until our turn comes.
+                    // A busy subscription exists, so it keeps the messages until this consumer gets in.
                     Some((_, Err(fault))) if fault.code != Some(ServerError::ConsumerBusy) => return Err(fault),
                     Some((number, consumer)) => self.subscribed(number, consumer),
                     None => break,

@@ -145,7 +145,7 @@ impl Session {
         };
         self.used_permits |= self.permits <= 0;
         if let Some(&slot) = self.slots.get(&id) {
-            // A new connection, or a new turn on Failover, brings again what is unacknowledged.
+            // A new connection, or becoming active on Failover, brings again what is unacknowledged.
             self.open[slot].is_taken = false;
             return self.rerun_doubted(slot, &entry, ack_set, out);
         }

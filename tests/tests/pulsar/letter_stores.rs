@@ -115,7 +115,7 @@ async fn listing_makes_no_topic_and_needs_none() {
         json!({"allowAutoTopicCreation": true, "topicType": "partitioned", "defaultNumPartitions": 2}),
     ];
     for (index, policy) in policies.iter().enumerate() {
-        let namespace = format!("public/shelves-{index}");
+        let namespace = format!("public/stores-{index}");
         let path = format!("/admin/v2/namespaces/{namespace}");
         assert!(broker.admin("PUT", &path, "{}").0 < 300);
         let topic = Topic::on(broker, format!("{namespace}/orders"));

@@ -37,7 +37,7 @@ pub(super) struct Caller {
     answer: Mutex<(Failures, Option<oneshot::Sender<Failures>>)>,
 }
 
-pub(super) struct Job {
+pub(super) struct Pending {
     pub(super) message: Message,
     /// In milliseconds since the Unix epoch.
     pub(super) deliver_at: Option<i64>,
@@ -48,7 +48,7 @@ pub(super) struct Job {
 }
 
 impl Caller {
-    /// The future is ready once `count` jobs have finished.
+    /// The future is ready once `count` messages have finished.
     pub(super) fn new(
         kind: Kind,
         count: usize,
@@ -71,7 +71,7 @@ impl Caller {
     }
 }
 
-impl Job {
+impl Pending {
     pub(super) fn new(
         caller: &Arc<Caller>,
         place: usize,
