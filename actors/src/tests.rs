@@ -126,6 +126,7 @@ async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> V
             name: "jobs".into(),
             source: "jobs".into(),
             stream: None,
+            parameters: Default::default(),
             settings: Settings::default(),
             handler,
             store: None,
@@ -133,6 +134,7 @@ async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> V
             replies: ReplyRoute {
                 address: None,
                 broker: 0,
+                has_requesters: true,
                 id_prefix: String::new(),
             },
         };

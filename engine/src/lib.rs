@@ -69,9 +69,10 @@ pub use callboard_core::Format;
 pub use callboard_core::Proto;
 pub use callboard_core::{
     Answer, Backoff, BrokerError, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode,
-    ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome, KeyValue,
-    MESSAGE_ID_HEADER, Message, Middleware, Next, Outcome, Payload, Position, RETRY_COUNT_HEADER,
-    Raw, Reply, Schema, SchemaKind, State, Supervision, Transaction, Transactions, TypedHeaders,
+    Envelope, ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome,
+    KeyValue, MESSAGE_ID_HEADER, Message, Middleware, Next, Outcome, Path, Payload, Position,
+    RETRY_COUNT_HEADER, Raw, Reply, Response, Schema, SchemaKind, State, Supervision, Transaction,
+    Transactions, TypedHeaders,
     broker::{Broker, CheckReport, Delivery, Problem, Source},
     pace::{CircuitBreaker, Rate},
     publish::{Destination, Outgoing, Publish, PublishError, Publisher, Receipt},
@@ -131,8 +132,8 @@ pub mod prelude {
     pub use crate::{
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
-        MemoryBroker, Middleware, Mounts, Next, Publisher, PulsarSubscription, RETRY_COUNT_HEADER,
-        Raw, Reply, RunningApp, State, StreamSettings, SubscriptionType, Supervision, TypedHeaders,
-        subscriber, subscriber_from,
+        MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
+        RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State, StreamSettings,
+        SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
     };
 }

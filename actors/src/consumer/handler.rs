@@ -239,7 +239,7 @@ fn accept(
 ) -> HandlerOutcome {
     match answer
         .value()
-        .map(|value| subscription.replies.draft(value, input))
+        .map(|value| subscription.replies.draft(value, answer.envelope(), input))
     {
         Some(Err(cause)) => {
             return HandlerOutcome::fail(format!("its reply was not published: {cause}"));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use callboard_core::{
-    BrokerError, Encode, MESSAGE_ID_HEADER, Message, Outcome,
+    BrokerError, Encode, Envelope, MESSAGE_ID_HEADER, Message, Outcome,
     broker::{Concern, Delivery},
     publish::{Address, Outgoing, ProduceRequest, Receipts, Router},
 };
@@ -19,6 +19,8 @@ pub struct ReplyRoute {
     pub address: Option<Address>,
     /// The subscription's own broker.
     pub broker: usize,
+    /// Whether a message of its source may have a requester.
+    pub has_requesters: bool,
     /// With a message's position, the id of its reply.
     pub id_prefix: String,
 }
@@ -65,10 +67,14 @@ impl Replies {
     pub(crate) fn draft(
         &self,
         value: &dyn Encode,
+        envelope: Option<&Envelope>,
         input: &Message,
     ) -> Result<Option<Box<Outgoing>>, BrokerError> {
         let (route, router) = (&self.route, &self.router);
-        let mut reply = match (&route.address, input.reply()) {
+        let own = envelope.and_then(|it| it.destination.as_ref());
+        let own = own.map(|it| router.find(it)).transpose()?;
+        let address = own.as_ref().or(route.address.as_ref());
+        let mut reply = match (address, input.reply()) {
             (Some(address), _) => router.draft(address, value)?,
             (None, Some(inbox)) => router.draft(
                 &Address {
@@ -80,9 +86,18 @@ impl Replies {
                 },
                 value,
             )?,
-            (None, None) => return Ok(None),
+            (None, None) if route.has_requesters => return Ok(None),
+            (None, None) => {
+                return Err(BrokerError::invalid(
+                    "it has no destination; name one with `Response::to` or the mount's `reply_to`",
+                ));
+            }
         };
-        if route.address.is_some()
+        if let Some(envelope) = envelope {
+            reply.message.headers.clone_from(&envelope.headers);
+        }
+        if address.is_some()
+            && reply.message.headers.get_str(MESSAGE_ID_HEADER).is_none()
             && let Some(position) = input.position.id()
         {
             reply
@@ -90,7 +105,9 @@ impl Replies {
                 .headers
                 .append(MESSAGE_ID_HEADER, [&*route.id_prefix, &position].concat());
         }
-        if route.address.as_ref().is_some_and(|it| it.keeps_key)
+        if let Some(key) = envelope.and_then(|it| it.key.clone()) {
+            reply.message.details_mut().key = Some(key);
+        } else if address.is_some_and(|it| it.keeps_key)
             && let Some(from) = &input.details
             && (from.key.is_some() || from.ordering_key.is_some())
         {
@@ -111,13 +128,39 @@ pub(super) fn send_replies(
     inputs: Vec<Delivery>,
     replies: Vec<Outgoing>,
 ) {
+    let route = &subscription.replies.route;
+    // A batch is as slow as its slowest receipt, so it has one destination, or only ones like a
+    // requester's, which a round trip confirms.
+    let is_plain =
+        |it: &Outgoing| route.has_requesters && it.broker == route.broker && !it.needs_stream;
+    let batches = replies.chunk_by(|a, b| {
+        (is_plain(a) && is_plain(b))
+            || (a.broker, &a.message.subject) == (b.broker, &b.message.subject)
+    });
+    let batches = Vec::from_iter(batches.map(|it| (it[0].broker, it.len())));
+    let (mut inputs, mut replies) = (inputs.into_iter(), replies.into_iter());
+    for (broker, count) in batches {
+        let inputs = inputs.by_ref().take(count).collect();
+        send_batch(
+            subscription,
+            broker,
+            inputs,
+            replies.by_ref().take(count).collect(),
+        );
+    }
+}
+
+fn send_batch(
+    subscription: &Arc<Subscription>,
+    broker: usize,
+    inputs: Vec<Delivery>,
+    replies: Vec<Outgoing>,
+) {
     let Replies {
-        route,
         router,
         unconfirmed,
         ..
     } = &subscription.replies;
-    let broker = route.address.as_ref().map_or(route.broker, |it| it.broker);
     let (count, mut unconfirmed) = (inputs.len(), unconfirmed.lock());
     unconfirmed.sent += 1;
     let (number, owner) = (unconfirmed.sent, subscription.clone());

@@ -120,6 +120,7 @@ impl Child {
             info: SubscriptionInfo {
                 name: spec.name.clone(),
                 stream: spec.stream,
+                parameters: spec.parameters,
                 stopping: stopping.subscribe(),
                 publisher: spec.router.clone().into(),
             },

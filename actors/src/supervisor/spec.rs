@@ -3,7 +3,7 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    broker::{DeadLetterStore, Feed},
+    broker::{DeadLetterStore, Feed, Parameters},
     publish::Router,
 };
 use futures_util::future::LocalBoxFuture;
@@ -51,6 +51,8 @@ pub struct Spec {
     pub source: Arc<str>,
     /// The JetStream stream that it reads, if any.
     pub stream: Option<String>,
+    /// Those of its source.
+    pub parameters: Parameters,
     /// How it runs.
     pub settings: Settings,
     /// Its handler.

@@ -26,9 +26,9 @@ pub use self::message::Proto;
 pub use self::{
     error::{BrokerError, ErrorKind},
     handler::{
-        Answer, Context, Dedupe, Extract, FromRef, Handle, Handled, HandlerOutcome, IntoOutcome,
-        Layers, Middleware, Next, Reply, State, SubscriptionInfo, Transaction, Transactions,
-        TypedHeaders,
+        Answer, Context, Dedupe, Envelope, Extract, FromRef, Handle, Handled, HandlerOutcome,
+        IntoOutcome, Layers, Middleware, Next, Path, Reply, Response, State, SubscriptionInfo,
+        Transaction, Transactions, TypedHeaders,
     },
     message::{
         Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, KeyValue,

@@ -53,7 +53,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         None => (quote!(<__S: ::core::marker::Sync>), quote!(__S)),
     };
     let (mut bounds, mut extracts, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
-    let mut begins = Vec::new();
+    let (mut begins, mut checks) = (Vec::new(), Vec::new());
     for (index, ty) in types[1..].iter().enumerate() {
         arguments.push(match context_state(ty) {
             Some(Some(_)) => quote!(__ctx),
@@ -64,6 +64,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 bounds.push(quote!(#ty: #extract));
                 extracts.push(quote!(let #value = <#ty as #extract>::extract(__ctx)?;));
                 begins.push(quote!(<#ty as #extract>::begin(__ctx, __transactions).await?;));
+                checks.push(quote!(<#ty as #extract>::check_source(__source)?;));
                 quote!(#value)
             }
         });
@@ -81,6 +82,26 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
     let call = quote_spanned! {name.span()=>
         ::callboard::__private::end_its_scope_before_the_await_or_use_a_send_type(#name(#input, #(#arguments),*))
     };
+    // Only where needed, since each method repeats the errors of a wrong return type.
+    let hooks = (!begins.is_empty()).then(|| {
+        quote! {
+            #[inline]
+            async fn begin_transactions(
+                __ctx: &::callboard::Context<'_, (), #state>,
+                __transactions: &mut ::callboard::Transactions,
+            ) -> ::core::result::Result<(), ::callboard::HandlerOutcome> {
+                #(#begins)*
+                ::core::result::Result::Ok(())
+            }
+
+            fn check_source(
+                __source: &::callboard::Source,
+            ) -> ::core::result::Result<(), ::std::string::String> {
+                #(#checks)*
+                ::core::result::Result::Ok(())
+            }
+        }
+    });
     // Errors in what follows are shown at the return type, and not at the attribute.
     Ok(quote_spanned! {Span::call_site().located_at(place)=>
         #[doc(hidden)]
@@ -122,14 +143,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 ::callboard::IntoOutcome::into_outcome(__call)
             }
 
-            #[inline]
-            async fn begin_transactions(
-                __ctx: &::callboard::Context<'_, (), #state>,
-                __transactions: &mut ::callboard::Transactions,
-            ) -> ::core::result::Result<(), ::callboard::HandlerOutcome> {
-                #(#begins)*
-                ::core::result::Result::Ok(())
-            }
+            #hooks
         }
     })
 }

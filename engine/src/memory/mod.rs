@@ -103,7 +103,7 @@ impl Connect for MemoryBroker {
     fn source(&self, name: &str, plan: &Plan, _: &str) -> Source {
         match plan.out_retry {
             Some(_) => Core::bare(name.to_owned()).into(),
-            None => Subject(name.to_owned()).into(),
+            None => Subject::new(name).into(),
         }
     }
 

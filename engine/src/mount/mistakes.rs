@@ -4,8 +4,11 @@ use callboard_core::broker::{Connect, Plan, Source};
 
 use super::MountPlan;
 
-/// Gives a bare source its meaning on this broker.
+/// Gives a bare source its meaning on this broker, and the mount the defaults that depend on it.
 pub(crate) fn resolve(mount: &mut MountPlan, broker: &dyn Connect, app: &str) {
+    if mount.source.as_bare().is_some() || !mount.source.capabilities().keeps {
+        mount.out_retry = mount.out_retry.take().or(mount.default_out_retry.take());
+    }
     if let Some(name) = mount.source.as_bare() {
         mount.source = broker.source(name, &mount.for_broker(), app);
     }
@@ -26,6 +29,8 @@ pub(super) fn of(
     let (source, name) = (&mount.source, &*mount.name);
     let mut mistakes = source.mistakes();
     mistakes.extend(wrong_broker(source, broker));
+    mistakes.extend(source.parameters().into_iter().flat_map(|it| it.mistakes()));
+    mistakes.extend((mount.check_source)(source).err());
     if name.trim() != name || name.is_empty() || name.contains(char::is_control) {
         mistakes
             .push("a name must be visible text on one line; set another with `.name(..)`".into());
@@ -83,7 +88,11 @@ fn shape_mistake(plan: &MountPlan) -> Option<&'static str> {
         Some("batch(..) is set, and the handler takes one message; take a slice, as in `&[Order]`")
     } else if !plan.replies && plan.reply_to.is_some() {
         Some("reply_to(..) is set, and the handler returns no `Reply`; return one, or remove it")
-    } else if plan.replies && plan.reply_to.is_none() && !plan.source.has_requesters() {
+    } else if plan.replies
+        && !plan.has_envelope
+        && plan.reply_to.is_none()
+        && !plan.source.has_requesters()
+    {
         Some(
             "the handler returns a `Reply`, and a stored message has no requester; name a destination with `.reply_to(..)`",
         )

@@ -68,16 +68,16 @@ impl<S: Send + Sync + 'static> Mounts<S> {
             source: subscriber.source,
             is_batch: In::IS_BATCH,
             replies: R::IS_REPLY,
+            has_envelope: R::HAS_ENVELOPE,
             decode: Some(|message, codec| In::Item::decode(message, codec).map(drop)),
+            check_source: |source| H::check_source(source).and(O::check_source(source)),
             schemas: subscriber.schemas,
             ..self.list.defaults.plan.clone()
         };
         // A default that means nothing to this handler is no mistake.
         plan.settings.batch = In::IS_BATCH.then(|| plan.settings.batch.unwrap_or(DEFAULT_BATCH));
         plan.reply_to = plan.reply_to.filter(|_| R::IS_REPLY);
-        if plan.source.as_bare().is_none() && plan.source.capabilities().keeps {
-            plan.out_retry = None;
-        }
+        plan.default_out_retry = plan.out_retry.take();
         if let Some(actors) = subscriber.actors {
             // Actors stay on their thread, so calls from another would only queue for it.
             (plan.settings.workers, plan.settings.spreads) = (Some(Workers::Fixed(actors)), false);

@@ -34,14 +34,20 @@ pub(crate) struct MountPlan {
     pub(crate) source: Source,
     pub(crate) is_batch: bool,
     pub(crate) replies: bool,
+    /// Whether its answers can name their own destination.
+    pub(crate) has_envelope: bool,
     /// Reads a message as the handler would, for a replay's dry run.
     pub(crate) decode: Option<Decode>,
+    /// Whether the handler's arguments can be taken from a source.
+    pub(crate) check_source: fn(&Source) -> Result<(), String>,
     /// Of the payload, and of the reply.
     #[cfg_attr(not(feature = "asyncapi"), allow(dead_code))]
     pub(crate) schemas: (Schema, Schema),
     pub(crate) settings: Settings,
     pub(crate) dead_letter: Option<String>,
     pub(crate) out_retry: Option<String>,
+    /// It applies only if the source, once that is known, needs one.
+    pub(crate) default_out_retry: Option<String>,
     pub(crate) reply_to: Option<Destination>,
     /// The checks work this out.
     pub(crate) reply_address: Option<Address>,
@@ -54,11 +60,14 @@ impl Default for MountPlan {
             source: "".into(),
             is_batch: false,
             replies: false,
+            has_envelope: false,
             decode: None,
+            check_source: |_| Ok(()),
             schemas: Default::default(),
             settings: Settings::default(),
             dead_letter: None,
             out_retry: None,
+            default_out_retry: None,
             reply_to: None,
             reply_address: None,
         }
@@ -87,6 +96,12 @@ impl Mount {
     /// Saved Core retries and dead letters find their handler by this name, so keep it stable.
     pub fn name(&mut self, name: impl Into<String>) -> &mut Self {
         self.plan.name = name.into().into();
+        self
+    }
+
+    /// Reads this source instead of the one that the handler names.
+    pub fn source(&mut self, source: impl Into<Source>) -> &mut Self {
+        self.plan.source = source.into();
         self
     }
 

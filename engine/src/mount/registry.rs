@@ -112,6 +112,7 @@ impl Registry {
             name: mount.name.clone(),
             source: source.to_string().into(),
             stream: source.stream().map(str::to_owned),
+            parameters: source.parameters().cloned().unwrap_or_default(),
             settings: mount.settings.clone(),
             handler,
             store: None,
@@ -124,6 +125,7 @@ impl Registry {
             replies: ReplyRoute {
                 address: mount.reply_address.clone(),
                 broker,
+                has_requesters: source.has_requesters(),
                 id_prefix: one_line(&format!("{app} {} {source} ", mount.name), 1024),
             },
         }

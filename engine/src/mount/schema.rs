@@ -41,7 +41,7 @@ mod known {
     use schemars::{JsonSchema, SchemaGenerator};
 
     use super::{Known, Probe, Schema};
-    use crate::Reply;
+    use crate::{Reply, Response};
 
     impl Schema {
         pub(crate) fn of<T: JsonSchema + ?Sized>() -> Self {
@@ -55,15 +55,30 @@ mod known {
         }
     }
 
-    impl<T: JsonSchema, E> Known for Probe<Result<Reply<T>, E>, true> {
-        fn schema(&self) -> Schema {
-            Schema::of::<T>()
-        }
+    /// What a handler returns, if its value has a schema.
+    pub trait Described {
+        type Value: JsonSchema;
     }
 
-    impl<T: JsonSchema> Known for Probe<Reply<T>, true> {
+    impl<T: JsonSchema> Described for Reply<T> {
+        type Value = T;
+    }
+
+    impl<T: JsonSchema> Described for Response<T> {
+        type Value = T;
+    }
+
+    impl<A: Described> Described for Option<A> {
+        type Value = A::Value;
+    }
+
+    impl<A: Described, E> Described for Result<A, E> {
+        type Value = A::Value;
+    }
+
+    impl<A: Described> Known for Probe<A, true> {
         fn schema(&self) -> Schema {
-            Schema::of::<T>()
+            Schema::of::<A::Value>()
         }
     }
 }

@@ -66,6 +66,7 @@ impl Client {
         let streams_it =
             |it: &MountPlan| it.source.stream().is_some() && it.source.reads(&message.subject);
         let outgoing = Outgoing {
+            broker: self.shared.place,
             needs_stream: self.find(streams_it).is_some(),
             message,
             is_awaited: true,

@@ -31,6 +31,33 @@ async fn an_open_pull_brings_a_paused_replica_nothing() {
 }
 
 #[tokio::test]
+async fn what_a_short_pause_hands_back_runs_before_later_messages() {
+    for server in [
+        Server::with_jobs().await,
+        Server::cluster().await.and_jobs().await,
+    ] {
+        let handler = Scripted::default();
+        let app = (server.run(|b| _ = b.include(handler.on(jobs())).mailbox(4))).await;
+        let tuner = app.subscription("jobs").unwrap();
+        server.store("jobs", 0, &[Gate]).await;
+        for id in 1..200 {
+            server.store("jobs", id, &[]).await;
+        }
+        for _ in 0..30 {
+            let full = health(&app, |it| it.running == 1 && it.queued > 0).await;
+            tuner.pause();
+            while app.health().subscriptions[0].counts.handed_back == full.counts.handed_back {
+                tokio::task::yield_now().await;
+            }
+            tuner.resume();
+        }
+        handler.open_gate();
+        health(&app, |it| it.counts.acked == 200).await;
+        assert_eq!(handler.ids(), Vec::from_iter(0..200));
+    }
+}
+
+#[tokio::test]
 async fn the_queue_goes_back_once_and_a_running_call_stays() {
     let server = Server::with_jobs().await;
     let [paused, other] = [(); 2].map(|()| Scripted::default());

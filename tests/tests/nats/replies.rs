@@ -45,6 +45,31 @@ async fn a_requester_gets_its_answer_and_a_plain_publish_needs_none() {
     health(&app, |it| it.counts.acked == 2).await;
 }
 
+#[subscriber("unused")]
+async fn route(job: &Job, Path(tenant): Path<String>) -> Response<u64> {
+    let response = Response::new(job.id).header("Tenant", &tenant);
+    response.to(Destination::stream("out").token(&tenant))
+}
+
+#[tokio::test]
+async fn responses_go_where_the_subject_says_and_one_without_a_stream_holds_up_no_other() {
+    let server = Server::cluster().await;
+    server.add_stream("JOBS", "jobs.*").await;
+    server.add_stream("OUT", "out.acme").await;
+    for id in 0..20 {
+        (server.store(["jobs.lost", "jobs.acme"][id as usize % 2], id, &[])).await;
+    }
+    let source = JetStreamSubject::new("jobs.{tenant}", "JOBS").durable("workers");
+    let app = (server.run(|b| _ = b.include(route).source(source).max_attempts(1))).await;
+    health(&app, |it| {
+        (it.counts.acked, it.counts.dead_lettered) == (10, 10)
+    })
+    .await;
+    assert_eq!(stored(&server).await, Vec::from_iter((1..20).step_by(2)));
+    let first = &server.stored("OUT").await[0];
+    assert_eq!(first.headers.get_str("Tenant"), Some("acme"));
+}
+
 #[tokio::test]
 async fn replies_keep_their_order_on_core_and_in_a_stream() {
     let server = Server::with_jobs().await;

@@ -40,6 +40,16 @@ impl Format for Pair {
 }
 
 #[tokio::test]
+async fn a_fault_between_fields_is_blamed_on_none_of_them() {
+    let app = test_app(|b| _ = b.include(double).reply_to("out")).await;
+    app.publish_raw("in", r#"{"x": 1,}"#).await;
+    assert_mentions(
+        &app.dead_letters()[0].error,
+        &["invalid JSON: trailing comma"],
+    );
+}
+
+#[tokio::test]
 async fn each_codec_reads_writes_and_names_what_is_wrong() {
     let cases: [(Codec, [&[u8]; 3], &str); 4] = [
         (

@@ -1,6 +1,7 @@
 //! What needs no server: handler forms, supervision, the memory broker and `TestApp`.
 
 mod actors;
+mod answers;
 mod codecs;
 mod composition;
 mod concurrency;
@@ -12,6 +13,7 @@ mod pacing;
 mod panics;
 mod progress;
 mod simulation;
+mod sources;
 mod supervision;
 mod test_app;
 mod threads;

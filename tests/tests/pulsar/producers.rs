@@ -257,6 +257,29 @@ async fn keys_go_to_the_partitions_that_java_picks_and_replies_keep_them() {
     assert_eq!(reader.wait_for(1).await[0].message.key(), None);
 }
 
+#[subscriber("unused")]
+async fn rekey(job: &Job) -> Response<Job> {
+    Response::new(job.clone()).key(format!("job-{}", job.id))
+}
+
+#[tokio::test]
+async fn a_response_has_its_own_key() {
+    let (input, output, reader) = (Topic::fresh("in"), Topic::fresh("out"), Scripted::default());
+    let broker = PulsarBroker::new(input.broker.url());
+    let app = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        b.include(rekey)
+            .source(input.source())
+            .reply_to(&*output.name);
+        b.include(reader.on(output.source()));
+    });
+    let _app = app.start().await.unwrap();
+    input.send(7, &[]).await;
+    assert_eq!(
+        reader.wait_for(1).await[0].message.key(),
+        Some(&b"job-7"[..])
+    );
+}
+
 #[tokio::test]
 async fn java_reads_our_batches_in_every_compression() {
     use Compression::{Lz4, Snappy, Zlib, Zstd};

@@ -187,6 +187,11 @@ impl Dispatcher {
         instruction
     }
 
+    /// Whether [`next_instruction`](Self::next_instruction) has one ready.
+    pub fn has_instructions(&self) -> bool {
+        !self.instructions.is_empty()
+    }
+
     /// How many more messages to ask the broker for; the feed subtracts what it has already asked
     /// for. It stays at zero until there is room for a worthwhile batch, and rises only after an
     /// instruction.

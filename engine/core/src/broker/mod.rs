@@ -22,6 +22,7 @@ mod dispatcher;
 mod feed;
 mod instance;
 mod notes;
+mod parameters;
 mod prefetch;
 mod signature;
 mod source;
@@ -42,6 +43,7 @@ pub use self::{
     feed::{Concern, Delivery, Feed, Instruction, Settlement, Verdict},
     instance::{AppInstance, LocalStore},
     notes::{NoteStore, Notes},
+    parameters::Parameters,
     signature::Signature,
     source::{BrokerSource, Plan, Source, mistake},
     trial::{FATAL_RUNS, Trial},

@@ -2,6 +2,7 @@
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
+use super::Parameters;
 use crate::{
     one_line,
     settle::{Capabilities, Policy},
@@ -48,6 +49,11 @@ pub trait BrokerSource: Any + fmt::Debug + fmt::Display + Send + Sync {
 
     /// The stream that it reads, for [`Context::stream`](crate::Context::stream).
     fn stream(&self) -> Option<&str> {
+        None
+    }
+
+    /// The named tokens of its subjects, if it is of a kind that can have any.
+    fn parameters(&self) -> Option<&Parameters> {
         None
     }
 

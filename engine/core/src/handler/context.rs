@@ -2,7 +2,10 @@ use std::{marker::PhantomData, sync::Arc};
 
 use tokio::sync::watch;
 
-use crate::{Headers, Message, Publisher, Transaction, Transactions, broker::Delivery};
+use crate::{
+    Headers, Message, Publisher, Transaction, Transactions,
+    broker::{Delivery, Parameters},
+};
 
 /// What a handler can know besides its payload. `S` is the app's state.
 ///
@@ -21,6 +24,8 @@ pub struct SubscriptionInfo {
     pub name: Arc<str>,
     /// The JetStream stream that it reads.
     pub stream: Option<String>,
+    /// Those of its source.
+    pub parameters: Parameters,
     /// Turns true when it begins to stop.
     pub stopping: watch::Receiver<bool>,
     /// What its handler publishes with.
@@ -85,6 +90,10 @@ impl<'a, Cx, S> Context<'a, Cx, S> {
     /// The JetStream stream that the subscription reads, if it reads one.
     pub fn stream(&self) -> Option<&'a str> {
         self.info.stream.as_deref()
+    }
+
+    pub(super) fn parameters(&self) -> &'a Parameters {
+        &self.info.parameters
     }
 
     /// Publishes on the subscription's broker, with its codec and middleware.

@@ -1,32 +1,37 @@
 //! What users write: handlers, their arguments and middleware.
 
+mod answer;
 mod context;
 mod dedupe;
 mod middleware;
 mod outcome;
+mod path;
 mod transaction;
 mod typed_headers;
 
 use std::{future::ready, ops::Deref};
 
 pub use self::{
+    answer::{Answer, Envelope, Reply, Response},
     context::{Context, SubscriptionInfo},
     dedupe::{Dedupe, Handled},
     middleware::{Layers, Middleware, Next},
     outcome::{HandlerOutcome, IntoOutcome},
+    path::Path,
     transaction::{Transaction, Transactions},
     typed_headers::TypedHeaders,
 };
-use crate::{Encode, Publisher};
+use crate::{Publisher, broker::Source};
 
 /// A message handler. `#[subscriber]` writes an implementation from a function.
 ///
-/// `In` is the payload, or a slice of them for a batch, and `S` the app's state. `Reply` is `()` or a [`Reply<T>`]. `Outs` is `()`,
+/// `In` is the payload, or a slice of them for a batch, and `S` the app's state. `Reply` is an [`Answer`]. `Outs` is `()`,
 /// or anything that can be [extracted](Extract), such as a [`Publisher`](crate::Publisher). `Cx`
 /// stays `()`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not handle `{In}` in an app whose state is `{S}`",
-    note = "a handler's state must be the type that `on_startup` returns"
+    note = "a handler's state must be the type that `on_startup` returns, and `on_startup` must come before `with_broker`",
+    note = "a `#[subscriber]` function goes straight to `include`, and `.source(..)` there gives it another source"
 )]
 pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Sync {
     /// Handles one message. `Ok` acknowledges it; `Err` asks for any other outcome.
@@ -45,46 +50,17 @@ pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Syn
     ) -> impl Future<Output = Result<(), HandlerOutcome>> {
         ready(Ok(()))
     }
-}
 
-/// A handler's answer. It goes to the mount's `reply_to`, or else to the requester.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reply<T>(pub T);
-
-/// What a handler gives on success: `()` or a [`Reply`].
-#[diagnostic::on_unimplemented(
-    message = "a handler cannot answer with `{Self}`",
-    note = "answer with `()`, or with `Reply(value)` where the value is `serde::Serialize`"
-)]
-pub trait Answer {
-    /// Whether there is ever something to send.
-    const IS_REPLY: bool;
-
-    /// What to send.
-    fn value(&self) -> Option<&dyn Encode>;
-}
-
-impl Answer for () {
-    const IS_REPLY: bool = false;
-
-    #[inline]
-    fn value(&self) -> Option<&dyn Encode> {
-        None
-    }
-}
-
-impl<T: Encode> Answer for Reply<T> {
-    const IS_REPLY: bool = true;
-
-    fn value(&self) -> Option<&dyn Encode> {
-        Some(&self.0)
+    /// Does as [`Extract::check_source`], for a handler that extracts its own arguments.
+    fn check_source(_source: &Source) -> Result<(), String> {
+        Ok(())
     }
 }
 
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a handler's argument",
-    note = "after the payload, a handler takes `State<T>`, `Publisher`, `TypedHeaders<T>` and `&mut Context`"
+    note = "after the payload, a handler takes `State<T>`, `Publisher`, `TypedHeaders<T>`, `Path<T>` and `&mut Context`"
 )]
 pub trait Extract<S>: Sized {
     /// Makes the argument. On `Err` the handler is not called, and that is the outcome.
@@ -98,6 +74,11 @@ pub trait Extract<S>: Sized {
         _transactions: &mut Transactions,
     ) -> impl Future<Output = Result<(), HandlerOutcome>> {
         ready(Ok(()))
+    }
+
+    /// Fails start-up with this text, if the argument can never be taken from a message of `source`.
+    fn check_source(_source: &Source) -> Result<(), String> {
+        Ok(())
     }
 }
 
@@ -117,7 +98,8 @@ impl<S> Extract<S> for () {
 /// A part of the state `S`. Derive it on the state to offer each field.
 #[diagnostic::on_unimplemented(
     message = "the app's state `{S}` has no `{Self}`",
-    note = "return a state with such a field from `on_startup`, and `#[derive(FromRef)]` on it"
+    note = "return a state with such a field from `on_startup`, and `#[derive(FromRef)]` on it",
+    note = "`on_startup` must come before `with_broker`"
 )]
 pub trait FromRef<S> {
     /// Clones the part.

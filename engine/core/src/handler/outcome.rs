@@ -1,5 +1,6 @@
 use std::{fmt::Display, time::Duration};
 
+use super::Response;
 use crate::{Outcome, Reply};
 
 /// What a handler wants done with its message.
@@ -123,7 +124,7 @@ impl From<Outcome> for HandlerOutcome {
 /// What a `#[subscriber]` function may return.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot return `{Self}`",
-    note = "return `()`, `HandlerOutcome`, `Reply(value)`, a `Vec<HandlerOutcome>` for a batch, or a `Result` of one of them"
+    note = "return `()`, `HandlerOutcome`, `Reply(value)`, a `Response`, an `Option` of either, a `Vec<HandlerOutcome>` for a batch, or a `Result` of one of them"
 )]
 pub trait IntoOutcome {
     /// What it gives on success.
@@ -159,13 +160,19 @@ impl IntoOutcome for Vec<HandlerOutcome> {
     }
 }
 
-impl<T> IntoOutcome for Reply<T> {
-    type Answer = Self;
+macro_rules! answers {
+    ($($answer:ty),*) => {$(
+        impl<T> IntoOutcome for $answer {
+            type Answer = Self;
 
-    fn into_outcome(self) -> Result<Self, HandlerOutcome> {
-        Ok(self)
-    }
+            fn into_outcome(self) -> Result<Self, HandlerOutcome> {
+                Ok(self)
+            }
+        }
+    )*};
 }
+
+answers!(Reply<T>, Response<T>, Option<Reply<T>>, Option<Response<T>>);
 
 impl<T: IntoOutcome> IntoOutcome for Result<T, HandlerOutcome> {
     type Answer = T::Answer;

@@ -138,13 +138,18 @@ mod serde_types {
         parser: D,
         codec: &Codec,
     ) -> Result<T, String> {
-        serde_path_to_error::deserialize(parser).map_err(|error| match error.path().iter().next() {
-            Some(_) => format!(
-                "invalid {codec:?} in field `{}`: {}",
-                one_line(&error.path().to_string(), 256),
-                error.inner()
-            ),
-            None => invalid(codec, error.inner()),
+        serde_path_to_error::deserialize(parser).map_err(|error| {
+            // A fault between two fields, such as a trailing comma, ends the path with a `?`.
+            let path = error.path().to_string();
+            let is_known = |it| !matches!(it, &serde_path_to_error::Segment::Unknown);
+            match error.path().iter().next().is_some_and(is_known) {
+                true => format!(
+                    "invalid {codec:?} in field `{}`: {}",
+                    one_line(path.strip_suffix(".?").unwrap_or(&path), 256),
+                    error.inner()
+                ),
+                false => invalid(codec, error.inner()),
+            }
         })
     }
 

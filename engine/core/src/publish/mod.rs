@@ -79,7 +79,7 @@ impl Publisher {
         Publish {
             publisher: self.clone(),
             name: to.name,
-            draft: address.and_then(|it| Ok((it.broker, self.router.draft(&it, value)?))),
+            draft: address.and_then(|it| self.router.draft(&it, value)),
         }
     }
 }
@@ -89,7 +89,7 @@ impl Publisher {
 pub struct Publish {
     publisher: Publisher,
     name: Arc<str>,
-    draft: Result<(usize, Outgoing), BrokerError>,
+    draft: Result<Outgoing, BrokerError>,
 }
 
 impl Publish {
@@ -163,11 +163,11 @@ impl Publish {
             draft,
         } in messages
         {
-            let draft = draft.and_then(|(broker, mut outgoing)| {
+            let draft = draft.and_then(|mut outgoing| {
                 let cause = publisher.cause.as_deref();
                 publisher.router.intercept(&mut outgoing.message, cause)?;
                 outgoing.is_awaited = true;
-                Ok((broker, outgoing))
+                Ok((outgoing.broker, outgoing))
             });
             let place = results.len();
             let (broker, outgoing) = match draft {
@@ -216,7 +216,8 @@ impl Publish {
             draft,
         } = self;
         let answer = async {
-            let (broker, mut request) = draft?;
+            let mut request = draft?;
+            let broker = request.broker;
             publisher
                 .router
                 .intercept(&mut request.message, publisher.cause.as_deref())?;
@@ -242,7 +243,7 @@ impl Publish {
     }
 
     fn edit(mut self, edit: impl FnOnce(&mut Outgoing)) -> Self {
-        if let Ok((_, outgoing)) = &mut self.draft {
+        if let Ok(outgoing) = &mut self.draft {
             edit(outgoing);
         }
         self
@@ -260,7 +261,7 @@ impl IntoFuture for Publish {
             draft,
         } = self;
         let receipt = async move {
-            let (broker, mut outgoing) = draft?;
+            let mut outgoing = draft?;
             publisher
                 .router
                 .intercept(&mut outgoing.message, publisher.cause.as_deref())?;
@@ -268,7 +269,7 @@ impl IntoFuture for Publish {
             let (confirm, confirmed) = oneshot::channel();
             publisher
                 .router
-                .send(broker, ProduceRequest::Publish(outgoing, confirm))?;
+                .send(outgoing.broker, ProduceRequest::Publish(outgoing, confirm))?;
             confirmed.await.map_err(|_| stopped())?
         };
         Box::pin(async move {

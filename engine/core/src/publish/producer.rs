@@ -12,6 +12,8 @@ use crate::{BrokerError, Codec, Message};
 pub struct Outgoing {
     /// The message.
     pub message: Message,
+    /// Its broker's place in the app.
+    pub broker: usize,
     /// On NATS, whether a stream must confirm that it has stored it.
     pub needs_stream: bool,
     /// Whether a caller or a broker waits for its receipt. Confirmations that nobody waits for may gather.

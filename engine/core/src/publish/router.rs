@@ -32,7 +32,8 @@ pub fn stopped() -> BrokerError {
 }
 
 impl Router {
-    pub(super) fn find(&self, destination: &Destination) -> Result<Address, BrokerError> {
+    /// The broker and name that `destination` stands for here.
+    pub fn find(&self, destination: &Destination) -> Result<Address, BrokerError> {
         Address::find(destination, &self.connected()?.0, self.home)
     }
 
@@ -54,6 +55,7 @@ impl Router {
         }
         Ok(Outgoing {
             message,
+            broker: address.broker,
             is_reply: false,
             needs_stream: address.needs_stream,
             is_awaited: false,

@@ -1,5 +1,6 @@
 //! One JetStream subscription: pulling, renewing leases and settling.
 
+mod pause;
 mod recovery;
 
 use std::{mem::take, pin::pin, rc::Rc, time::Duration};
@@ -21,7 +22,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 
-use self::recovery::Recovery;
+use self::{pause::HandBacks, recovery::Recovery};
 use super::{
     consumer::{Consumer, filters},
     histories::Histories,
@@ -69,6 +70,7 @@ pub(crate) struct StreamFeed {
     received: u64,
     /// Whether any message has come since the last inquiry.
     has_delivered: bool,
+    hand_backs: HandBacks,
     is_stopping: bool,
 }
 
@@ -76,6 +78,7 @@ enum Response {
     Inquired(Answer),
     Rehearsed(Result<(), BrokerError>),
     Searched(Findings),
+    HandedBack,
 }
 
 impl StreamFeed {
@@ -122,6 +125,7 @@ impl StreamFeed {
             recovery: Recovery::new(link.connection()),
             received: consumer.delivered(),
             has_delivered: false,
+            hand_backs: HandBacks::Confirmed,
             is_stopping: false,
             consumer,
             link,
@@ -167,6 +171,7 @@ impl StreamFeed {
                 // Before messages, which on a busy consumer are always ready.
                 Some(response) = self.requests.next() => match response {
                     Response::Inquired(answer) => self.inquired(answer, &mut dispatcher).await,
+                    Response::HandedBack => self.handed_back(),
                     Response::Rehearsed(result) => self.rehearsed(result, &dispatcher),
                     Response::Searched(findings) => self.searched(findings, &mut dispatcher),
                 },
@@ -208,6 +213,8 @@ impl StreamFeed {
             && !self.admission.is_busy()
             && self.pulls.may_open()
             && self.recovery.allows_pulls()
+            && !dispatcher.is_paused()
+            && self.confirm_hand_backs(dispatcher).await
             && let room @ 1.. = dispatcher.room().saturating_sub(self.pulls.owed())
         {
             let client = &self.link.client;
@@ -216,27 +223,6 @@ impl StreamFeed {
                 .publish_with_reply(self.consumer.pull_subject(), reply, body.into())
                 .await;
         }
-    }
-
-    /// Leaves a paused subscription's messages to other replicas.
-    async fn let_go(&mut self, dispatcher: &mut Dispatcher, batch: &mut Vec<Delivery>) {
-        if self.pulls.is_open() {
-            if self.pulls.owed() > 0 {
-                // They are on their way to this inbox, and would wait out their leases.
-                return;
-            }
-            // A pull cannot be called off, but the server drops one that nothing listens to.
-            self.link.quiesce([&mut self.inbox]).await;
-            self.receive(None, dispatcher, batch);
-            let old = self.pulls.subscription();
-            self.pulls.move_to(self.link.client.new_inbox());
-            self.link.resubscribed(&old, self.pulls.subscription());
-            // It fails only on a closed client.
-            if let Ok(inbox) = self.link.client.subscribe(self.pulls.subscription()).await {
-                self.inbox = inbox;
-            }
-        }
-        dispatcher.intake().hand_back_queue(false);
     }
 
     fn request(&self, request: impl Future<Output = Response> + 'static) {

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use callboard_core::{
-    broker::{BrokerSource, Plan, Source, mistake},
+    broker::{BrokerSource, Parameters, Plan, Source, mistake},
     settle::Capabilities,
 };
 
@@ -26,15 +26,15 @@ pub struct Core {
     pub(crate) subject: String,
     pub(crate) is_wildcard: bool,
     pub(crate) group: Option<String>,
+    parameters: Parameters,
 }
 
 impl CoreSubject {
     /// Reads `subject`.
     pub fn new(subject: impl Into<String>) -> Self {
         Self(Core {
-            subject: subject.into(),
             is_wildcard: false,
-            group: None,
+            ..Core::bare(subject.into())
         })
     }
 
@@ -47,12 +47,11 @@ impl CoreSubject {
 }
 
 impl CoreWildcard {
-    /// Reads what matches `pattern`, where `*` stands for one token and a final `>` for the rest.
+    /// Reads what matches `pattern`, where `*` or `{name}` stands for one token and a final `>` for the rest.
     pub fn new(pattern: impl Into<String>) -> Self {
         Self(Core {
-            subject: pattern.into(),
             is_wildcard: true,
-            group: None,
+            ..Core::bare(pattern.into())
         })
     }
 
@@ -67,7 +66,10 @@ impl CoreWildcard {
 impl Core {
     /// A subject or a pattern, in no queue group.
     pub fn bare(subject: String) -> Self {
+        let mut parameters = Parameters::default();
+        let subject = parameters.add(subject);
         Self {
+            parameters,
             is_wildcard: subject::has_wildcard(&subject),
             subject,
             group: None,
@@ -138,6 +140,10 @@ impl BrokerSource for Core {
         true
     }
 
+    fn parameters(&self) -> Option<&Parameters> {
+        Some(&self.parameters)
+    }
+
     fn plan_mistakes(&self, plan: &Plan, siblings: &[Plan]) -> Vec<String> {
         let mistakes = [
             self.retry_mistake(plan),
@@ -164,7 +170,7 @@ impl BrokerSource for Core {
 fn check_one_subject(subject: &str) -> Result<(), &'static str> {
     subject::check_pattern(subject)?;
     match subject::has_wildcard(subject) {
-        true => Err("has a wildcard; use `CoreWildcard::new` for it"),
+        true => Err("has a wildcard or a parameter; use `CoreWildcard::new` for it"),
         false => Ok(()),
     }
 }

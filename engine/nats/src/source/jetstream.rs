@@ -3,7 +3,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use callboard_core::broker::{BrokerSource, Plan, mistake};
+use callboard_core::broker::{BrokerSource, Parameters, Plan, mistake};
 
 use super::{PROTOCOL, Retention, StreamSettings};
 use crate::subject;
@@ -13,6 +13,7 @@ use crate::subject;
 pub struct JetStreamSubject {
     /// None covers another.
     pub(crate) subjects: Vec<String>,
+    parameters: Parameters,
     pub(crate) stream: String,
     pub(crate) durable: Option<String>,
     pub(crate) ack_wait: Option<Duration>,
@@ -36,8 +37,10 @@ pub(crate) enum Start {
 impl JetStreamSubject {
     /// Reads the messages of `stream` that match `subject`, from the earliest.
     pub fn new(subject: impl Into<String>, stream: impl Into<String>) -> Self {
+        let mut parameters = Parameters::default();
         Self {
-            subjects: vec![subject.into()],
+            subjects: vec![parameters.add(subject.into())],
+            parameters,
             stream: stream.into(),
             durable: None,
             ack_wait: None,
@@ -50,7 +53,7 @@ impl JetStreamSubject {
     /// Reads the messages that match `subject` too, through the same consumer and in the stream's order.
     #[must_use]
     pub fn and_subject(mut self, subject: impl Into<String>) -> Self {
-        subject::include(&mut self.subjects, subject.into());
+        subject::include(&mut self.subjects, self.parameters.add(subject.into()));
         self
     }
 
@@ -177,6 +180,10 @@ impl BrokerSource for JetStreamSubject {
 
     fn stream(&self) -> Option<&str> {
         Some(&self.stream)
+    }
+
+    fn parameters(&self) -> Option<&Parameters> {
+        Some(&self.parameters)
     }
 
     fn plan_mistakes(&self, plan: &Plan, _: &[Plan]) -> Vec<String> {

@@ -248,12 +248,21 @@ impl BrokerSource for PulsarSubscription {
     }
 }
 
+fn check_source_topic(name: &str) -> Result<(), &'static str> {
+    match name.contains('{') && name.contains('}') {
+        true => {
+            Err("has a parameter, as only NATS subjects can; use `PulsarSubscription::pattern`")
+        }
+        false => topic::check(name),
+    }
+}
+
 fn list_mistakes(topics: &[String]) -> Vec<String> {
     if topics.is_empty() {
         return vec!["the list of topics is empty".into()];
     }
     let mistakes = topics.iter().enumerate().filter_map(|(index, name)| {
-        mistake("topic", name, topic::check).or_else(|| {
+        mistake("topic", name, check_source_topic).or_else(|| {
             let earlier = topics[..index].iter().find(|it| topic::overlap(it, name))?;
             Some(format!("the topic {name:?} repeats {earlier:?}"))
         })
