@@ -60,7 +60,7 @@ pub(crate) async fn mount(
             "without `PulsarBroker::admin_url` it is not known whether a message TTL or a backlog quota \
              that evicts removes dead letters or waiting retries. {} and {} show them, and {} ends the first",
             policies::command("get-message-ttl -ap", example),
-            policies::command("get-backlog-quotas -ap", example),
+            policies::command("get-backlog-quota -ap", example),
             policies::ttl_command(example),
         );
         match depth {

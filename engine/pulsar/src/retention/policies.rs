@@ -12,6 +12,7 @@ use crate::{
     source::topic,
 };
 
+const NO_TTL: &str = "set-message-ttl -t 0";
 const EVICTION: &str = "consumer_backlog_eviction";
 /// A full topic then refuses what is new, which stays in its source.
 const REFUSAL: &str = "producer_exception";
@@ -34,12 +35,16 @@ pub(crate) enum Action {
 
 /// A policy with a harmful value.
 struct Harm {
-    what: String,
-    /// `None` if it removes nothing.
-    safe_for: Option<Duration>,
     /// Whether someone has set it on this very topic. That is never overridden.
     is_deliberate: bool,
+    /// The path and the body that override it.
     request: (String, Value),
+    removal: Option<Removal>,
+}
+
+struct Removal {
+    what: String,
+    safe_for: Duration,
     command: String,
 }
 
@@ -53,7 +58,7 @@ pub(crate) fn command(action: &str, name: &str) -> String {
 }
 
 pub(crate) fn ttl_command(name: &str) -> String {
-    command("set-message-ttl -t 0", name)
+    command(NO_TTL, name)
 }
 
 /// The threats to a topic that remain. There are none without the admin API, or without the topic.
@@ -97,12 +102,15 @@ pub(crate) async fn threats(
                     Err(fault) => fault.text,
                 },
             };
-            let (what, command) = (harm.what, command(&harm.command, topic::split(name).0));
-            let text = format!(
-                "{what} removes {} from {short:?}, and is not overridden ({why}); run {command}",
-                content.name()
-            );
-            threats.extend(harm.safe_for.map(|safe_for| Threat { text, safe_for }));
+            threats.extend(harm.removal.map(|it| Threat {
+                text: format!(
+                    "{} removes {} from {short:?}, and is not overridden ({why}); run {}",
+                    it.what,
+                    content.name(),
+                    command(&it.command, topic::split(name).0),
+                ),
+                safe_for: it.safe_for,
+            }));
         }
         Ok(threats)
     };
@@ -135,38 +143,36 @@ async fn harms(
 
     let (ttl, is_deliberate) = first(levels("messageTTL").await?);
     harms.extend(positive(&ttl).map(|seconds| Harm {
-        what: format!("a message TTL of {seconds} s"),
-        safe_for: Some(Duration::from_secs(seconds)),
         is_deliberate,
         request: ("messageTTL?messageTTL=0".into(), Value::Null),
-        command: "set-message-ttl -t 0".into(),
+        removal: Some(Removal {
+            what: format!("a message TTL of {seconds} s"),
+            safe_for: Duration::from_secs(seconds),
+            command: NO_TTL.into(),
+        }),
     }));
 
+    // Only a broker that has replicated subscriptions switched off needs this.
     let (expiry, is_deliberate) = first(levels("subscriptionExpirationTime").await?);
     harms.extend(positive(&expiry).map(|_| Harm {
-        what: String::new(),
-        // Only a broker that has replicated subscriptions switched off needs this.
-        safe_for: None,
         is_deliberate,
         request: (
             "subscriptionExpirationTime?subscriptionExpirationTime=0".into(),
             Value::Null,
         ),
-        command: String::new(),
+        removal: None,
     }));
 
+    // Without delays, the copies would come back at once and wait in the process.
     if content == Content::Retries {
         let (delays, is_deliberate) = first(levels("delayedDelivery").await?);
         harms.extend((delays["active"] == false).then(|| Harm {
-            what: String::new(),
-            // The copies would come back at once, and wait in the process.
-            safe_for: None,
             is_deliberate,
             request: (
                 "delayedDelivery".into(),
                 json!({ "active": true, "tickTime": 1000 }),
             ),
-            command: String::new(),
+            removal: None,
         }));
     }
 
@@ -185,14 +191,16 @@ async fn harms(
             _ => ("s", Duration::from_secs(limit), json!(-1), "-lt"),
         };
         harms.push(Harm {
-            what: format!("a backlog quota that evicts at {limit} {what}"),
-            safe_for: Some(safe_for),
             is_deliberate,
             request: (
                 format!("backlogQuota?backlogQuotaType={kind}"),
                 json!({ "limitSize": size, "limitTime": -1, "policy": REFUSAL }),
             ),
-            command: format!("set-backlog-quota -t {kind} {option} {limit} -p {REFUSAL}"),
+            removal: Some(Removal {
+                what: format!("a backlog quota that evicts at {limit} {what}"),
+                safe_for,
+                command: format!("set-backlog-quota -t {kind} {option} {limit} -p {REFUSAL}"),
+            }),
         });
     }
     Ok(harms)
