@@ -117,7 +117,7 @@ pub(crate) struct Expiry {
 }
 
 impl Expiry {
-    /// The broker keeps the rate of its last expiry until the next, so only a change is news.
+    /// The broker works the rate out once a minute, so only a change is news.
     pub(crate) fn has_struck(&mut self, stats: &CommandConsumerStatsResponse) -> bool {
         let rate = stats.msg_rate_expired();
         std::mem::replace(&mut self.last_rate, rate) != rate && rate > 0.0
