@@ -93,7 +93,7 @@ impl Partition {
         }
     }
 
-    fn take_jobs(&mut self) {
+    fn take_waiting(&mut self) {
         while let Ok(messages) = self.messages.try_recv() {
             self.queue.add(messages);
         }
@@ -106,7 +106,7 @@ impl Partition {
 
     async fn recover(&mut self, fault: Fault) {
         self.queue.rewind();
-        self.take_jobs();
+        self.take_waiting();
         self.queue
             .fail_where(self.outage.note(&fault, self.epoch > 0));
         match self.queue.since() {
@@ -126,7 +126,7 @@ impl Partition {
         let (mut alarm, mut results) = (pin!(sleep_until(next_tick)), Vec::new());
         let (mut is_open, mut is_slow) = (true, true);
         loop {
-            self.take_jobs();
+            self.take_waiting();
             let now = Instant::now();
             if now >= next_tick {
                 next_tick = now + TICK;
