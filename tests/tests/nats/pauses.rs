@@ -32,10 +32,7 @@ async fn an_open_pull_brings_a_paused_replica_nothing() {
 
 #[tokio::test]
 async fn what_a_short_pause_hands_back_runs_before_later_messages() {
-    for server in [
-        Server::with_jobs().await,
-        Server::cluster().await.and_jobs().await,
-    ] {
+    for server in [Server::with_jobs().await, Server::cluster().await] {
         let handler = Scripted::default();
         let app = (server.run(|b| _ = b.include(handler.on(jobs())).mailbox(4))).await;
         let tuner = app.subscription("jobs").unwrap();

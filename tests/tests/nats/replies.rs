@@ -54,12 +54,12 @@ async fn route(job: &Job, Path(tenant): Path<String>) -> Response<u64> {
 #[tokio::test]
 async fn responses_go_where_the_subject_says_and_one_without_a_stream_holds_up_no_other() {
     let server = Server::cluster().await;
-    server.add_stream("JOBS", "jobs.*").await;
+    server.add_stream("IN", "in.*").await;
     server.add_stream("OUT", "out.acme").await;
     for id in 0..20 {
-        (server.store(["jobs.lost", "jobs.acme"][id as usize % 2], id, &[])).await;
+        (server.store(["in.lost", "in.acme"][id as usize % 2], id, &[])).await;
     }
-    let source = JetStreamSubject::new("jobs.{tenant}", "JOBS").durable("workers");
+    let source = JetStreamSubject::new("in.{tenant}", "IN").durable("workers");
     let app = (server.run(|b| _ = b.include(route).source(source).max_attempts(1))).await;
     health(&app, |it| {
         (it.counts.acked, it.counts.dead_lettered) == (10, 10)
