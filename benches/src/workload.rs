@@ -204,8 +204,8 @@ fn all() -> Vec<Workload> {
 
 /// Those of the manual, which each run for a second or more. The others are for finding a regression.
 const DOCUMENTED: &str = "pulsar-batched-128 pulsar-cached-128 pulsar-single-128 jetstream-128 \
-    jetstream-256k jetstream-keyed jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k \
-    core-128 core-1k core-keyed core-actor core-publish-w256 core-request core-retries memory-small-w1";
+    jetstream-keyed jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k \
+    core-128 core-1k core-keyed core-actor core-publish-w256 core-request memory-small-w1";
 
 /// The workloads that any filter picks: the one of that name, or else all whose names contain it.
 pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
