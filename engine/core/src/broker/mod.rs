@@ -6,7 +6,7 @@
 //! | [`Connect`] | A broker's settings |
 //! | [`Connection`] | Checks mounts, and opens the rest |
 //! | [`Feed`] | One subscription: it delivers through a [`Dispatcher`], and settles |
-//! | [`Producer`](crate::publish::Producer) | Replies and published messages |
+//! | [`Producer`] | Replies and published messages |
 //! | [`DeadLetterStore`] | One subscription's dead letters |
 //! | [`NoteStore`] | Notes on single messages, for a broker whose messages cannot carry them |
 //! | [`CopyPublisher`] | Retries, for a broker that keeps no messages |
