@@ -1,6 +1,6 @@
 //! The public contract of a broker. NATS, Pulsar and the memory broker use nothing else.
 //!
-//! | Trait | ErasedHandler |
+//! | Trait | Job |
 //! |---|---|
 //! | [`BrokerSource`] | What a subscription reads, and the checks that need no server |
 //! | [`Connect`] | A broker's settings |
@@ -10,6 +10,8 @@
 //! | [`DeadLetterStore`] | One subscription's dead letters |
 //! | [`NoteStore`] | Notes on single messages, for a broker whose messages cannot carry them |
 //! | [`CopyPublisher`] | Retries, for a broker that keeps no messages |
+//! | [`LogStore`] | What replicas share: leases, partitions' logs and the fleet's state |
+//! | [`Seekable`] | A source that is read by offset, for partitions and entities |
 //!
 //! Everything after [`Connect::connect`] runs on the engine's thread, where no handler can block it.
 
@@ -21,9 +23,11 @@ mod deliveries;
 mod dispatcher;
 mod feed;
 mod instance;
+mod log;
 mod notes;
 mod parameters;
 mod prefetch;
+mod seekable;
 mod signature;
 mod source;
 mod trial;
@@ -42,8 +46,10 @@ pub use self::{
     dispatcher::{Backlog, BacklogGauge, Demand, Dispatcher, Intake, Isolation, TimeLeft},
     feed::{Concern, Delivery, Feed, Instruction, Settlement, Verdict},
     instance::{AppInstance, LocalStore},
+    log::{Heard, LogCursor, LogStore, LogWriter, Offset},
     notes::{NoteStore, Notes},
     parameters::Parameters,
+    seekable::{Batch, Reader, Resume, Seekable},
     signature::Signature,
     source::{BrokerSource, Plan, Source, mistake},
     trial::{FATAL_RUNS, Trial},
@@ -130,6 +136,21 @@ pub trait Connection {
         plan: &'a Plan,
         siblings: &'a [Plan],
     ) -> BrokerFuture<'a, Box<dyn Feed>>;
+
+    /// Opens the source of a `plan` whose position is [in a log](Plan::has_log), in place of
+    /// [`subscribe`](Self::subscribe).
+    fn seekable<'a>(
+        &'a self,
+        _plan: &'a Plan,
+        _siblings: &'a [Plan],
+    ) -> BrokerFuture<'a, Rc<dyn Seekable>> {
+        Box::pin(async { Err(BrokerError::invalid("this broker has no partitions")) })
+    }
+
+    /// The app's logs and channels, if the broker can keep any. Asking changes nothing there.
+    fn logs(&self) -> Option<Rc<dyn LogStore>> {
+        None
+    }
 
     /// Its sending side.
     fn producer(&self) -> Rc<dyn Producer>;

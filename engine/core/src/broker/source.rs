@@ -82,6 +82,10 @@ pub struct Plan {
     pub retry_bytes: usize,
     /// Whether it keeps the messages of one key in order.
     pub is_keyed: bool,
+    /// Whether its position is in a log, as with `partitions`, an `Entity` or a `Schedule`.
+    pub has_log: bool,
+    /// The mount's `partitions`.
+    pub partitions: Option<u32>,
 }
 
 impl Plan {
@@ -95,6 +99,8 @@ impl Plan {
             policy: Policy::default(),
             retry_bytes: usize::MAX,
             is_keyed: false,
+            has_log: false,
+            partitions: None,
         }
     }
 

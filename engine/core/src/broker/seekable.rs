@@ -1,0 +1,66 @@
+//! A source that is read by offset, for an owner that keeps its own position.
+
+use super::{BrokerFuture, Delivery, Offset};
+
+/// A source whose messages can be read again from any offset, with no acknowledgements.
+pub trait Seekable {
+    /// Names its logs and channels. It must be the same on every replica and in every run.
+    fn name(&self) -> String;
+
+    /// How many partitions the broker itself has for it. Without any, every reader gets every
+    /// message, and the engine sorts them by key.
+    fn partitions(&self) -> Option<u32> {
+        None
+    }
+
+    /// Which of those a key belongs in.
+    fn partition_of(&self, _key: &[u8]) -> Option<u32> {
+        None
+    }
+
+    /// Where a partition goes on, whose log says that it has read through `offset`, or is new.
+    fn resume(&self, partition: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume>;
+
+    /// Reads what follows `after`, in one of its own partitions if it has any. `is_again` says that
+    /// this was read before.
+    fn reader(&self, partition: Option<u32>, after: Offset, is_again: bool) -> Box<dyn Reader>;
+
+    /// Says that a partition needs nothing before `first` any more. It is called every few seconds.
+    fn release(&self, _partition: u32, _first: Offset) -> BrokerFuture<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+/// See [`Seekable::resume`].
+#[derive(Clone, Debug)]
+pub enum Resume {
+    /// After this offset: the log's own, or for a new log where the source starts.
+    After(Offset),
+    /// At the beginning, since the source was made again and the log's offsets mean nothing. The
+    /// text says so.
+    Anew(String),
+}
+
+/// One pass over a [`Seekable`]. It is dropped at any time.
+pub trait Reader {
+    /// Waits for the next messages: about `room` and a few MiB at most, with none skipped or repeated.
+    /// It also returns, perhaps with none, on first reaching the end, and within a few seconds after
+    /// [`Batch::reached`] could move.
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) means that its offsets no longer hold, so that its
+    /// partitions must [resume](Seekable::resume). After any other error it is called again.
+    fn next(&mut self, room: usize) -> BrokerFuture<'_, Batch>;
+}
+
+/// What a [`Reader`] has read.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// First attempts, in order.
+    pub deliveries: Vec<(Offset, Delivery)>,
+    /// No message through here is still to come.
+    pub reached: Offset,
+    /// About how many messages follow.
+    pub backlog: u64,
+    /// Says what the broker removed before it could be read, if it has.
+    pub loss: Option<String>,
+}
