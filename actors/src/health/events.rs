@@ -114,7 +114,7 @@ impl EventLog {
         let event = Event {
             subscription,
             kind,
-            time: SystemTime::now(),
+            time: callboard_core::now(),
         };
         let mut log = self.0.lock();
         if let Some(live) = &log.live {
@@ -140,7 +140,7 @@ impl EventLog {
                 Err(RecvError::Lagged(count)) => Event {
                     subscription: "".into(),
                     kind: EventKind::Missed(count),
-                    time: SystemTime::now(),
+                    time: callboard_core::now(),
                 },
                 Err(RecvError::Closed) => return None,
             };

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use callboard_core::{
@@ -85,7 +85,7 @@ pub(super) fn dead_letter(
         handler: subscription.info.name.clone(),
         source: subscription.source.clone(),
         attempts: delivery.attempt,
-        time: SystemTime::now(),
+        time: callboard_core::now(),
         id: id.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..))),
     };
     subscription.letters.add(Letter { delivery, letter });

@@ -7,6 +7,7 @@
 //! `handler`.
 
 pub mod broker;
+mod clock;
 mod error;
 mod handler;
 mod message;
@@ -24,6 +25,7 @@ pub use self::message::Format;
 #[cfg(feature = "protobuf")]
 pub use self::message::Proto;
 pub use self::{
+    clock::{now, set_virtual_time, since_epoch},
     error::{BrokerError, ErrorKind},
     handler::{
         Answer, Context, Dedupe, Envelope, Extract, FromRef, Handle, Handled, HandlerOutcome,
@@ -38,7 +40,7 @@ pub use self::{
     publish::Publisher,
     settle::{Backoff, CrashBudget, Escalation, Outcome, Supervision},
     text::one_line,
-    timer_queue::{MAX_DELAY, TimerQueue, after, since_epoch, until},
+    timer_queue::{MAX_DELAY, TimerQueue, after, until},
 };
 
 /// The same cases on every run, so that a failure can be repeated.

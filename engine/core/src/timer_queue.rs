@@ -1,6 +1,6 @@
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -19,14 +19,6 @@ pub async fn until(time: Option<Instant>) {
         Some(time) => tokio::time::sleep_until(time).await,
         None => std::future::pending().await,
     }
-}
-
-/// The time of day, which follows the runtime's clock where a test has made that virtual.
-pub fn since_epoch() -> Duration {
-    let (real, runtime) = (std::time::Instant::now(), Instant::now().into_std());
-    let today = UNIX_EPOCH.elapsed().unwrap_or_default();
-    (today + runtime.saturating_duration_since(real))
-        .saturating_sub(real.saturating_duration_since(runtime))
 }
 
 /// Items that each fall due at some time. Items due together come out in the order they went in.

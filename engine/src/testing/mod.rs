@@ -41,7 +41,11 @@ mod published;
 mod record;
 mod runtime;
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use callboard_core::MAX_DELAY;
@@ -63,6 +67,9 @@ use crate::{
     App, BrokerError, DeadLetter, Encode, Error, Health, Message, Mounts, Payload, Problem,
     PublishError, RunningApp, Status, SubscriptionHealth,
 };
+
+/// A seed must give the same run on any day, so its clock starts at 2030-01-01T00:00:00Z.
+const SEEDED_START: Duration = Duration::from_secs(1_893_456_000);
 
 type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
 
@@ -91,6 +98,13 @@ impl TestApp {
         .await
     }
 
+    /// Like [`start`](Self::start), with `time` as the time of day.
+    pub async fn start_at(time: impl Into<SystemTime>, app: impl App) -> Result<Self, Error> {
+        let runtime = PausedRuntime::new().await?;
+        callboard_core::set_virtual_time(time.into());
+        Self::on(Environment::new(Some(runtime), false, None), app).await
+    }
+
     /// Like [`start`](Self::start), and Pulsar's `ack_timeout` runs out as it does on a broker: the
     /// call is cancelled and the message comes again.
     pub async fn start_with_ack_timeouts(app: impl App) -> Result<Self, Error> {
@@ -113,6 +127,7 @@ impl TestApp {
         // The engine's jitter.
         fastrand::seed(seed);
         let environment = Environment::new(Some(PausedRuntime::new().await?), true, Some(seed));
+        callboard_core::set_virtual_time(SystemTime::UNIX_EPOCH + SEEDED_START);
         let mut test = Self::on(environment, app()).await?;
         test.restart = Some((seed, Box::new(move |test| Box::pin(test.restart(app())))));
         Ok(test)
@@ -232,6 +247,11 @@ impl TestApp {
         };
         let answer = self.run(answer).await;
         answer.map_err(|cause| PublishError::new(subject, cause))
+    }
+
+    /// The time of day, as a handler's `ctx.now()` gives it.
+    pub fn now(&self) -> SystemTime {
+        callboard_core::now()
     }
 
     /// Moves time on, firing each timer in order.

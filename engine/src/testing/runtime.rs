@@ -8,7 +8,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, Wake, Waker},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use futures_util::FutureExt;
@@ -48,6 +48,9 @@ impl PausedRuntime {
             time::pause();
         }
         align().await;
+        // Brokers keep due times in whole milliseconds, and the timer fires on them.
+        let today = Duration::from_millis(callboard_core::since_epoch().as_millis() as u64);
+        callboard_core::set_virtual_time(UNIX_EPOCH + today);
         Ok(Self(LocalSet::new()))
     }
 

@@ -1,6 +1,6 @@
 //! `TestApp`'s clock and assertions.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use callboard::{Outcome, prelude::*, testing::TestApp};
 use callboard_tests::{Job, Scripted, Server, Step::*, assert_mentions, ms};
@@ -115,4 +115,28 @@ async fn a_failed_assertion_says_what_happened() {
     let app = test_app(|b| _ = b.include(Scripted::default().on("jobs"))).await;
     app.publish_raw("jobs", Job::bytes(1, &[Fail])).await;
     app.subscription("jobs").assert_called(2);
+}
+
+#[subscriber("clock")]
+async fn clock(_: &u32, ctx: &mut Context<'_>) -> Reply<SystemTime> {
+    Reply(ctx.now())
+}
+
+#[test]
+fn the_time_of_day_is_virtual_on_the_tests_thread_and_until_it_ends() {
+    const DAY: Duration = Duration::from_secs(24 * 3600);
+    let (real, start) = (SystemTime::now(), SystemTime::UNIX_EPOCH + DAY);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build().unwrap().block_on(async {
+        let app = engine().with_broker(nats(), |b| _ = b.include(clock).reply_to("times"));
+        let app = TestApp::start_at(start, app).await.unwrap();
+        app.publish("clock", &1).await;
+        app.advance(DAY).await;
+        app.publish("clock", &2).await;
+        app.published("times")
+            .assert_payloads(&[start, start + DAY]);
+        assert_eq!(app.now(), start + DAY);
+        assert!(std::thread::spawn(callboard_core::now).join().unwrap() >= real);
+    });
+    assert!(callboard_core::now() >= real);
 }

@@ -1,4 +1,4 @@
-use std::{marker::PhantomData, sync::Arc};
+use std::{marker::PhantomData, sync::Arc, time::SystemTime};
 
 use tokio::sync::watch;
 
@@ -65,6 +65,11 @@ impl<'a, Cx, S> Context<'a, Cx, S> {
     /// Which delivery of the message this is, from 1.
     pub fn attempt(&self) -> u32 {
         self.received[0].attempt
+    }
+
+    /// The time of day. In a `TestApp` it follows the virtual clock.
+    pub fn now(&self) -> SystemTime {
+        crate::now()
     }
 
     /// The message's headers.
