@@ -13,7 +13,6 @@ pub(crate) fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !is_blank(value))
 }
 
-#[cfg(any(feature = "admin", feature = "macros"))]
 pub(crate) fn text_of(name: &str) -> Option<String> {
     variable(name).map(|it| it.to_string_lossy().into_owned())
 }

@@ -41,19 +41,21 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `mount`, `dead_letters`, `app`,
+// Each folder imports only those before it: `state`, `fleet`, `mount`, `dead_letters`, `app`,
 // `memory`, `testing`, `ops`.
 
 mod app;
 mod dead_letters;
 mod environment;
 mod error;
+mod fleet;
 mod memory;
 mod mount;
 mod ops;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod words;
 
 /// The actor library that the engine runs on, for actors that are [handlers](actor()).
 pub use actix;

@@ -61,6 +61,36 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
     }
 }
 
+/// `cause` if it is made of the engine's words and numbers alone, and otherwise a fixed sentence.
+pub(crate) fn plain_cause(concern: Concern, cause: &str) -> String {
+    String::from(match concern {
+        Concern::Overflow | Concern::Breaker | Concern::Standstill | Concern::Behind => cause,
+        Concern::Connection => "the broker cannot be reached",
+        Concern::Subscription => "the broker does not serve the subscription",
+        Concern::Permission => "the broker denies a permission",
+        Concern::Flow => "something at the broker holds messages up",
+        Concern::Retention => "the broker has dropped messages that were not handled",
+        Concern::Interruption => "a connection ended lately, and may have taken messages with it",
+        Concern::Stall => "a call blocks its thread, or none has ended for a long time",
+        Concern::Threads => "threads were replaced, and are still blocked",
+        Concern::Restarts => "one of the engine's actors keeps dying",
+        Concern::Failures => "a message keeps failing",
+        Concern::DeadLetters => "dead letters cannot be stored",
+        Concern::LetterRetention => "the broker removes dead letters",
+        Concern::RetryTopic => "retries cannot wait at the broker",
+        Concern::Notes => "notes on messages cannot be kept at the broker",
+        Concern::Copies => "retry copies cannot be published",
+        Concern::StateFolder => "pending retries cannot be saved",
+        Concern::Target => "the actor that handles the messages has stopped",
+        Concern::Replies => "replies cannot be published",
+        Concern::BackPressure => "replies wait for their broker",
+        Concern::KeyOrder => "the broker does not keep a key's messages on one replica",
+        Concern::Budget => "the crash budget is spent",
+        Concern::Hung => "calls run far longer than usual",
+        Concern::HeldKey => "messages are parked behind one that has long been retried",
+    })
+}
+
 /// What is worth knowing of a trend that is no trouble.
 pub(crate) fn news(trend: Option<Trend>) -> Option<String> {
     let Trend::CatchingUp(left) = trend? else {

@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use callboard_core::{Cause, pace::Rate};
 
 pub(crate) use self::{
-    advice::{advice, news},
+    advice::{advice, news, plain_cause},
     events::EventLog,
     monitor::Monitor,
     progress::{Bottleneck, Findings, HeldKey, Progress, Sample},
@@ -43,6 +43,8 @@ pub struct SubscriptionHealth {
     pub status: Status,
     /// What is wrong, a sentence for each thing.
     pub causes: Vec<String>,
+    /// The same without any text from a message, a handler or a broker, for a wider audience.
+    pub plain_causes: Vec<String>,
     /// What to do about each of them, in the same order, and then about a pause.
     pub advice: Vec<&'static str>,
     /// What is worth knowing and is no trouble: that it is catching up.

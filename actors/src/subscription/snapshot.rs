@@ -3,7 +3,7 @@
 use callboard_core::{broker::Concern, pace::Trend};
 
 use super::Subscription;
-use crate::health::{Counts, Status, SubscriptionHealth, advice, news};
+use crate::health::{Counts, Status, SubscriptionHealth, advice, news, plain_cause};
 
 pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
     use Concern::{Breaker, Copies, DeadLetters, Flow, Replies, Stall, Standstill, Target};
@@ -31,6 +31,7 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
                 () => Status::Idle,
             },
             causes: causes.0.values().cloned().collect(),
+            plain_causes: Vec::from_iter(causes.0.iter().map(|(it, text)| plain_cause(*it, text))),
             advice: (causes.0.keys().map(|it| advice(*it)))
                 .chain(gate.is_paused.then_some("it is paused; resume it to go on"))
                 .collect(),

@@ -69,6 +69,11 @@ impl Tuner {
         })
     }
 
+    /// Gives the mailbox the size that it has if none is set.
+    pub fn set_mailbox_auto(&self) {
+        self.0.change_gate(|gate| gate.max_queued = None);
+    }
+
     /// Starts calls for at most `messages` in each `per`.
     pub fn set_rate_limit(&self, messages: u32, per: Duration) -> Result<(), TuneError> {
         self.change(Limit::rate_mistake(Rate { messages, per }), |gate| {

@@ -11,6 +11,7 @@ use tokio::{runtime::Handle, sync::oneshot};
 use super::{Blueprint, Engine, RunningApp, hooks::Hooks, publisher, running::View};
 use crate::{
     DeadLetters, Error, Problem,
+    fleet::{self, Fleet, Replica},
     mount::{brokers::Brokers, mounts::AnyState, registry::Registry, remote::Remote, trace},
     state::CopyWriter,
 };
@@ -28,6 +29,8 @@ pub(crate) enum Purpose {
     Replay,
     /// Its connections alone. None of the user's hooks run.
     Inspect,
+    /// The same, and it listens to the fleet.
+    Fleet,
 }
 
 /// Boots on a new thread, while the caller's runtime makes the state.
@@ -93,9 +96,13 @@ pub(crate) async fn boot(
         mut on_shutdown,
         purpose,
         admin,
+        has_fleet,
         ..
     } = blueprint;
     let serves = purpose == Purpose::Serve;
+    // On virtual time its reports would never let the clock rest.
+    let joins_fleet = has_fleet && observer.is_none() && (serves || purpose == Purpose::Fleet);
+    let fleet_home = fleet::home(&brokers);
     let (port, serve_admin) = match admin.filter(|_| serves && observer.is_none()) {
         Some(admin) => admin.listen(instance.wait.cause())?.unzip(),
         None => (None, None),
@@ -113,7 +120,7 @@ pub(crate) async fn boot(
         trace::publishing(&brokers.layers),
     ));
     let state = match purpose {
-        Purpose::Inspect => {
+        Purpose::Inspect | Purpose::Fleet => {
             on_shutdown = Hooks::default();
             None
         }
@@ -146,6 +153,12 @@ pub(crate) async fn boot(
         producers,
         state.clone(),
     ));
+    let replica = Replica::this(&instance.id, &info.version);
+    if joins_fleet {
+        let logs = registry.brokers.connection(fleet_home).logs();
+        let fleet = Fleet::join(logs, replica.clone(), control.clone(), &instance.wait).await;
+        let _ = registry.fleet.set(fleet.map_err(fleet::problem)?);
+    }
     let (remote, remote_closed) = Remote::open(registry.clone());
     let view = View {
         control,
@@ -155,6 +168,8 @@ pub(crate) async fn boot(
         defaults,
         info: info.clone(),
         admin: port,
+        replica,
+        fleet: registry.fleet.get().map(|it| it.known.subscribe()),
     };
     let app = RunningApp::new(view.clone(), publisher.clone());
 
@@ -176,10 +191,18 @@ pub(crate) async fn boot(
         let saved = closing.writer.close().await;
         remote_closed.await;
         let farewell = farewell.await;
+        if let Some(fleet) = closing.fleet.get() {
+            fleet.leave().await;
+        }
         closing.brokers.close().await;
         saved.and(farewell.map_err(|error| StopError(format!("on_shutdown failed: {error}"))))
     }));
     if serves {
+        if let Some(fleet) = registry.fleet.get() {
+            // Subscribing takes time, and nobody waits for a replica that has not reported.
+            let _ = fleet.read().await;
+            fleet.serve();
+        }
         registry.start(opened).await;
     }
     if let Some(serve) = serve_admin {
@@ -201,6 +224,7 @@ pub(crate) async fn boot(
     tracing::info!(
         app = instance.app,
         version = info.version,
+        replica = instance.id,
         subscriptions = count,
         "started"
     );

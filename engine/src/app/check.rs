@@ -5,7 +5,7 @@ use callboard_core::broker::Depth;
 use tokio::sync::oneshot;
 
 use super::{Blueprint, Engine};
-use crate::{CheckReport, mount::brokers::Brokers};
+use crate::{CheckReport, fleet, mount::brokers::Brokers};
 
 impl<S> Engine<S> {
     /// Finds all that can be learnt without writing about whether the app would start, and could
@@ -32,9 +32,14 @@ async fn check(blueprint: Blueprint) -> CheckReport {
         .extend(blueprint.admin.as_ref().and_then(|it| it.problem()));
     let instance = blueprint.instance();
     instance.wait.end();
+    let fleet_home = fleet::home(&blueprint.brokers);
     match Brokers::connect(blueprint.brokers, blueprint.layers, instance).await {
         Ok((brokers, new)) => {
             report.add(brokers.review(&new.mounts, Depth::Check).await);
+            if blueprint.has_fleet {
+                let checked = fleet::check(brokers.connection(fleet_home).logs().as_deref()).await;
+                report.problems.extend(checked.err().map(fleet::problem));
+            }
             brokers.close().await;
         }
         Err(problems) => {

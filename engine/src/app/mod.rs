@@ -67,6 +67,7 @@ pub(crate) struct Blueprint {
     pub(crate) broker_wait: Duration,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) keeps_copies: bool,
+    pub(crate) has_fleet: bool,
     pub(crate) layers: Layers,
     pub(crate) producers: Producers,
     after_start: Hooks<RunningApp>,
@@ -106,6 +107,7 @@ impl Engine {
             broker_wait: Duration::from_secs(60),
             state_dir: None,
             keeps_copies: true,
+            has_fleet: false,
             layers: Layers::default(),
             producers: Producers::default(),
             after_start: Hooks::default(),
@@ -229,6 +231,16 @@ impl<S: Send + Sync + 'static> Engine<S> {
     /// Keeps pending Core retries in memory alone, so that they are lost when the process exits.
     pub fn in_memory_only(mut self) -> Self {
         self.blueprint.keeps_copies = false;
+        self
+    }
+
+    /// Has the app's replicas find each other through its first NATS or Pulsar broker, with no open
+    /// port. `status --all` and the console then show them all, and `pause`, `resume` and `tune`
+    /// with `--all` are stored there. NATS needs JetStream for it.
+    ///
+    /// A replica that cannot read what is stored does not start.
+    pub fn fleet(mut self) -> Self {
+        self.blueprint.has_fleet = true;
         self
     }
 

@@ -1,10 +1,12 @@
 use std::sync::Arc;
 
 use callboard_actors::{Control, Events, Health, TuneError, Tuner};
+use tokio::sync::watch;
 
 use super::{AppInfo, endpoint::AdminPort};
 use crate::{
     DeadLetters, Error, Mounts, Problem, Publisher,
+    fleet::{Known, Replica},
     mount::{MountPlan, registry::Entries, remote::Remote},
 };
 
@@ -20,7 +22,7 @@ struct Owner(View, Publisher);
 pub(crate) struct View {
     pub(crate) control: Control,
     pub(crate) letters: DeadLetters,
-    pub(super) remote: Remote,
+    pub(crate) remote: Remote,
     #[cfg_attr(not(feature = "testing"), allow(dead_code))]
     pub(crate) entries: Entries,
     /// Each broker's name, and what mounts on it start from.
@@ -28,6 +30,10 @@ pub(crate) struct View {
     #[cfg_attr(not(feature = "admin"), allow(dead_code))]
     pub(crate) info: AppInfo,
     pub(crate) admin: Option<AdminPort>,
+    #[cfg_attr(not(feature = "admin"), allow(dead_code))]
+    pub(crate) replica: Replica,
+    #[cfg_attr(not(feature = "admin"), allow(dead_code))]
+    pub(crate) fleet: Option<watch::Receiver<Known>>,
 }
 
 impl Drop for Owner {

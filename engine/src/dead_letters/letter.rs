@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::{Message, RETRY_COUNT_HEADER};
+use crate::{Message, RETRY_COUNT_HEADER, words::timestamp};
 
 /// A dead letter as its store has it. It serializes to the form of `dead export`.
 #[derive(Clone, Debug)]
@@ -122,10 +122,6 @@ impl Serialize for StoredLetter {
         put_bytes(&mut letter, "payload", &message.payload);
         letter.serialize(serializer)
     }
-}
-
-pub(crate) fn timestamp(time: SystemTime) -> String {
-    format!("{:.3}", Timestamp::try_from(time).unwrap_or_default())
 }
 
 fn put_bytes(letter: &mut serde_json::Value, name: &str, bytes: &[u8]) {

@@ -18,8 +18,6 @@ use futures_util::{
 use serde::Serialize;
 use tokio::sync::mpsc;
 
-#[cfg(feature = "admin")]
-pub(crate) use self::letter::timestamp;
 pub use self::{
     letter::StoredLetter,
     replay::{Replay, ReplayOptions, ReplayReport},

@@ -1,7 +1,7 @@
 //! The app's subscriptions. Start-up and a running app add them in the same way.
 
 use std::{
-    cell::RefCell,
+    cell::{OnceCell, RefCell},
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     Error,
+    fleet::Fleet,
     state::{CopyWriter, SectionNumber},
 };
 
@@ -34,6 +35,7 @@ pub(crate) struct Registry {
     /// Turns true once every subscription has stopped.
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
+    pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
@@ -74,6 +76,7 @@ impl Registry {
             entries: Entries::default(),
             closing: watch::Sender::new(false),
             writer,
+            fleet: OnceCell::new(),
             producers,
             state,
             mounting: Default::default(),
@@ -169,6 +172,7 @@ impl Registry {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
+            self.fleet.get().inspect(|it| it.admit(&mut spec));
             let (copies, mut section) = (feed.copies(), None);
             if let Some(handler) = copies.as_ref().and_then(|it| it.retry_handler()) {
                 entry.retry_handler.get_or_init(|| handler);
@@ -194,6 +198,7 @@ impl Registry {
         let Some(ids) = self.children.add(mounts).await else {
             return false;
         };
+        self.fleet.get().inspect(|it| it.steer());
         self.writer.start();
         self.warn_of(entries.iter().map(|(it, _)| it.placed.clone()).collect());
         for ((entry, section), id) in entries.into_iter().zip(ids) {
@@ -261,6 +266,7 @@ impl Registry {
             Some(section) => self.writer.release(section).await,
             None => Ok(()),
         };
+        self.fleet.get().inspect(|it| it.forget(name));
         self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
         stopped.and(saved).map_err(|error| Error::Stopped(error.0))
     }

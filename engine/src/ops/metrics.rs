@@ -2,8 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use super::status::outcomes;
-use crate::{Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth};
+use crate::{Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth, words::outcomes};
 
 type Reading = fn(&SubscriptionHealth) -> Option<f64>;
 

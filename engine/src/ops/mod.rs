@@ -8,6 +8,8 @@ mod asyncapi;
 mod cli;
 #[cfg(feature = "macros")]
 pub(crate) mod entry;
+#[cfg(any(feature = "admin", feature = "macros"))]
+mod fleet;
 #[cfg(any(feature = "admin", feature = "settings"))]
 mod human;
 #[cfg(feature = "macros")]
@@ -17,4 +19,3 @@ mod metrics;
 mod requests;
 #[cfg(feature = "settings")]
 mod settings;
-mod status;

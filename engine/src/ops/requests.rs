@@ -2,13 +2,12 @@
 
 use std::{num::NonZero, time::SystemTime};
 
-#[cfg(all(feature = "admin", feature = "macros"))]
 use callboard_actors::Limit;
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 
 use super::human;
-use crate::{Cause, LetterError, ReplayOptions, Selection};
+use crate::{Cause, LetterError, ReplayOptions, Selection, fleet::Value};
 
 #[derive(Default, Deserialize, Serialize)]
 #[cfg_attr(feature = "macros", derive(clap::Args))]
@@ -139,23 +138,43 @@ impl From<Pace> for ReplayOptions {
 }
 
 // The counts take any value, so that a wrong one is refused with its limit and not by the parser.
-#[cfg(feature = "admin")]
 #[derive(Deserialize, Serialize)]
-#[cfg_attr(feature = "macros", derive(clap::Args), group(required = true))]
+#[cfg_attr(
+    feature = "macros",
+    derive(clap::Args),
+    group(required = true, multiple = true)
+)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {
     /// Calls at once
     #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", allow_negative_numbers = true, value_parser = count(Limit::WORKERS)))]
-    pub(crate) workers: Option<serde_json::Value>,
+    workers: Option<serde_json::Value>,
     /// Messages that may wait for a worker
     #[cfg_attr(feature = "macros", arg(long, value_name = "COUNT", allow_negative_numbers = true, value_parser = count(Limit::MAILBOX)))]
-    pub(crate) mailbox: Option<serde_json::Value>,
+    mailbox: Option<serde_json::Value>,
     /// A rate limit such as 100/s, or none
     #[cfg_attr(feature = "macros", arg(long))]
-    pub(crate) rate: Option<String>,
+    rate: Option<String>,
 }
 
-#[cfg(all(feature = "admin", feature = "macros"))]
+impl Tuning {
+    /// Checks all of it, so that a refused request changes nothing.
+    pub(crate) fn values(&self) -> Result<Vec<Value>, String> {
+        let count = |limit: Limit, value: &Option<serde_json::Value>| {
+            let count = value.as_ref();
+            (count.map(|it| limit.parse(it.as_str().unwrap_or(&it.to_string())))).transpose()
+        };
+        let rate = self.rate.as_deref().map(human::rate).transpose()?;
+        let values = [
+            rate.map(|it| Value::Rate(it.map(|it| (it.messages, it.per)))),
+            count(Limit::WORKERS, &self.workers)?.map(Value::Workers),
+            count(Limit::MAILBOX, &self.mailbox)?.map(Value::Mailbox),
+        ];
+        Ok(values.into_iter().flatten().collect())
+    }
+}
+
+#[cfg(feature = "macros")]
 fn count(limit: Limit) -> impl Fn(&str) -> Result<serde_json::Value, String> + Clone {
     move |text| limit.parse(text).map(Into::into)
 }

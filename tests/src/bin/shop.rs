@@ -54,7 +54,10 @@ async fn app() -> std::io::Result<impl App> {
         Ok(_) => PulsarBroker::new("set by the test").into(),
         Err(_) => NatsBroker::new("set by the test").into(),
     };
-    let engine = Engine::new(AppInfo::new("test", "1"))
+    // Pulsar's tests share a broker, so each fleet has its own name.
+    let name = env::var("FLEET").unwrap_or("test".into());
+    let version = env::var("VERSION").unwrap_or("1".into());
+    let engine = Engine::new(AppInfo::new(name, version))
         .on_startup(async |()| {
             eprintln!("on_startup");
             Ok::<_, &str>(())
@@ -66,5 +69,8 @@ async fn app() -> std::io::Result<impl App> {
                 mount.dead_letter(destination);
             }
         });
-    Ok(engine)
+    Ok(match env::var("FLEET") {
+        Ok(_) => engine.fleet(),
+        Err(_) => engine,
+    })
 }

@@ -9,13 +9,12 @@ use axum::{
     response::IntoResponse,
     routing::{get, post},
 };
-use callboard_actors::Limit;
 use serde_json::Value;
 
 use super::{Admin, App, Refusal, report};
 use crate::{
     TuneError, Tuner,
-    ops::{human, metrics, requests::Tuning},
+    ops::{metrics, requests::Tuning},
 };
 
 pub(super) fn probes() -> Router<Arc<Admin>> {
@@ -64,24 +63,8 @@ async fn tune(
     Json(tuning): Json<Tuning>,
 ) -> Result<Json<Value>, Refusal> {
     let tuner = admin.app.control.tuner(&name)?;
-    // All are checked first, so that a refused request changes nothing.
-    let count = |limit: Limit, value: Option<Value>| {
-        let count = value.map(|it| limit.parse(it.as_str().unwrap_or(&it.to_string())));
-        count.transpose().map_err(TuneError::Value)
-    };
-    let workers = count(Limit::WORKERS, tuning.workers)?;
-    let mailbox = count(Limit::MAILBOX, tuning.mailbox)?;
-    let rate = tuning.rate.as_deref().map(human::rate);
-    match rate.transpose().map_err(TuneError::Value)? {
-        Some(Some(rate)) => tuner.set_rate_limit(rate.messages, rate.per)?,
-        Some(None) => tuner.remove_rate_limit(),
-        None => {}
-    }
-    if let Some(workers) = workers {
-        tuner.set_workers(workers)?;
-    }
-    if let Some(mailbox) = mailbox {
-        tuner.set_mailbox(mailbox)?;
+    for value in tuning.values().map_err(TuneError::Value)? {
+        value.set(&tuner)?;
     }
     Ok(Json(report::subscription(&tuner.snapshot())))
 }

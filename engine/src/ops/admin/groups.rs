@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{Answer, App};
 use crate::{
-    LetterError, Letters, Selection, StoredLetter, dead_letters::timestamp, ops::requests::Filter,
+    LetterError, Letters, Selection, StoredLetter, ops::requests::Filter, words::timestamp,
 };
 
 /// A subscription's errors that are told apart, which bounds the memory.

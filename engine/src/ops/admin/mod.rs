@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod connections;
+mod fleet;
 mod groups;
 mod letters;
 mod page;
@@ -31,7 +32,7 @@ use tokio::sync::watch;
 
 #[cfg(feature = "macros")]
 pub(crate) use self::replica::DEADLINE_HEADER;
-use self::{access::Token, replica::Replica, server::Server};
+use self::{access::Token, server::Server};
 use crate::{
     Engine, Error, Problem, RunningApp,
     app::{
@@ -141,7 +142,6 @@ impl Endpoint for Wanted {
 /// What the routes share.
 struct Admin {
     app: View,
-    replica: Replica,
     replay: Mutex<Option<replay::Latest>>,
 }
 
@@ -151,11 +151,11 @@ type Answer = Result<Json<Value>, Refusal>;
 fn router(app: View, token: Option<Token>) -> Router {
     let admin = Arc::new(Admin {
         app,
-        replica: Replica::this(),
         replay: Mutex::default(),
     });
     let guard = |is_public| from_fn_with_state((token.clone(), is_public), access::guard);
     let private = api::routes()
+        .merge(fleet::routes())
         .merge(letters::routes())
         .route_layer(from_fn_with_state(admin.clone(), replica::guard))
         .route_layer(guard(false));

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::{Admin, Answer, App, Refusal};
 use crate::{
     Replay, Selection,
-    dead_letters::timestamp,
     ops::requests::{Filter, Pace},
+    words::timestamp,
 };
 
 pub(super) struct Latest {

@@ -1,6 +1,6 @@
 //! Which process answers, so that a change reaches the one that the operator saw, and in time.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use axum::{
     extract::{Request, State},
@@ -9,33 +9,14 @@ use axum::{
     response::Response,
 };
 use jiff::Timestamp;
-use serde::Serialize;
 
 use super::{Admin, Refusal};
-use crate::{dead_letters::timestamp, environment::text_of};
 
 /// The id of the only replica that may carry a request out.
 const REPLICA_HEADER: &str = "callboard-replica";
 /// When a request may no longer begin, by the service's clock. One that its client has given up on
 /// can still wait in the socket of a frozen process.
 pub(crate) const DEADLINE_HEADER: &str = "callboard-deadline";
-
-#[derive(Serialize)]
-pub(super) struct Replica {
-    id: String,
-    host: Option<String>,
-    since: String,
-}
-
-impl Replica {
-    pub(super) fn this() -> Self {
-        Self {
-            id: format!("{:08x}", fastrand::u32(..)),
-            host: text_of("HOSTNAME"),
-            since: timestamp(SystemTime::now()),
-        }
-    }
-}
 
 pub(super) async fn guard(
     State(admin): State<Arc<Admin>>,
@@ -45,7 +26,7 @@ pub(super) async fn guard(
     if request
         .headers()
         .get(REPLICA_HEADER)
-        .is_some_and(|id| *id != admin.replica.id)
+        .is_some_and(|id| *id != admin.app.replica.id)
     {
         let text =
             "the request reached another replica, or one that has restarted; nothing was changed";

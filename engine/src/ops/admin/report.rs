@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::Admin;
 use crate::{
-    Cause, EventKind, Histogram, ReplayOptions, SubscriptionHealth, dead_letters::timestamp,
-    ops::status::outcomes,
+    Cause, EventKind, Histogram, ReplayOptions, SubscriptionHealth,
+    words::{self, outcomes, timestamp},
 };
 
 const CRASHES: usize = 20;
@@ -38,7 +38,8 @@ pub(super) fn app(admin: &Admin) -> Value {
         "app": app.info.name,
         "version": app.info.version,
         "time": timestamp(SystemTime::now()),
-        "replica": admin.replica,
+        "replica": app.replica,
+        "fleet": super::fleet::view(admin),
         "live": health.is_live(),
         "ready": health.is_ready(),
         "healthy": health.is_healthy(),
@@ -71,7 +72,7 @@ pub(super) fn subscription(it: &SubscriptionHealth) -> Value {
         "ready": it.is_ready,
         "workers": it.workers,
         "mailbox": it.mailbox,
-        "rate": it.rate_limit.map(|rate| format!("{}/{:?}", rate.messages, rate.per)),
+        "rate": it.rate_limit.map(words::rate),
         "backlog": it.backlog,
         "falling_behind_per_second": it.falling_behind,
         "catch_up_seconds": it.catches_up_in.map(|time| time.as_secs()),

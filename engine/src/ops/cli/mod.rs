@@ -1,9 +1,11 @@
 //! The subcommands of a `#[callboard::app]` service.
 
 mod dead;
+mod fleet;
 mod output;
 #[cfg(feature = "admin")]
 mod remote;
+mod steer;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -31,7 +33,7 @@ pub(crate) struct Cli {
     #[arg(long, global = true, value_name = "FILE")]
     settings: Option<PathBuf>,
     /// The admin endpoint: where `run` opens it, and where `status`, `pause`, `resume` and `tune`
-    /// find it. Its token is CALLBOARD_ADMIN_TOKEN [env: CALLBOARD_ADMIN]
+    /// without --all find it. Its token is CALLBOARD_ADMIN_TOKEN [env: CALLBOARD_ADMIN]
     #[arg(long, global = true, value_name = "ADDRESS")]
     #[arg(hide = cfg!(not(feature = "admin")))]
     admin: Option<String>,
@@ -55,9 +57,8 @@ enum Command {
     /// Print the AsyncAPI 3 document
     #[cfg(feature = "asyncapi")]
     Asyncapi,
-    #[cfg(feature = "admin")]
     #[command(flatten)]
-    Remote(remote::Command),
+    Steer(steer::Command),
 }
 
 /// How a command that did its work ended.
@@ -159,8 +160,18 @@ impl Cli {
             }
             #[cfg(feature = "asyncapi")]
             Command::Asyncapi => output.document(&self.configure(build().await?)?.asyncapi())?,
+            Command::Steer(command) if command.is_for_all() => {
+                return fleet::run(command, self.configure(build().await?)?, output).await;
+            }
             #[cfg(feature = "admin")]
-            Command::Remote(command) => return command.run(self.admin, token(), output).await,
+            Command::Steer(command) => {
+                return remote::run(command, self.admin, token(), output).await;
+            }
+            #[cfg(not(feature = "admin"))]
+            Command::Steer(_) => {
+                let text = "add --all; to reach one replica, Callboard needs its `admin` feature";
+                return Err(Failure::Usage(text.into()));
+            }
         }
         Ok(Exit::Fine)
     }

@@ -34,8 +34,13 @@ pub(super) fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => text.clone(),
+        Value::Array(items) => items.len().to_string(),
         value => value.to_string(),
     }
+}
+
+pub(super) fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], |it| it)
 }
 
 impl Output {
@@ -57,6 +62,17 @@ impl Output {
             true => self.json(value),
             false => writeln!(stdout(), "{value:#}"),
         }
+    }
+
+    /// A table of `rows`. Each column has its head, and a pointer to its value in a row.
+    pub(super) fn columns<'a, const N: usize>(
+        self,
+        columns: [(&str, &str); N],
+        rows: impl IntoIterator<Item = &'a Value>,
+    ) -> io::Result<()> {
+        let row = |it: &Value| columns.map(|(_, at)| cell(it.pointer(at).unwrap_or(&Value::Null)));
+        let heads = columns.map(|(head, _)| head.to_owned());
+        self.table([heads].into_iter().chain(rows.into_iter().map(row)))
     }
 
     /// Columns as wide as their widest cell.

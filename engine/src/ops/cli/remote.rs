@@ -4,7 +4,6 @@ use std::{error::Error, time::Duration};
 
 use axum::http::{Method, Request, StatusCode, Uri, header};
 use bytes::Bytes;
-use clap::Subcommand;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
@@ -14,9 +13,11 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::{
     Exit, Failure,
-    output::{Output, cell},
+    fleet::show_overrides,
+    output::{Output, cell, items},
+    steer::Command,
 };
-use crate::ops::{admin::DEADLINE_HEADER, requests::Tuning};
+use crate::ops::admin::DEADLINE_HEADER;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a change may be under way, so that none takes effect after it was reported as failed.
@@ -37,75 +38,63 @@ const COLUMNS: [(&str, &str); 11] = [
     ("DEAD", "/counts/dead_lettered"),
 ];
 
-#[derive(Subcommand)]
-pub(super) enum Command {
-    /// Show how a running service is doing
-    Status,
-    /// Have a running service start no more calls of a subscription
-    Pause {
-        /// Its name
-        subscription: String,
-    },
-    /// Undo `pause`
-    Resume {
-        /// Its name
-        subscription: String,
-    },
-    /// Change a subscription of a running service, until that restarts
-    Tune {
-        /// Its name
-        subscription: String,
-        #[command(flatten)]
-        tuning: Tuning,
-    },
-}
-
-impl Command {
-    pub(super) async fn run(
-        self,
-        url: Option<String>,
-        token: Option<String>,
-        output: Output,
-    ) -> Result<Exit, Failure> {
-        let mut service = Service::at(url, token)?;
-        let is_status = matches!(self, Self::Status);
-        let answer = match self {
-            Self::Status => service.ask(Method::GET, "status", None).await?,
-            Self::Pause { subscription } => service.steer(&subscription, "pause", None).await?,
-            Self::Resume { subscription } => service.steer(&subscription, "resume", None).await?,
-            Self::Tune {
-                subscription,
-                tuning,
-            } => {
-                service
-                    .steer(&subscription, "tune", Some(json!(tuning)))
-                    .await?
-            }
-        };
-        if output.is_json {
-            output.json(&answer)?;
-        } else {
-            let subscriptions = answer["subscriptions"].as_array();
-            show(
-                subscriptions.map_or(std::slice::from_ref(&answer), |it| it),
-                output,
-            )?;
-        }
-        Ok(Exit::fine_if(!is_status || answer["healthy"] == true))
+pub(super) async fn run(
+    command: Command,
+    url: Option<String>,
+    token: Option<String>,
+    output: Output,
+) -> Result<Exit, Failure> {
+    let mut service = Service::at(url, token)?;
+    let status = service.ask(Method::GET, "status", None).await?;
+    let change = match command {
+        Command::Pause(target) => Some((target, "pause", None)),
+        Command::Resume(target) => Some((target, "resume", None)),
+        Command::Tune { target, tuning } => Some((target, "tune", Some(json!(tuning)))),
+        Command::Status(_) | Command::Lift { .. } => None,
+    };
+    let mut changed = None;
+    if let Some((target, action, body)) = change {
+        // By the service's clock, which may differ from this machine's.
+        let now = status["time"]
+            .as_str()
+            .and_then(|it| it.parse::<Timestamp>().ok());
+        service.deadline = now.and_then(|now| now.checked_add(DEADLINE).ok());
+        let name = utf8_percent_encode(&target.subscription, NON_ALPHANUMERIC);
+        let path = format!("subscriptions/{name}/{action}");
+        changed = Some(service.ask(Method::POST, &path, body).await?);
     }
+    let fleet = &status["fleet"];
+    match &changed {
+        _ if output.is_json => output.json(changed.as_ref().unwrap_or(&status))?,
+        None => show(items(&status["subscriptions"]), fleet, output)?,
+        Some(subscription) => {
+            show(std::slice::from_ref(subscription), fleet, output)?;
+            if !fleet.is_null() {
+                output.line(
+                    "This holds in one replica, until it restarts. For every replica, add --all.",
+                )?;
+            }
+        }
+    }
+    Ok(Exit::fine_if(
+        changed.is_some() || status["healthy"] == true,
+    ))
 }
 
-fn show(subscriptions: &[Value], output: Output) -> std::io::Result<()> {
-    let row =
-        |it: &Value| COLUMNS.map(|(_, place)| cell(it.pointer(place).unwrap_or(&Value::Null)));
-    let heads = COLUMNS.map(|(head, _)| head.to_owned());
-    output.table([heads].into_iter().chain(subscriptions.iter().map(row)))?;
+fn show(subscriptions: &[Value], fleet: &Value, output: Output) -> std::io::Result<()> {
+    output.columns(COLUMNS, subscriptions)?;
     for it in subscriptions {
         let name = cell(&it["name"]);
         for (field, lead) in [("causes", ""), ("advice", "to do: ")] {
-            for text in it[field].as_array().into_iter().flatten() {
+            for text in items(&it[field]) {
                 output.line(&format!("{name}: {lead}{}", cell(text)))?;
             }
+        }
+        if let Some(totals) = items(&fleet["subscriptions"])
+            .iter()
+            .find(|it| it["name"] == name)
+        {
+            show_overrides(totals, output)?;
         }
         if it["news"].is_string() {
             output.line(&format!("{name}: {}", cell(&it["news"])))?;
@@ -132,7 +121,9 @@ impl Service {
     fn at(url: Option<String>, token: Option<String>) -> Result<Self, Failure> {
         let usage =
             |text: &str| Failure::Usage(format!("{text}, as in --admin http://127.0.0.1:9090"));
-        let url = url.ok_or_else(|| usage("name the service's admin endpoint"))?;
+        let url = url.ok_or_else(|| {
+            usage("add --all for every replica, or name one replica's admin endpoint")
+        })?;
         let scheme = if url.contains("://") { "" } else { "http://" };
         let uri = format!("{scheme}{}", url.trim()).parse::<Uri>().ok();
         let uri = uri.filter(|it| it.scheme_str() == Some("http") && !url.contains('@'));
@@ -150,27 +141,6 @@ impl Service {
             token,
             deadline: None,
         })
-    }
-
-    async fn steer(
-        &mut self,
-        name: &str,
-        action: &str,
-        body: Option<Value>,
-    ) -> Result<Value, Failure> {
-        // By the service's clock, which may differ from this machine's.
-        let status = self.ask(Method::GET, "status", None).await?;
-        let now = status["time"]
-            .as_str()
-            .and_then(|it| it.parse::<Timestamp>().ok());
-        self.deadline = now.and_then(|now| now.checked_add(DEADLINE).ok());
-        let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
-        self.ask(
-            Method::POST,
-            &format!("subscriptions/{name}/{action}"),
-            body,
-        )
-        .await
     }
 
     async fn ask(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value, Failure> {

@@ -22,11 +22,39 @@
  * @property {Record<"acked" | "retried" | "dead_lettered" | "dropped" | "crashes" | "restarts", number>} counts
  * @property {{count: number, seconds: number}} handler_time
  *
+ * @typedef {{id: string, host: string | null, pid: number, version: string, since: string}} Replica
+ * @typedef {Replica & {status: string, trouble: boolean, heard_seconds_ago: number, lacks_overrides: boolean,
+ *   omitted_subscriptions: number}} Peer
+ * @typedef {Pick<Subscription, "workers" | "mailbox" | "rate">} Limits
+ * @typedef {{setting: string, text: string, since: string}} Override
+ *
+ * @typedef {object} Totals One subscription in all the replicas that answer.
+ * @property {string} name
+ * @property {string} status The worst.
+ * @property {number} paused In how many.
+ * @property {number} workers
+ * @property {number} running
+ * @property {number} queued
+ * @property {Record<"acked" | "retried" | "dead_lettered" | "dropped", number>} counts
+ * @property {{cause: string, advice: string, replicas: string[]}[]} causes
+ * @property {(Limits & {id: string, status: string, paused: boolean})[]} replicas
+ * @property {Override[]} overrides
+ *
+ * @typedef {object} Fleet
+ * @property {boolean} healthy
+ * @property {boolean} stale Whether the replica that answers has lost touch with the others.
+ * @property {number} age_seconds
+ * @property {string | null} error
+ * @property {Peer[]} replicas
+ * @property {Totals[]} subscriptions
+ * @property {string[]} [unconfirmed] After a change, the replicas that have yet to follow it.
+ *
  * @typedef {object} Status
  * @property {string} app
  * @property {string} version
  * @property {string} time
- * @property {{id: string, host: string | null, since: string}} replica
+ * @property {Replica} replica
+ * @property {Fleet | null} fleet
  * @property {boolean} ready
  * @property {boolean} healthy
  * @property {Subscription[]} subscriptions

@@ -4,9 +4,10 @@
 /** @import { Child } from "./dom.js" */
 import { h } from "./dom.js";
 import { isStale } from "./service.js";
-import { clock } from "./words.js";
+import { clock, nameOf } from "./words.js";
 
-const WORST_FIRST = ["stalled", "degraded", "paused", "stopping", "running", "idle"];
+const WORST_FIRST = ["stalled", "unready", "silent", "degraded", "paused", "stopping", "running", "idle", "healthy"];
+const PAUSED = "no calls start";
 /** How long a call runs before its message is named. */
 const LONG_CALL_SECONDS = 10;
 
@@ -19,24 +20,54 @@ function findings({ causes, advice, paused, news, oldest_call_seconds, oldest_ca
   /** @type {[string | false | null, string?][]} */
   const all = [
     ...causes.map((cause, place) => /** @type {[string, string?]} */ ([cause, advice[place]])),
-    [paused && "no calls start", advice.at(-1)],
+    [paused && PAUSED, advice.at(-1)],
     [seconds >= LONG_CALL_SECONDS && `a call has run for ${seconds} s on ${oldest_call_message}`],
     [news],
   ];
   return all.flatMap(([text, advice]) => (text ? [[text, advice]] : []));
 }
 
+/** @typedef {{status: string, name: string, text: string, advice?: string}} Finding */
+
+/**
+ * @param {Status} status
+ * @returns {Finding[]} What is wrong beyond the replica that serves the page.
+ */
+function fleetFindings({ fleet, replica }) {
+  if (!fleet) return [];
+  const own = fleet.error ? [{ status: "degraded", name: "The fleet", text: fleet.error }] : [];
+  if (fleet.stale) return own;
+  const peers = fleet.replicas.flatMap((it) => {
+    const [status, name] = [it.status, nameOf(it)];
+    if (it.lacks_overrides) return [{ status, name, text: "does not have the latest overrides yet" }];
+    const advice = "see whether it is killed, frozen or cut off; it follows the overrides only once it is back";
+    return it.trouble && status === "silent" ? [{ status, name, text: "does not answer", advice }] : [];
+  });
+  const where = (/** @type {string[]} */ ids) => {
+    const others = fleet.replicas.filter(({ id }) => id !== replica.id && ids.includes(id));
+    return others.length > 2 ? `${others.length} other replicas` : others.map(nameOf).join(" and ");
+  };
+  const troubles = fleet.subscriptions.flatMap(({ name, status, causes, replicas }) => {
+    const paused = replicas.filter((it) => it.paused).map((it) => it.id);
+    return [...causes, { cause: PAUSED, advice: "resume it to go on", replicas: paused }]
+      .filter((it) => where(it.replicas))
+      .map((it) => ({ status, name: `${name} on ${where(it.replicas)}`, text: it.cause, advice: it.advice }));
+  });
+  return [...own, ...peers, ...troubles];
+}
+
 /** @param {Status} status */
-export function attention({ subscriptions }) {
-  const rank = (/** @type {Subscription} */ { status }) => WORST_FIRST.indexOf(status);
+export function attention(status) {
+  const own = status.subscriptions.flatMap((it) =>
+    findings(it).map(([text, advice]) => ({ status: it.status, name: it.name, text, advice })),
+  );
+  const rank = (/** @type {Finding} */ { status }) => WORST_FIRST.indexOf(status);
   /** @type {Map<string, {status: string, names: string[], advice?: string}>} An outage is told once for all. */
   const items = new Map();
-  for (const subscription of [...subscriptions].sort((a, b) => rank(a) - rank(b))) {
-    for (const [text, advice] of findings(subscription)) {
-      const item = items.get(text) ?? { status: subscription.status, names: [], advice };
-      item.names.push(subscription.name);
-      items.set(text, item);
-    }
+  for (const { name, text, ...rest } of [...own, ...fleetFindings(status)].sort((a, b) => rank(a) - rank(b))) {
+    const item = items.get(text) ?? { ...rest, names: [] };
+    item.names.push(name);
+    items.set(text, item);
   }
   const rows = [...items].map(([text, { status, names, advice }]) =>
     h(
@@ -75,7 +106,7 @@ export function crashes({ crashes }) {
  * @param {Child[]} rows
  * @param {string} none
  */
-function panel(id, title, rows, none) {
+export function panel(id, title, rows, none) {
   const list = h("ul", { tabindex: 0, "aria-label": title }, ...rows, !rows.length && h("li.dim", {}, none));
   return h("section.panel.brief", { id }, h("h2", {}, title), list);
 }

@@ -6,9 +6,10 @@ import { Action, button, field, form } from "./controls.js";
 import { keepCounted } from "./counts.js";
 import { h, render, showPage } from "./dom.js";
 import { deadLetters } from "./groups.js";
+import { replicaList } from "./replicas.js";
 import { isStale, refresh, service } from "./service.js";
 import { subscriptions } from "./subscriptions.js";
-import { ago, clock } from "./words.js";
+import { ago, clock, nameOf } from "./words.js";
 
 const signingIn = new Action();
 const draft = { token: "" };
@@ -41,7 +42,9 @@ function overall() {
   const { status } = service;
   if (!status || isStale()) return "unknown";
   if (!status.healthy) return status.ready ? "degraded" : "unready";
-  const paused = status.subscriptions.filter((it) => it.paused).length;
+  if (status.fleet && !status.fleet.healthy) return "degraded";
+  const all = [...status.subscriptions, ...(status.fleet?.subscriptions ?? [])];
+  const paused = new Set(all.filter((it) => it.paused).map((it) => it.name)).size;
   return paused ? `${paused} paused` : "healthy";
 }
 
@@ -49,8 +52,7 @@ function freshness() {
   const { status, error, askedAt, isReplaced } = service;
   if (!status) return h("p.bad", { role: "alert" }, error && `No status yet: ${error}`);
   if (isStale()) return h("p.bad", { role: "alert" }, `Out of date, from ${ago(askedAt)}: ${error || "no answer yet"}`);
-  const { host, id, since } = status.replica;
-  const replica = `Replica ${host ?? id}, up since ${clock(since)}`;
+  const replica = `Replica ${nameOf(status.replica)}, up since ${clock(status.replica.since)}`;
   return h("p.dim", {}, isReplaced ? `${replica}. Another process answered before.` : replica);
 }
 
@@ -73,6 +75,7 @@ function page() {
         isStale() ? "main.stale" : "main",
         {},
         attention(status),
+        status.fleet && replicaList(status, status.fleet),
         subscriptions(status),
         deadLetters(),
         crashes(status),

@@ -27,6 +27,9 @@ export const service = {
 
 export const isStale = () => Boolean(service.error) || Date.now() - service.askedAt > STALE_MS;
 
+/** Whether what is known of the other replicas is out of date. */
+export const isFleetStale = () => isStale() || Boolean(service.status?.fleet?.stale);
+
 /** An answer that a later request has overtaken is dropped. */
 let [asked, answered] = [0, 0];
 

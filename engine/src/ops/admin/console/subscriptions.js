@@ -2,10 +2,12 @@
 
 /** @import { Status, Subscription } from "./api.js" */
 /** @import { View } from "./dom.js" */
-import { Action, button, field, filledIn, form } from "./controls.js";
-import { h, showDialog } from "./dom.js";
+import { Action, button } from "./controls.js";
+import { h } from "./dom.js";
+import { inAllReplicas } from "./fleet.js";
 import { plotter } from "./plots.js";
 import { isStale, service, steer } from "./service.js";
+import { tune } from "./tune.js";
 import { number, rate, tally } from "./words.js";
 
 /** @type {Map<string, Action>} */
@@ -14,11 +16,22 @@ const actions = new Map();
 /** @param {string} name */
 const pathOf = (name) => `subscriptions/${encodeURIComponent(name)}`;
 
+/** @param {string} name */
+const here = (name) => (service.status?.fleet ? `${name} in this replica` : name);
+
 /** @param {Status} status */
 export function subscriptions(status) {
   const plots = plotter(status);
-  const cards = status.subscriptions.map((it) => card(it, plots(it.name)));
-  const note = h("span.dim", {}, "The last minute. Each reading has one scale for all.");
+  const own = new Map(status.subscriptions.map((it) => [it.name, it]));
+  const names = new Set([...own.keys(), ...(status.fleet?.subscriptions.map((it) => it.name) ?? [])]);
+  const cards = [...names].sort().map((name) => {
+    const it = own.get(name);
+    const elsewhere = h("div.heading", {}, h("h3", {}, name), h("span.dim", {}, "Not in this replica"));
+    const parts = it ? card(it, plots(name)) : [elsewhere];
+    return h("article.panel.card", { key: name, "aria-label": name }, ...parts, status.fleet && inAllReplicas(name));
+  });
+  const scope = status.fleet ? " in this replica" : "";
+  const note = h("span.dim", {}, `The last minute${scope}. Each reading has one scale for all.`);
   return h("section", { id: "subscriptions" }, h("div.heading", {}, h("h2", {}, "Subscriptions"), note), ...cards);
 }
 
@@ -30,19 +43,18 @@ function card(it, plots) {
   const { name, counts, paused } = it;
   const action = actions.get(name) ?? new Action();
   actions.set(name, action);
+  const suffix = service.status?.fleet ? " here" : "";
   // Two buttons, so that asking twice asks for the same.
   const control = (/** @type {string} */ verb, /** @type {string} */ doing, /** @type {boolean} */ isSo) => {
-    const ask = () => steer("POST", `${pathOf(name)}/${verb.toLowerCase()}`).then(() => `${verb}d ${name}`);
+    const ask = () => steer("POST", `${pathOf(name)}/${verb.toLowerCase()}`).then(() => `${verb}d ${here(name)}`);
     const off = isSo || isStale() || action.isBusy;
-    return button(verb, () => action.run(`${doing} ${name}`, ask), { off, "aria-label": `${verb} ${name}` });
+    return button(verb + suffix, () => action.run(`${doing} ${name}`, ask), { off, "aria-label": `${verb} ${here(name)}` });
   };
   const status = isStale() ? "unknown" : it.status;
   const waiting = tally({ "at the broker": it.backlog, "on the timer": it.pending_retries });
   const { retried, dead_lettered: dead, crashes: crashed, dropped, restarts } = counts;
   const totals = [`${number(counts.acked)} acked`, ...tally({ retried, dead, crashed, dropped, restarts })];
-  return h(
-    "article.panel.card",
-    { key: name, "aria-label": name },
+  return [
     h(
       "div.about",
       {},
@@ -61,56 +73,25 @@ function card(it, plots) {
       {},
       control("Pause", "Pausing", paused),
       control("Resume", "Resuming", !paused),
-      button("Tune…", () => tune(it, action), { off: isStale(), "aria-label": `Tune ${name}` }),
+      button(`Tune${suffix}…`, () => tuneHere(it, action), { off: isStale(), "aria-label": `Tune ${here(name)}` }),
       action.view(),
     ),
     h("p.dim.totals", {}, [...waiting, ...totals].join(" · ")),
-  );
+  ];
 }
 
 /**
- * A field follows the service until it is edited, and only edited ones are sent.
  * @param {Subscription} opened
- * @param {Action} onCard
+ * @param {Action} action
  */
-function tune(opened, onCard) {
+function tuneHere(opened, action) {
   const { name } = opened;
-  const action = new Action();
-  /** @type {Record<string, string>} */
-  const draft = {};
-  return showDialog((close) => {
-    const it = service.status?.subscriptions.find((it) => it.name === name) ?? opened;
-    const changes = filledIn(draft);
-    const apply = async () => {
-      await steer("POST", `${pathOf(name)}/tune`, changes);
-      const pairs = Object.entries(changes).map((pair) => pair.join(" "));
-      onCard.tell(`Tuned ${name}: ${pairs.join(", ")}`);
-      close();
-      return "";
-    };
-    const setting = (/** @type {string} */ label, /** @type {string} */ key, /** @type {string} */ now, help = "") =>
-      field(label, draft, key, {
-        initial: now,
-        hint: `${isStale() ? "Last seen" : "Now"} ${now || "automatic"}. ${help}`,
-        inputmode: key === "rate" ? "text" : "numeric",
-        autofocus: key === "workers",
-      });
-    const off = isStale() || action.isBusy || !Object.keys(changes).length;
-    return [
-      `Tune ${name}`,
-      h("p.dim", {}, "In this replica, until it restarts."),
-      form(
-        setting("Workers", "workers", `${it.workers}`),
-        setting("Mailbox", "mailbox", `${it.mailbox ?? ""}`),
-        setting("Rate limit", "rate", rate(it.rate), "As in 100/s, 5/10m or none."),
-        h(
-          "div.buttons",
-          {},
-          button("Cancel", close),
-          button("Apply", () => action.run(`Tuning ${name}`, apply), { type: "submit", class: "primary", off }),
-        ),
-      ),
-      action.view(),
-    ];
+  return tune({
+    name: here(name),
+    note: "In this replica, until it restarts.",
+    limits: () => [service.status?.subscriptions.find((it) => it.name === name) ?? opened],
+    isStale,
+    send: (changes) => steer("POST", `${pathOf(name)}/tune`, changes).then(() => ""),
+    action,
   });
 }

@@ -1,6 +1,6 @@
 /** Numbers, times and selections as the page says them. */
 
-/** @import { Selection } from "./api.js" */
+/** @import { Replica, Selection } from "./api.js" */
 
 /** @param {number} value */
 export const number = (value) => value.toLocaleString("en");
@@ -9,6 +9,12 @@ export const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3
 
 /** @param {number} count */
 export const letters = (count) => `${number(count)} ${count === 1 ? "letter" : "letters"}`;
+
+/** @param {number} count */
+export const replicas = (count) => `${number(count)} ${count === 1 ? "replica" : "replicas"}`;
+
+/** @param {Replica} replica Several may share a host, so its id is part of it. */
+export const nameOf = ({ host, id }) => (host ? `${host} (${id.slice(0, 8)})` : id.slice(0, 8));
 
 /** @param {string | number} time It is shown in UTC, as logs and selections have it. */
 export function clock(time) {

@@ -1,0 +1,100 @@
+//! What the subcommands and the console do with the fleet.
+
+mod view;
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+pub(super) use self::view::view;
+use crate::{
+    BrokerError,
+    fleet::{Change, Fleet, Known, Report, SILENT_AFTER, Setting, Value},
+};
+
+/// How long a replica gets to answer.
+const ANSWER_WAIT: Duration = Duration::from_secs(5);
+
+/// What an operator asks of one subscription in every replica.
+pub(super) enum Order {
+    Pause,
+    Resume,
+    Tune(Vec<Value>),
+    /// With no settings, all of them.
+    Lift(Vec<Setting>),
+}
+
+pub(super) enum OrderError {
+    /// No replica has the subscription.
+    Unknown(String),
+    Broker(BrokerError),
+}
+
+/// The latest reports of the replicas that were heard at `since` or later.
+fn reports(known: &Known, since: Instant) -> impl Iterator<Item = &Report> {
+    let answering = known.roster.peers().filter(move |it| it.heard >= since);
+    answering.filter_map(|it| it.report.as_ref())
+}
+
+/// Since when a replica that runs must have been heard.
+pub(super) fn lately(known: &Known) -> Instant {
+    (known.in_touch.checked_sub(SILENT_AFTER)).unwrap_or(known.joined)
+}
+
+/// Waits until each replica that ran lately has answered the roll call, or has had its time.
+#[cfg(feature = "macros")]
+pub(super) async fn await_answers(fleet: &Fleet) {
+    let mut known = fleet.known.subscribe();
+    let all =
+        known.wait_for(|it| reports(it, lately(it)).count() == reports(it, it.joined).count());
+    let _ = timeout(ANSWER_WAIT, all).await;
+}
+
+/// Stores `order`, unless `deadline` passes first. Returns the ids of the replicas that were heard
+/// `since` then, and have not confirmed it in time.
+///
+/// `mounted` are this process's subscriptions, and whether each starts paused.
+pub(super) async fn carry_out(
+    fleet: &Fleet,
+    (name, order): (&str, Order),
+    mut mounted: Vec<(String, bool)>,
+    since: Instant,
+    deadline: Instant,
+) -> Result<Vec<String>, OrderError> {
+    let mut is_incomplete = false;
+    {
+        let known = fleet.known.borrow();
+        for report in known.roster.peers().filter_map(|it| it.report.as_ref()) {
+            let subscriptions = report.subscriptions.iter();
+            mounted.extend(subscriptions.map(|it| (it.name.clone(), it.starts_paused)));
+            is_incomplete |= report.omitted > 0;
+        }
+        let overridden = known.overrides.overrides.iter();
+        mounted.extend(overridden.map(|it| (it.subscription.clone(), false)));
+    }
+    if !is_incomplete && !mounted.iter().any(|it| it.0 == name) {
+        let names = std::collections::BTreeSet::from_iter(mounted.iter().map(|it| &it.0));
+        let names = Vec::from_iter(names);
+        let text = format!("no replica has a subscription {name:?}; there are {names:?}");
+        return Err(OrderError::Unknown(text));
+    }
+    let starts_paused = mounted.iter().any(|it| it.0 == name && it.1);
+    let changes = match order {
+        Order::Pause => vec![Change::Set(Value::Paused(true))],
+        // Only where it has to stay, or it would undo a `paused` that a later release brings.
+        Order::Resume if starts_paused => vec![Change::Set(Value::Paused(false))],
+        Order::Resume => vec![Change::Unpause],
+        Order::Tune(values) => values.into_iter().map(Change::Set).collect(),
+        Order::Lift(settings) if settings.is_empty() => Setting::ALL.map(Change::Lift).into(),
+        Order::Lift(settings) => settings.into_iter().map(Change::Lift).collect(),
+    };
+    let revision = fleet.change(name, &changes, deadline).await;
+    let revision = revision.map_err(OrderError::Broker)?;
+    let behind = |known: &Known| {
+        let behind = reports(known, since).filter(|it| it.revision < revision);
+        Vec::from_iter(behind.map(|it| it.replica.id.clone()))
+    };
+    let mut known = fleet.known.subscribe();
+    let _ = timeout(ANSWER_WAIT, known.wait_for(|it| behind(it).is_empty())).await;
+    Ok(behind(&known.borrow()))
+}

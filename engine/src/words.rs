@@ -1,0 +1,28 @@
+//! Times, rates and outcomes as every output spells them.
+
+use std::time::SystemTime;
+
+use jiff::Timestamp;
+
+use crate::{Counts, Rate};
+
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    format!("{:.3}", Timestamp::try_from(time).unwrap_or_default())
+}
+
+/// As in `100/1s`.
+pub(crate) fn rate(Rate { messages, per }: Rate) -> String {
+    format!("{messages}/{per:?}")
+}
+
+/// The six ways in which a delivery ends.
+pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, u64); 6] {
+    [
+        ("acked", counts.acked),
+        ("retried", counts.retried),
+        ("dead_lettered", counts.dead_lettered),
+        ("discarded", counts.discarded),
+        ("handed_back", counts.handed_back),
+        ("dropped", counts.dropped),
+    ]
+}
