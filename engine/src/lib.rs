@@ -70,10 +70,10 @@ pub use callboard_core::Proto;
 pub use callboard_core::{
     Answer, Backoff, BrokerError, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode,
     Envelope, ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome,
-    KeyValue, MESSAGE_ID_HEADER, Message, Middleware, Next, Outcome, Path, Payload, Position,
-    RETRY_COUNT_HEADER, Raw, Reply, Response, Schema, SchemaKind, State, Supervision, Transaction,
-    Transactions, TypedHeaders,
-    broker::{Broker, CheckReport, Delivery, Problem, Source},
+    Key, KeyValue, MESSAGE_ID_HEADER, Message, Middleware, Needs, Next, Outcome, Path, Payload,
+    Position, RETRY_COUNT_HEADER, Raw, Reply, Response, Schema, SchemaKind, State, Supervision,
+    Transaction, Transactions, TypedHeaders,
+    broker::{Broker, CheckReport, Delivery, PartitionHealth, Problem, Source},
     pace::{CircuitBreaker, Rate},
     publish::{Destination, Outgoing, Publish, PublishError, Publisher, Receipt},
 };

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::slice::TimeSlice;
 use crate::{
     mailbox::{Activity, Call, CallId, CallResult, Mailbox, UserCode, reached},
-    panics::catch,
     subscription::{Subscription, hand_back},
 };
 
@@ -99,15 +98,14 @@ impl WorkerContext {
             feed,
             ..
         } = &*self.subscription;
-        let mut keys = Vec::with_capacity(messages.len());
+        let (mut keys, mut bytes) = (Vec::with_capacity(messages.len()), Vec::new());
         for message in messages.iter().take_while(|_| !self.activity.is_replaced()) {
             self.activity.enter(UserCode::key_of(message));
-            // A key that panics is no key; the handler will meet the same message.
-            keys.push(
-                catch(|| settings.key.as_ref()?(message, codec))
-                    .ok()
-                    .flatten(),
-            );
+            let found = settings
+                .key
+                .as_ref()
+                .map(|it| it.find(message, codec, &mut bytes));
+            keys.push(found.unwrap_or(Ok(None)));
         }
         self.activity.leave();
         if mailbox.set_keys(self.consumer, messages, keys) {

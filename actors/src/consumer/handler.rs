@@ -146,6 +146,10 @@ where
                         };
                         if !transactions.is_empty() {
                             let ctx = info.context(received, &(), None);
+                            if !worker.enter(&call) {
+                                // It blocked until it was taken away, and has had its outcome.
+                                outcome = HandlerOutcome::retry();
+                            }
                             // Boxed, so that calls without one stay small.
                             outcome = Box::pin(transactions.end(&ctx, outcome, reply)).await;
                         }
@@ -204,6 +208,10 @@ fn decode<T: Payload>(
     early: &mut Vec<(usize, Outcome)>,
 ) {
     for (index, one) in received.iter().enumerate() {
+        if let Some(defect) = &one.defect {
+            early.push((index, Outcome::clone(defect)));
+            continue;
+        }
         // An earlier process has made this attempt. It comes here only to hold up its key again.
         if let Some(history) = one.history.as_ref().filter(|it| it.attempts >= one.attempt) {
             early.push((index, Outcome::RetryAfter(history.wait_left())));

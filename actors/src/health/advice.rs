@@ -1,6 +1,9 @@
 //! What health says beside its causes.
 
-use callboard_core::{broker::Concern, pace::Trend};
+use callboard_core::{
+    broker::{Concern, PartitionHealth},
+    pace::Trend,
+};
 
 /// What an operator can do about it.
 pub(crate) fn advice(concern: Concern) -> &'static str {
@@ -49,6 +52,13 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
             "see to the readers or the limits of the replies' topic; nothing is lost meanwhile"
         }
         Concern::KeyOrder => "have the producer batch by key, or use a `Failover` subscription",
+        Concern::Lease => {
+            "check the broker, and that the app may use its channels; it keeps trying"
+        }
+        Concern::Log => "mend at the broker what the cause names; the partition then goes on",
+        Concern::Outputs => {
+            "check that the destination exists, and that the app may publish there; nothing is lost meanwhile"
+        }
         Concern::Budget => "mend the cause of the crashes",
         Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
         Concern::HeldKey => {
@@ -61,8 +71,15 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
     }
 }
 
-/// What is worth knowing of a trend that is no trouble.
-pub(crate) fn news(trend: Option<Trend>) -> Option<String> {
+/// What is worth knowing and is no trouble.
+pub(crate) fn news(trend: Option<Trend>, partitions: &[PartitionHealth]) -> Option<String> {
+    if !partitions.is_empty()
+        && partitions
+            .iter()
+            .all(|it| it.owner.is_some() && !it.is_here)
+    {
+        return Some("standing by, while another replica works".to_owned());
+    }
     let Trend::CatchingUp(left) = trend? else {
         return None;
     };

@@ -9,7 +9,7 @@ mod summary;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use callboard_core::{Cause, pace::Rate};
+use callboard_core::{Cause, broker::PartitionHealth, pace::Rate};
 
 pub(crate) use self::{
     advice::{advice, news},
@@ -45,7 +45,7 @@ pub struct SubscriptionHealth {
     pub causes: Vec<String>,
     /// What to do about each of them, in the same order, and then about a pause.
     pub advice: Vec<&'static str>,
-    /// What is worth knowing and is no trouble: that it is catching up.
+    /// What is worth knowing and is no trouble: that it is standing by, or catching up.
     pub news: Option<String>,
     /// Whether it waits to be resumed.
     pub is_paused: bool,
@@ -59,6 +59,8 @@ pub struct SubscriptionHealth {
     pub falling_behind: Option<f64>,
     /// While it is catching up, how long that should still take.
     pub catches_up_in: Option<Duration>,
+    /// Who works on each partition, where replicas share its keys. Without `partitions` there is one.
+    pub partitions: Vec<PartitionHealth>,
     /// Messages that wait for a worker.
     pub queued: usize,
     /// Messages that wait for an earlier one of their key.

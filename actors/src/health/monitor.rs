@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use callboard_core::{
     Cause,
-    broker::{Backlog, BacklogGauge, Concern},
+    broker::{Backlog, BacklogGauge, Concern, PartitionHealth},
     pace::Trend,
 };
 use parking_lot::Mutex;
@@ -32,6 +32,7 @@ pub(crate) struct Stats {
     pub(crate) dead_letters: BTreeMap<Cause, u64>,
     pub(crate) disconnects: BTreeMap<&'static str, u64>,
     pub(crate) backlog: Option<BacklogGauge>,
+    pub(crate) partitions: Vec<PartitionHealth>,
     pub(crate) trend: Option<Trend>,
     /// Until when a message that has come back many times is expected again.
     pub(crate) repeats_until: Option<Instant>,

@@ -169,7 +169,7 @@ impl Mailbox {
             if self.is_valid(id) {
                 let assignment = &mut self.slots[id.slot].assignment;
                 let messages = Assignment::edit(assignment).len();
-                return Some(Call::new(id, assignment.clone(), messages));
+                return Some(Call::new(id, assignment.clone(), messages, self.gate.lease));
             }
         }
     }

@@ -99,7 +99,12 @@ impl Mailbox {
         slot.since = self.gate.started(self.started, messages);
         slot.timing = self.timings.started(arrived, slot.is_run);
         slot.blocking = Blocking::default();
-        Some(Call::new(slot.id(index), slot.assignment.clone(), messages))
+        Some(Call::new(
+            slot.id(index),
+            slot.assignment.clone(),
+            messages,
+            self.gate.lease,
+        ))
     }
 
     /// How many at the head of `ready` make up the next calls. Their bytes no longer count as queued.

@@ -21,6 +21,8 @@ pub(crate) struct Gate {
     pub(crate) is_stalled: bool,
     /// Shutdown has begun, so no batch will grow.
     pub(crate) is_closing: bool,
+    /// When this replica's lease is in doubt.
+    pub(crate) lease: Option<Instant>,
     pub(crate) max_queued: Option<usize>,
     /// Messages in a call.
     pub(crate) batch: usize,
@@ -41,6 +43,12 @@ pub(super) enum Opening {
     Never,
 }
 
+/// Asked before each call, since a process that was frozen wakes with its queue still full.
+#[inline]
+pub(super) fn has_lapsed(lease: Option<Instant>) -> bool {
+    lease.is_some_and(|until| until <= Instant::now())
+}
+
 impl Gate {
     pub(crate) fn new(settings: &Settings) -> Self {
         let mut gate = Self {
@@ -49,6 +57,7 @@ impl Gate {
             hands_back: settings.starts_paused,
             is_stalled: false,
             is_closing: false,
+            lease: None,
             max_queued: settings.mailbox,
             batch: settings.batch.unwrap_or(1),
             batch_wait: settings.batch_wait,
@@ -117,7 +126,7 @@ impl Gate {
 
     #[inline]
     pub(super) fn opening(&mut self, ready: usize, is_alone: bool) -> Opening {
-        if self.is_paused || self.is_held {
+        if self.is_paused || self.is_held || has_lapsed(self.lease) {
             Opening::Never
         } else if self.is_untimed() {
             Opening::Now

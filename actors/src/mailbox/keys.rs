@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use callboard_core::{Message, TimerQueue, after, broker::Delivery};
+use callboard_core::{Message, Outcome, TimerQueue, after, broker::Delivery};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
@@ -15,6 +15,9 @@ use crate::health::HeldKey;
 
 /// How often a retry that is due and has not come is asked for.
 const ASK_EVERY: Duration = Duration::from_millis(200);
+
+/// The hash of a message's key if it has one, or why that cannot be read.
+pub(crate) type FoundKey = Result<Option<NonZeroU64>, String>;
 
 pub(super) struct Keys {
     /// A key may come from users' code, so it is the consumer that works it out.
@@ -78,7 +81,7 @@ impl Keys {
     pub(super) fn set_keys(
         &mut self,
         messages: &[Arc<Message>],
-        keys: Vec<Option<NonZeroU64>>,
+        keys: Vec<FoundKey>,
         ready: &mut VecDeque<Delivery>,
     ) {
         for (message, key) in messages.iter().zip(keys) {
@@ -93,29 +96,58 @@ impl Keys {
             let Some(mut queued) = self.unkeyed.pop_front() else {
                 return;
             };
-            queued.key = key;
-            match key.map(|key| self.queues.entry(key)) {
-                None => ready.push_back(queued),
-                Some(Entry::Vacant(queue)) => {
-                    queue.insert(KeyQueue::default());
+            match key {
+                Ok(key) => queued.key = key,
+                Err(reason) => queued.defect = Some(Box::new(Outcome::Undecodable(reason))),
+            }
+            self.sort(queued, ready);
+        }
+    }
+
+    /// Sorts in the first deliveries, as far as they have their keys already.
+    pub(super) fn sort_keyed(&mut self, ready: &mut VecDeque<Delivery>) {
+        while let Some(queued) = self.unkeyed.pop_front_if(|it| it.key.is_some()) {
+            self.sort(queued, ready);
+        }
+    }
+
+    #[inline]
+    fn sort(&mut self, queued: Delivery, ready: &mut VecDeque<Delivery>) {
+        match queued.key.map(|key| self.queues.entry(key)) {
+            None => ready.push_back(queued),
+            Some(Entry::Vacant(queue)) => {
+                queue.insert(KeyQueue::default());
+                ready.push_back(queued);
+            }
+            Some(Entry::Occupied(queue)) => {
+                let queue = queue.into_mut();
+                let is_awaited = |retry: &mut Box<Retry>| {
+                    queued.attempt > 1 && retry.identity == queued.message.identity()
+                };
+                if queue.retry.take_if(is_awaited).is_some() {
+                    self.awaited -= 1;
                     ready.push_back(queued);
-                }
-                Some(Entry::Occupied(queue)) => {
-                    let queue = queue.into_mut();
-                    if queue
-                        .retry
-                        .take_if(|retry| queued.attempt > 1 && retry.identity == message.identity())
-                        .is_some()
-                    {
-                        self.awaited -= 1;
-                        ready.push_back(queued);
-                    } else {
-                        self.parked += 1;
-                        queue.parked.push_back(queued);
-                    }
+                } else {
+                    self.parked += 1;
+                    queue.parked.push_back(queued);
                 }
             }
         }
+    }
+
+    /// Stops waiting for a key's retry, and takes what is parked behind it.
+    pub(super) fn take_key(&mut self, key: NonZeroU64) -> VecDeque<Delivery> {
+        let Entry::Occupied(queue) = self.queues.entry(key) else {
+            return VecDeque::new();
+        };
+        if queue.get().retry.is_none() {
+            return VecDeque::new();
+        }
+        let parked = queue.remove().parked;
+        self.holds.remove(&key);
+        self.awaited -= 1;
+        self.parked -= parked.len();
+        parked
     }
 
     /// The key's next message goes to the head of the queue unless an older one is there. A busy

@@ -36,7 +36,12 @@ pub(crate) use self::{
     shared::SharedMailbox,
 };
 use self::{
-    arrivals::Arrivals, calls::Slot, gate::Opening, keys::Keys, runs::Runs, timings::Timings,
+    arrivals::Arrivals,
+    calls::Slot,
+    gate::Opening,
+    keys::{FoundKey, Keys},
+    runs::Runs,
+    timings::Timings,
 };
 use crate::settings::Settings;
 
@@ -121,10 +126,15 @@ impl Mailbox {
         }
         let mut has_overdue = false;
         if let Some(keys) = &mut self.keys {
-            self.arrivals.unpack(
-                KEYS_AT_ONCE.saturating_sub(keys.unkeyed.len()),
-                &mut keys.unkeyed,
-            );
+            loop {
+                let room = KEYS_AT_ONCE.saturating_sub(keys.unkeyed.len());
+                self.arrivals.unpack(room, &mut keys.unkeyed);
+                keys.sort_keyed(&mut self.ready);
+                let is_enough = self.ready.len() >= self.gate.batch || self.arrivals.len == 0;
+                if is_enough || !keys.unkeyed.is_empty() {
+                    break;
+                }
+            }
             if !self.consumers.is_finding_keys()
                 && let Some(unkeyed) = keys.without_keys()
             {
@@ -189,7 +199,7 @@ impl Mailbox {
     }
 
     /// See [`SharedMailbox::set_keys`].
-    fn set_keys(&mut self, messages: &[Arc<Message>], found: Vec<Option<NonZeroU64>>) -> bool {
+    fn set_keys(&mut self, messages: &[Arc<Message>], found: Vec<FoundKey>) -> bool {
         let parked = self.parked();
         if let Some(keys) = &mut self.keys {
             keys.set_keys(messages, found, &mut self.ready);
@@ -216,6 +226,18 @@ impl Mailbox {
         } else {
             Vec::new()
         }
+    }
+
+    /// See [`Intake::take_keys`](callboard_core::broker::Intake::take_keys).
+    pub(crate) fn take_keys(&mut self, wanted: &[NonZeroU64]) -> Vec<Delivery> {
+        let Some(keys) = &mut self.keys else {
+            return Vec::new();
+        };
+        self.arrivals.unpack(usize::MAX, &mut keys.unkeyed);
+        keys.sort_keyed(&mut self.ready);
+        let taken = Vec::from_iter(wanted.iter().flat_map(|key| keys.take_key(*key)));
+        self.queued_bytes -= taken.iter().map(|it| it.weight).sum::<usize>();
+        taken
     }
 
     /// The messages that cannot run before a retry has.

@@ -3,7 +3,7 @@
 //! [`SharedMailbox::with`] first cuts every [run](super::runs), so that its caller sees exact counts
 //! and need not know of runs. The other methods are each message's own path, and leave runs alone.
 
-use std::{mem, num::NonZeroU64, sync::Arc, task::Waker, time::Duration};
+use std::{mem, sync::Arc, task::Waker, time::Duration};
 
 use callboard_core::{
     Message,
@@ -16,6 +16,7 @@ use super::{
     Mailbox, Step,
     admission::copy_payloads,
     consumers::{Consumers, Load},
+    keys::FoundKey,
     outcomes::{CallResult, Finished},
     runs::Call,
 };
@@ -96,7 +97,7 @@ impl SharedMailbox {
         &self,
         consumer: usize,
         messages: &[Arc<Message>],
-        keys: Vec<Option<NonZeroU64>>,
+        keys: Vec<FoundKey>,
     ) -> bool {
         self.with_runs(|mailbox| {
             mailbox.consumers.end_keys(consumer);

@@ -1,16 +1,17 @@
 //! How one subscription runs.
 
+mod key;
 mod limits;
 
-use std::{num::NonZeroU64, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, time::Duration};
 
 use callboard_core::{
-    Codec, Dedupe, Layers, Message, Supervision,
+    Codec, Dedupe, Layers, Supervision,
     pace::{CircuitBreaker, Rate},
     settle::Policy,
 };
 
-pub use self::limits::Limit;
+pub use self::{key::KeyOf, limits::Limit};
 
 /// How many calls run at once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,9 +21,6 @@ pub enum Workers {
     /// As many as prove useful, within this range.
     Auto(RangeInclusive<usize>),
 }
-
-/// The hash of a message's key, if it has one. It may be users' code.
-pub type KeyOf = Arc<dyn Fn(&Message, &Codec) -> Option<NonZeroU64> + Send + Sync>;
 
 /// A mount's settings as plain values. The engine checks them at start-up.
 #[derive(Clone)]

@@ -1,13 +1,16 @@
 //! A subscription as its feed sees it.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed,
-    broker::{BacklogGauge, Concern, Deliveries, Delivery, Demand, Intake, Isolation, TimeLeft},
+    broker::{
+        BacklogGauge, Concern, Deliveries, Delivery, Demand, Intake, Isolation, PartitionHealth,
+        TimeLeft,
+    },
 };
 use futures_util::future::LocalBoxFuture;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     Subscription,
@@ -72,6 +75,18 @@ impl Intake for SubscriptionIntake {
 
     fn revoke(&self, is_lost: &dyn Fn(&Delivery) -> bool) {
         hand_back(&self.0, self.0.mailbox.with(|it| it.take_queued(is_lost)));
+    }
+
+    fn take_keys(&self, keys: &[NonZeroU64]) {
+        hand_back(&self.0, self.0.mailbox.with(|it| it.take_keys(keys)));
+    }
+
+    fn set_lease(&self, until: Option<Instant>) {
+        self.0.mailbox.with(|it| it.gate.lease = until);
+    }
+
+    fn set_partitions(&self, partitions: Vec<PartitionHealth>) {
+        self.0.monitor.stats.lock().partitions = partitions;
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {

@@ -44,7 +44,9 @@ pub(crate) fn settle(subscription: &Arc<Subscription>, finished: Vec<Finished>) 
 /// Lets go of deliveries that no handler finished with, so that they run later or elsewhere.
 pub(crate) fn hand_back(subscription: &Subscription, deliveries: Vec<Delivery>) {
     let mut settler = Settler::new(subscription);
-    for delivery in deliveries {
+    for mut delivery in deliveries {
+        // It holds no key up any more.
+        delivery.key = None;
         match subscription.feed.why_last(&delivery) {
             Some(cause) => dead_letter(subscription, delivery, cause, None),
             None if subscription.feed.capabilities.keeps => {
@@ -84,12 +86,14 @@ pub(super) fn settle_refused(subscription: &Subscription, refused: Vec<Delivery>
     settler.commit();
 }
 
-/// Settles the source of a dead letter that is now stored.
-pub(super) fn settle_stored(subscription: &Subscription, delivery: Delivery) {
-    let mut settler = Settler::new(subscription);
+/// Settles the source of a dead letter that is now stored. Only now is its key done with it.
+pub(super) fn settle_stored(subscription: &Subscription, mut delivery: Delivery) {
+    let (mut settler, key) = (Settler::new(subscription), delivery.key.take());
+    let behind = key.map(|key| subscription.mailbox.with(|it| it.end_key(key, None)));
     settler.counts.dead_lettered += 1;
     settler.settle(delivery, Verdict::Terminate);
     settler.commit();
+    hand_back(subscription, behind.unwrap_or_default());
 }
 
 /// Gathers settlements, so that they take each lock and wake the feed once. Every delivery ends in
@@ -145,7 +149,10 @@ impl<'a> Settler<'a> {
         }
         report_attempt(subscription, delivery, outcome, action, &mut self.counts);
         // Before the retry is asked for, so that it cannot come back unexpected.
-        let behind = delivery.key.map(|key| {
+        let key = delivery
+            .key
+            .take_if(|_| !matches!(action, Action::DeadLetter(_)));
+        let behind = key.map(|key| {
             let due = action
                 .returns_within()
                 .map(|wait| after(Instant::now(), wait));

@@ -6,7 +6,7 @@ use super::Subscription;
 use crate::health::{Counts, Status, SubscriptionHealth, advice, news};
 
 pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
-    use Concern::{Breaker, Copies, DeadLetters, Flow, Replies, Stall, Standstill, Target};
+    use Concern::{Breaker, Copies, DeadLetters, Flow, Lease, Replies, Stall, Standstill, Target};
 
     let monitor = &subscription.monitor;
     let (causes, backlog) = (monitor.causes(), monitor.backlog());
@@ -18,7 +18,8 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
         let (stats, gate, oldest_call) =
             (monitor.stats.lock(), &mailbox.gate, mailbox.oldest_call());
         let (queued, parked, running) = (mailbox.queued(), mailbox.parked(), mailbox.running());
-        let is_stalled = !causes.is_served() || causes.has_any(&[Flow, Stall, Target, Standstill]);
+        let is_stalled =
+            !causes.is_served() || causes.has_any(&[Flow, Lease, Stall, Target, Standstill]);
         SubscriptionHealth {
             name: subscription.name().to_owned(),
             source: subscription.source.to_string(),
@@ -34,7 +35,8 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
             advice: (causes.0.keys().map(|it| advice(*it)))
                 .chain(gate.is_paused.then_some("it is paused; resume it to go on"))
                 .collect(),
-            news: news(stats.trend),
+            news: news(stats.trend, &stats.partitions),
+            partitions: stats.partitions.clone(),
             is_paused: gate.is_paused,
             is_ready: causes.is_served()
                 && !causes.has_any(&[Copies, DeadLetters, Replies])

@@ -29,13 +29,13 @@ pub use self::{
     error::{BrokerError, ErrorKind},
     handler::{
         Answer, Context, Dedupe, Envelope, Extract, FromRef, Handle, Handled, HandlerOutcome,
-        IntoOutcome, Layers, Middleware, Next, Path, Reply, Response, State, SubscriptionInfo,
-        Transaction, Transactions, TypedHeaders,
+        IntoOutcome, Layers, Middleware, Needs, Next, Path, Reply, Response, State, StateCheck,
+        SubscriptionInfo, Transaction, Transactions, TypedHeaders,
     },
     message::{
-        Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, KeyValue,
+        Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, Key, KeyValue,
         MESSAGE_ID_HEADER, Message, Packed, Payload, Position, RETRY_COUNT_HEADER, Raw, Schema,
-        SchemaKind,
+        SchemaKind, key_hash,
     },
     publish::Publisher,
     settle::{Backoff, CrashBudget, Escalation, Outcome, Supervision},

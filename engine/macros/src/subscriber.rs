@@ -53,7 +53,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         None => (quote!(<__S: ::core::marker::Sync>), quote!(__S)),
     };
     let (mut bounds, mut extracts, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut begins, mut checks) = (Vec::new(), Vec::new());
+    let (mut begins, mut checks, mut needs) = (Vec::new(), Vec::new(), Vec::new());
     for (index, ty) in types[1..].iter().enumerate() {
         arguments.push(match context_state(ty) {
             Some(Some(_)) => quote!(__ctx),
@@ -65,6 +65,7 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
                 extracts.push(quote!(let #value = <#ty as #extract>::extract(__ctx)?;));
                 begins.push(quote!(<#ty as #extract>::begin(__ctx, __transactions).await?;));
                 checks.push(quote!(<#ty as #extract>::check_source(__source)?;));
+                needs.push(quote!(<#ty as #extract>::declare(__needs);));
                 quote!(#value)
             }
         });
@@ -99,6 +100,10 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
             ) -> ::core::result::Result<(), ::std::string::String> {
                 #(#checks)*
                 ::core::result::Result::Ok(())
+            }
+
+            fn declare(__needs: &mut ::callboard::Needs) {
+                #(#needs)*
             }
         }
     });

@@ -74,6 +74,8 @@ impl<S: Send + Sync + 'static> Mounts<S> {
             schemas: subscriber.schemas,
             ..self.list.defaults.plan.clone()
         };
+        H::declare(&mut plan.needs);
+        O::declare(&mut plan.needs);
         // A default that means nothing to this handler is no mistake.
         plan.settings.batch = In::IS_BATCH.then(|| plan.settings.batch.unwrap_or(DEFAULT_BATCH));
         plan.reply_to = plan.reply_to.filter(|_| R::IS_REPLY);

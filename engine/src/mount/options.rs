@@ -1,15 +1,10 @@
 //! One subscription's settings.
 
-use std::{
-    hash::{BuildHasher, Hash},
-    num::NonZeroU64,
-    ops::RangeInclusive,
-    sync::Arc,
-    time::Duration,
-};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use callboard_actors::{Settings, Workers};
+use callboard_actors::{KeyOf, Settings, Workers};
 use callboard_core::{
+    Key, Needs,
     broker::{Plan, Source},
     publish::Address,
 };
@@ -40,6 +35,7 @@ pub(crate) struct MountPlan {
     pub(crate) decode: Option<Decode>,
     /// Whether the handler's arguments can be taken from a source.
     pub(crate) check_source: fn(&Source) -> Result<(), String>,
+    pub(crate) needs: Needs,
     /// Of the payload, and of the reply.
     #[cfg_attr(not(feature = "asyncapi"), allow(dead_code))]
     pub(crate) schemas: (Schema, Schema),
@@ -63,6 +59,7 @@ impl Default for MountPlan {
             has_envelope: false,
             decode: None,
             check_source: |_| Ok(()),
+            needs: Needs::default(),
             schemas: Default::default(),
             settings: Settings::default(),
             dead_letter: None,
@@ -132,39 +129,47 @@ impl Mount {
     /// On NATS the order holds within one run of one replica. Replicas that share a durable or a queue
     /// group each get some messages of a key, and after a restart a key may go on before its retry.
     pub fn by_key(&mut self) -> &mut Self {
-        self.keyed(|message, _, hasher| Some(hasher.hash_one(message.key()?)))
+        self.keyed(false, |message, _, bytes| {
+            Ok(message.key().write_key(bytes))
+        })
     }
 
     /// Like [`by_key`](Self::by_key), with this header as the key. A message without it has no order.
     pub fn by_header(&mut self, name: impl Into<String>) -> &mut Self {
         let name = name.into();
-        self.keyed(move |message, _, hasher| Some(hasher.hash_one(message.headers.get_str(&name)?)))
+        self.keyed(false, move |message, _, bytes| {
+            Ok(message.headers.get_str(&name).write_key(bytes))
+        })
+    }
+
+    /// Like [`by_key`](Self::by_key), with one token of the subject as the key. They are counted
+    /// from 0, so in `ledger.42.debit` token 1 is `42`. A subject without it has no order.
+    pub fn by_token(&mut self, place: usize) -> &mut Self {
+        self.keyed(false, move |message, _, bytes| {
+            Ok(message.subject.split('.').nth(place).write_key(bytes))
+        })
     }
 
     /// Like [`by_key`](Self::by_key), with a function of the payload, or of the whole [`Message`].
-    /// The payload is decoded once more for it.
-    pub fn by_key_of<In: Payload, K: Hash>(
+    /// The payload is decoded once more for it, and a message that it cannot read is a dead letter.
+    pub fn by_key_of<In: Payload, K: Key>(
         &mut self,
         key: impl Fn(&In) -> K + Send + Sync + 'static,
     ) -> &mut Self {
-        self.keyed(move |message, codec, hasher| {
-            Some(hasher.hash_one(key(&In::decode(message, codec).ok()?)))
+        self.keyed(true, move |message, codec, bytes| {
+            let explain = |cause| format!("its key cannot be read: {cause}");
+            Ok(key(&In::decode(message, codec).map_err(explain)?).write_key(bytes))
         })
     }
 
     /// Two keys with one hash are merely kept in order with each other.
     fn keyed(
         &mut self,
-        hash: impl Fn(&Message, &Codec, &foldhash::quality::RandomState) -> Option<u64>
-        + Send
-        + Sync
-        + 'static,
+        is_users: bool,
+        write: impl Fn(&Message, &Codec, &mut Vec<u8>) -> Result<bool, String> + Send + Sync + 'static,
     ) -> &mut Self {
-        let hasher = foldhash::quality::RandomState::default();
-        let key = move |message: &Message, codec: &Codec| {
-            Some(NonZeroU64::new(hash(message, codec, &hasher)?).unwrap_or(NonZeroU64::MIN))
-        };
-        self.plan.settings.key = Some(Arc::new(key));
+        let write = Arc::new(write);
+        self.plan.settings.key = Some(KeyOf { write, is_users });
         self
     }
 

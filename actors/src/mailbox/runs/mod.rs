@@ -20,9 +20,10 @@ use std::{
 };
 
 use callboard_core::{Outcome, broker::Delivery};
+use tokio::time::Instant;
 
 use self::cursor::Cursor;
-use super::{Mailbox, calls::CallId, outcomes::Finished};
+use super::{Mailbox, calls::CallId, gate::has_lapsed, outcomes::Finished};
 
 /// A shorter run saves less than timing it costs.
 const SHORTEST: usize = 4;
@@ -56,14 +57,21 @@ pub struct Call {
     id: CallId,
     assignment: Option<Arc<Assignment>>,
     current: Range<usize>,
+    lease: Option<Instant>,
 }
 
 impl Call {
-    pub(super) fn new(id: CallId, assignment: Arc<Assignment>, messages: usize) -> Self {
+    pub(super) fn new(
+        id: CallId,
+        assignment: Arc<Assignment>,
+        messages: usize,
+        lease: Option<Instant>,
+    ) -> Self {
         Self {
             id,
             assignment: Some(assignment),
             current: 0..messages,
+            lease,
         }
     }
 
@@ -92,7 +100,9 @@ impl Call {
     #[inline]
     pub(super) fn advance(&mut self) -> bool {
         let (at, next) = (self.current.start, self.current.end);
-        let has_moved = self.has_more() && self.assignment.iter().any(|it| it.cursor.advance(at));
+        let has_moved = self.has_more()
+            && !has_lapsed(self.lease)
+            && self.assignment.iter().any(|it| it.cursor.advance(at));
         if has_moved {
             self.current = next..next + 1;
         }

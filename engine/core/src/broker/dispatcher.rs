@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use futures_util::future::LocalBoxFuture;
 use tokio::{
@@ -29,6 +29,19 @@ pub struct Backlog {
 
 /// Reads the backlog when health wants it.
 pub type BacklogGauge = Arc<dyn Fn() -> Backlog + Send + Sync>;
+
+/// Who works on one partition of a subscription.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct PartitionHealth {
+    /// Its number, from 0.
+    pub partition: u32,
+    /// The replica that holds it, if one does.
+    pub owner: Option<String>,
+    /// Whether that is this one.
+    pub is_here: bool,
+    /// About how many of its messages are not done with, as its owner last said.
+    pub lag: u64,
+}
 
 /// The receiving side of a subscription.
 pub trait Intake: Send + Sync {
@@ -68,6 +81,16 @@ pub trait Intake: Send + Sync {
     /// Says that another replica now owns a partition, whose deliveries `is_lost` picks out. Those
     /// that have not started are handed back at once. Running calls finish.
     fn revoke(&self, _is_lost: &dyn Fn(&Delivery) -> bool) {}
+
+    /// Hands back what is queued of these keys, and stops waiting for their retries. The feed then
+    /// answers for their order.
+    fn take_keys(&self, _keys: &[NonZeroU64]) {}
+
+    /// Lets no call start from `until` on.
+    fn set_lease(&self, _until: Option<Instant>) {}
+
+    /// Tells health who works on each partition.
+    fn set_partitions(&self, _partitions: Vec<PartitionHealth>) {}
 
     /// Says how long the broker keeps messages, so that none is left to it for longer.
     fn set_time_left(&self, _time_left: TimeLeft) {}

@@ -1,6 +1,6 @@
 //! One subscription at its broker, and what passes between it and the actors.
 
-use std::{num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
+use std::{any::Any, num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
@@ -44,8 +44,11 @@ pub struct Delivery {
     /// gives it to the next delivery of the message. With `max_failures` the feed also keeps it at
     /// the broker, for other replicas and later runs.
     pub history: Option<Box<History>>,
-    /// Set by the mailbox: the hash of its key, where the subscription keeps keys in order.
+    /// The hash of its key, where the subscription keeps keys in order. The mailbox sets it, unless
+    /// the feed has.
     pub key: Option<NonZeroU64>,
+    /// What the feed gives to the handler's arguments, such as the entity that it is for.
+    pub attachment: Option<Arc<dyn Any + Send + Sync>>,
     /// Set by the mailbox: when it entered, in nanoseconds of the mailbox's clock.
     pub arrived: u64,
     /// Set by the mailbox: what it counts for where that is bounded by bytes.
@@ -68,6 +71,7 @@ impl Delivery {
             defect: None,
             history: None,
             key: None,
+            attachment: None,
             arrived: 0,
             weight: 0,
             is_alone: false,
@@ -181,6 +185,12 @@ pub enum Concern {
     BackPressure,
     /// The broker does not keep a key's messages on one replica.
     KeyOrder,
+    /// This replica cannot renew its lease, and so starts no call.
+    Lease,
+    /// A partition's log cannot be read or written.
+    Log,
+    /// What entities have committed cannot be published.
+    Outputs,
     /// The crash budget is spent.
     Budget,
     /// Calls run far longer than usual, and hold up most workers or a key.

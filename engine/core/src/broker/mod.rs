@@ -23,6 +23,7 @@ mod deliveries;
 mod dispatcher;
 mod feed;
 mod instance;
+mod leases;
 mod log;
 mod notes;
 mod parameters;
@@ -43,9 +44,12 @@ pub use self::{
     copies::{CopyPublisher, KnownBroker, Origin, Taken},
     dead_letters::{DeadLetterStore, Found, LetterCursor, Lock, SortedKeys},
     deliveries::Deliveries,
-    dispatcher::{Backlog, BacklogGauge, Demand, Dispatcher, Intake, Isolation, TimeLeft},
+    dispatcher::{
+        Backlog, BacklogGauge, Demand, Dispatcher, Intake, Isolation, PartitionHealth, TimeLeft,
+    },
     feed::{Concern, Delivery, Feed, Instruction, Settlement, Verdict},
     instance::{AppInstance, LocalStore},
+    leases::{Heartbeat, Leases, Membership, Tenure},
     log::{Heard, LogCursor, LogStore, LogWriter, Offset},
     notes::{NoteStore, Notes},
     parameters::Parameters,

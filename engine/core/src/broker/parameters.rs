@@ -34,12 +34,12 @@ impl Parameters {
     }
 
     /// Each subject, with the names of its parameters.
-    pub(crate) fn declared(&self) -> impl Iterator<Item = (&str, Vec<&str>)> {
+    pub fn declared(&self) -> impl Iterator<Item = (&str, Vec<&str>)> {
         self.subjects.iter().map(|it| (&**it, names(it)))
     }
 
     /// The name and the token of each parameter, by the first subject that `concrete` matches.
-    pub(crate) fn read<'a>(
+    pub fn read<'a>(
         &'a self,
         concrete: &'a str,
     ) -> Option<impl Iterator<Item = (&'a str, &'a str)>> {

@@ -55,6 +55,20 @@ pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Syn
     fn check_source(_source: &Source) -> Result<(), String> {
         Ok(())
     }
+
+    /// Does as [`Extract::declare`], for a handler that extracts its own arguments.
+    fn declare(_needs: &mut Needs) {}
+}
+
+/// Whether the bytes of a stored state can be read as an entity's type.
+pub type StateCheck = fn(&[u8]) -> Result<(), String>;
+
+/// What a handler's arguments need of its mount.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Needs {
+    /// The name of the type of each `Entity` among them, and its check.
+    pub entities: Vec<(&'static str, StateCheck)>,
 }
 
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].
@@ -80,6 +94,9 @@ pub trait Extract<S>: Sized {
     fn check_source(_source: &Source) -> Result<(), String> {
         Ok(())
     }
+
+    /// Tells the mount what the argument needs of it.
+    fn declare(_needs: &mut Needs) {}
 }
 
 impl<S> Extract<S> for Publisher {

@@ -5,6 +5,7 @@ mod avro;
 mod codec;
 mod headers;
 mod history;
+mod key;
 mod key_value;
 mod letter;
 mod packed;
@@ -29,6 +30,7 @@ pub use self::{
     codec::Codec,
     headers::{Headers, MESSAGE_ID_HEADER, RETRY_COUNT_HEADER},
     history::History,
+    key::{Key, key_hash},
     key_value::KeyValue,
     letter::{Cause, DeadLetter},
     packed::Packed,
