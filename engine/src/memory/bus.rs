@@ -14,12 +14,13 @@ use callboard_core::{
 };
 use callboard_nats::{Core, subject};
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
 };
 
-use super::streams::Streams;
+use super::{logs::Space, seekable::Retained, streams::Streams};
 
 const MAX_BACKLOG: usize = 1 << 25;
 const MAX_CACHED_ROUTES: usize = 16 * 1024;
@@ -34,6 +35,8 @@ pub(super) struct Bus {
     pub(super) streams: Streams,
     /// By subscription, the pending Core retries of one that has stopped.
     pub(super) copies: HashMap<Arc<str>, Vec<(Instant, Packed)>>,
+    /// By app.
+    pub(super) spaces: HashMap<String, Arc<Mutex<Space>>>,
 }
 
 /// Queues that take turns: a queue group's members, or a single queue.
@@ -44,7 +47,11 @@ struct Choice {
 
 pub(super) struct Queue {
     source: Source,
+    /// Set if it goes on collecting while no app reads it.
+    durable: Option<String>,
     also_reads: Option<String>,
+    /// Set once it is read by offset.
+    pub(super) retained: Option<Retained>,
     pub(super) ready: VecDeque<Delivery>,
     /// Each message with the attempt that it is due for.
     pub(super) delayed: TimerQueue<Delivery>,
@@ -60,15 +67,17 @@ impl Queue {
 }
 
 impl Bus {
-    /// A new queue, or the durable one that `source` names.
-    pub(super) fn open(&mut self, source: &Source, also_reads: Option<&str>) -> u64 {
+    /// A new queue, or the one that is named `durable`.
+    pub(super) fn open(
+        &mut self,
+        source: &Source,
+        durable: Option<String>,
+        also_reads: Option<&str>,
+    ) -> u64 {
         self.routes.clear();
         self.streams.provide(source);
-        if let Some(durable) = source.durable()
-            && let Some((id, queue)) = self
-                .queues
-                .iter_mut()
-                .find(|(_, it)| it.source.durable().as_ref() == Some(&durable))
+        if durable.is_some()
+            && let Some((id, queue)) = self.queues.iter_mut().find(|(_, it)| it.durable == durable)
         {
             queue.source = source.clone();
             return *id;
@@ -76,6 +85,8 @@ impl Bus {
         self.queues_made += 1;
         let queue = Queue {
             source: source.clone(),
+            durable,
+            retained: None,
             also_reads: also_reads.map(str::to_owned),
             ready: VecDeque::new(),
             delayed: TimerQueue::default(),
@@ -95,7 +106,7 @@ impl Bus {
         if self
             .queues
             .get(&id)
-            .is_some_and(|queue| queue.source.durable().is_none())
+            .is_some_and(|queue| queue.durable.is_none())
         {
             self.routes.clear();
             self.queues.remove(&id);
@@ -138,7 +149,7 @@ impl Bus {
         for choice in choices.iter_mut() {
             choice.next = (choice.next + 1) % choice.queues.len();
             let queue = &self.queues[&choice.queues[choice.next]];
-            if queue.ready.len() >= MAX_BACKLOG {
+            if queue.ready.len() + queue.retained.as_ref().map_or(0, Retained::len) >= MAX_BACKLOG {
                 return Err(BrokerError::refused(format!(
                     "{} already has {MAX_BACKLOG} messages waiting",
                     queue.source

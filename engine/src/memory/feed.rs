@@ -37,7 +37,11 @@ struct MemoryCopies {
 impl MemoryFeed {
     pub(super) fn open(bus: Arc<Mutex<Bus>>, plan: &Plan, siblings: &[Plan]) -> Self {
         let route = Route::of(plan, siblings, "memory");
-        let queue = (bus.lock()).open(&plan.source, route.as_ref().and_then(Route::extra_subject));
+        let queue = (bus.lock()).open(
+            &plan.source,
+            plan.source.durable(),
+            route.as_ref().and_then(Route::extra_subject),
+        );
         Self {
             copies: route.map(|route| {
                 Rc::new(MemoryCopies {

@@ -3,7 +3,9 @@
 mod bus;
 mod dead_letters;
 mod feed;
+mod logs;
 mod producer;
+mod seekable;
 mod source;
 mod streams;
 
@@ -12,7 +14,10 @@ use std::{rc::Rc, sync::Arc};
 use bytes::Bytes;
 use callboard_core::{
     DeadLetter, Headers, Message,
-    broker::{AppInstance, BrokerFuture, Connect, Connection, DeadLetterStore, Feed, Plan, Source},
+    broker::{
+        AppInstance, BrokerFuture, Connect, Connection, DeadLetterStore, Feed, LogStore, Plan,
+        Seekable, Source,
+    },
     publish::{Destination, Producer, PublishError},
 };
 use callboard_nats::Core;
@@ -22,6 +27,8 @@ use self::{
     bus::{Bus, check_subject},
     dead_letters::MemoryLetters,
     feed::MemoryFeed,
+    logs::MemoryLogs,
+    seekable::MemorySeekable,
     source::Subject,
 };
 
@@ -107,12 +114,31 @@ impl Connect for MemoryBroker {
         }
     }
 
-    fn connect(&self, _: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
-        Box::pin(async { Ok(Box::new(self.clone()) as _) })
+    fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
+        let app = instance.app.to_string();
+        let space = self
+            .bus
+            .lock()
+            .spaces
+            .entry(app.clone())
+            .or_default()
+            .clone();
+        let connection = MemoryConnection {
+            bus: self.bus.clone(),
+            app,
+            logs: Rc::new(MemoryLogs::new(space)),
+        };
+        Box::pin(async { Ok(Box::new(connection) as _) })
     }
 }
 
-impl Connection for MemoryBroker {
+struct MemoryConnection {
+    bus: Arc<Mutex<Bus>>,
+    app: String,
+    logs: Rc<MemoryLogs>,
+}
+
+impl Connection for MemoryConnection {
     fn check_reply_to<'a>(
         &'a self,
         destination: &'a Destination,
@@ -134,8 +160,20 @@ impl Connection for MemoryBroker {
         Box::pin(async { Ok(Box::new(MemoryFeed::open(self.bus.clone(), plan, siblings)) as _) })
     }
 
+    fn seekable<'a>(&'a self, plan: &'a Plan, _: &'a [Plan]) -> BrokerFuture<'a, Rc<dyn Seekable>> {
+        Box::pin(async {
+            Ok(Rc::new(MemorySeekable::open(self.bus.clone(), &self.app, plan)) as _)
+        })
+    }
+
+    fn logs(&self) -> Option<Rc<dyn LogStore>> {
+        Some(self.logs.clone())
+    }
+
     fn producer(&self) -> Rc<dyn Producer> {
-        Rc::new(self.clone())
+        Rc::new(MemoryBroker {
+            bus: self.bus.clone(),
+        })
     }
 
     fn dead_letters(&self, plan: &Plan) -> Rc<dyn DeadLetterStore> {

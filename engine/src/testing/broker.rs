@@ -7,7 +7,7 @@ use callboard_core::{
     BrokerError, DeadLetter, Message, Packed,
     broker::{
         AppInstance, BrokerFuture, Connect, Connection, CopyPublisher, DeadLetterStore, Delivery,
-        Feed, Intake, KnownBroker, LetterCursor, Lock, Plan, Source, Taken,
+        Feed, Intake, KnownBroker, LetterCursor, Lock, LogStore, Plan, Seekable, Source, Taken,
     },
     publish::{Destination, InFlight, Outgoing, ProduceRequest, Producer},
 };
@@ -101,6 +101,18 @@ impl Connection for Proxy<Box<dyn Connection>> {
                 shared: self.1.clone(),
             }) as _)
         })
+    }
+
+    fn seekable<'a>(
+        &'a self,
+        plan: &'a Plan,
+        siblings: &'a [Plan],
+    ) -> BrokerFuture<'a, Rc<dyn Seekable>> {
+        self.0.seekable(plan, siblings)
+    }
+
+    fn logs(&self) -> Option<Rc<dyn LogStore>> {
+        self.0.logs()
     }
 
     fn producer(&self) -> Rc<dyn Producer> {
