@@ -27,7 +27,9 @@ function row(it, { replica }) {
   const facts = [
     `version ${it.version}`,
     `pid ${it.pid}`,
-    it.status === "silent" ? `last heard ${ago(Date.now() - 1000 * it.heard_seconds_ago)}` : `up since ${clock(it.since)}`,
+    it.status === "silent"
+      ? `last heard ${ago(Date.now() - 1000 * it.heard_seconds_ago)}`
+      : `up since ${clock(it.since)}`,
     it.omitted_subscriptions > 0 && `${it.omitted_subscriptions} subscriptions are not in the totals`,
     it.id === replica.id && "serves this page",
   ];

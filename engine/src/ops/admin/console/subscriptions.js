@@ -48,7 +48,10 @@ function card(it, plots) {
   const control = (/** @type {string} */ verb, /** @type {string} */ doing, /** @type {boolean} */ isSo) => {
     const ask = () => steer("POST", `${pathOf(name)}/${verb.toLowerCase()}`).then(() => `${verb}d ${here(name)}`);
     const off = isSo || isStale() || action.isBusy;
-    return button(verb + suffix, () => action.run(`${doing} ${name}`, ask), { off, "aria-label": `${verb} ${here(name)}` });
+    return button(verb + suffix, () => action.run(`${doing} ${name}`, ask), {
+      off,
+      "aria-label": `${verb} ${here(name)}`,
+    });
   };
   const status = isStale() ? "unknown" : it.status;
   const waiting = tally({ "at the broker": it.backlog, "on the timer": it.pending_retries });
