@@ -54,6 +54,8 @@ pub(crate) struct Summary {
     pub(crate) running: u64,
     pub(crate) queued: u64,
     pub(crate) backlog: Option<u64>,
+    /// For each partition, its lag if it is held there.
+    pub(crate) partitions: Vec<Option<u64>>,
     /// The outcomes that there have been.
     pub(crate) counts: BTreeMap<String, u64>,
 }
@@ -106,6 +108,13 @@ impl Report {
 }
 
 impl Summary {
+    /// The numbers of the partitions that are held there.
+    pub(crate) fn held(&self) -> Vec<usize> {
+        let all = self.partitions.iter().enumerate();
+        all.filter_map(|(number, lag)| lag.map(|_| number))
+            .collect()
+    }
+
     fn of(it: &SubscriptionHealth) -> Self {
         let advice = it.advice.iter().map(ToString::to_string);
         let counts = words::outcomes(&it.counts)
@@ -123,6 +132,7 @@ impl Summary {
             running: it.running as u64,
             queued: it.queued as u64,
             backlog: it.backlog,
+            partitions: Vec::from_iter(it.partitions.iter().map(|it| it.is_here.then_some(it.lag))),
             counts: counts.map(|(name, count)| (name.into(), count)).collect(),
         }
     }

@@ -19,8 +19,8 @@ macro_rules! files {
 
 #[rustfmt::skip]
 const FILES: &[(&str, &str, &str)] = files![
-    "api", "attention", "controls", "counts", "dom", "fleet", "groups", "letters", "main", "plots",
-    "purge", "question", "replay", "replicas", "service", "subscriptions", "tune", "words"
+    "api", "attention", "controls", "counts", "dom", "fleet", "groups", "letters", "main", 
+    "partitions", "plots", "purge", "question", "replay", "replicas", "service", "subscriptions", "tune", "words"
 ];
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

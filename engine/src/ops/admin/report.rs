@@ -76,6 +76,7 @@ pub(super) fn subscription(it: &SubscriptionHealth) -> Value {
         "backlog": it.backlog,
         "falling_behind_per_second": it.falling_behind,
         "catch_up_seconds": it.catches_up_in.map(|time| time.as_secs()),
+        "partitions": it.partitions,
         "queued": it.queued,
         "parked": it.parked,
         "running": it.running,

@@ -1,6 +1,6 @@
 //! The commands with `--all`. This process joins the fleet's channel, and subscribes to nothing.
 
-use std::{io, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -118,6 +118,14 @@ fn show(fleet: &Value, name: Option<&str>, output: Output) -> io::Result<()> {
             output.line(&format!("{name}: on {ids}: {}", cell(&cause["cause"])))?;
             output.line(&format!("{name}: to do: {}", cell(&cause["advice"])))?;
         }
+        show_partitions(it, output)?;
+        let waiting = replicas
+            .iter()
+            .filter(|it| it["partitions"][&name] == json!([]));
+        let waiting = Vec::from_iter(waiting.map(|it| cell(&it["id"]))).join(", ");
+        if !waiting.is_empty() {
+            output.line(&format!("{name}: standing by: {waiting}"))?;
+        }
         show_overrides(it, output)?;
     }
     for it in replicas {
@@ -163,5 +171,28 @@ pub(super) fn show_overrides(subscription: &Value, output: Output) -> io::Result
         output.line(&format!(
             "{name}: overridden for all replicas since {since}: {text}"
         ))
+    })
+}
+
+/// A line for each owner.
+pub(super) fn show_partitions(subscription: &Value, output: Output) -> io::Result<()> {
+    let mut owners = BTreeMap::<_, Vec<_>>::new();
+    for it in items(&subscription["partitions"]) {
+        owners.entry(it["owner"].as_str()).or_default().push(it);
+    }
+    owners.into_iter().try_for_each(|(owner, held)| {
+        let name = cell(&subscription["name"]);
+        let numbers = Vec::from_iter(held.iter().map(|it| cell(&it["partition"]))).join(", ");
+        let word = if held.len() == 1 {
+            "partition"
+        } else {
+            "partitions"
+        };
+        let lags = held.iter().filter_map(|it| it["lag"].as_u64());
+        let lag = lags.fold(0, u64::saturating_add);
+        output.line(&match owner {
+            Some(owner) => format!("{name}: {owner} owns {word} {numbers}, with a lag of {lag}"),
+            None => format!("{name}: no replica that answers owns {word} {numbers}"),
+        })
     })
 }

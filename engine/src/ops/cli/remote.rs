@@ -13,7 +13,7 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::{
     Exit, Failure,
-    fleet::show_overrides,
+    fleet::{show_overrides, show_partitions},
     output::{Output, cell, items},
     steer::Command,
 };
@@ -66,7 +66,11 @@ pub(super) async fn run(
     let fleet = &status["fleet"];
     match &changed {
         _ if output.is_json => output.json(changed.as_ref().unwrap_or(&status))?,
-        None => show(items(&status["subscriptions"]), fleet, output)?,
+        None => {
+            let [id, version] = [&status["replica"]["id"], &status["version"]].map(cell);
+            output.line(&format!("Replica {id}, version {version}"))?;
+            show(items(&status["subscriptions"]), fleet, output)?;
+        }
         Some(subscription) => {
             show(std::slice::from_ref(subscription), fleet, output)?;
             if !fleet.is_null() {
@@ -90,6 +94,7 @@ fn show(subscriptions: &[Value], fleet: &Value, output: Output) -> std::io::Resu
                 output.line(&format!("{name}: {lead}{}", cell(text)))?;
             }
         }
+        show_partitions(it, output)?;
         if let Some(totals) = items(&fleet["subscriptions"])
             .iter()
             .find(|it| it["name"] == name)

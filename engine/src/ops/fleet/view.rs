@@ -67,6 +67,9 @@ fn replica(peer: &Peer, known: &Known, since: Instant) -> Value {
     json["trouble"] = json!(!is_fine && silence < TROUBLE_FOR);
     json["heard_seconds_ago"] = silence.as_secs().into();
     json["lacks_overrides"] = lacks_overrides.into();
+    let subscriptions = report.into_iter().flat_map(|it| &it.subscriptions);
+    let shared = subscriptions.filter(|it| !it.partitions.is_empty());
+    json["partitions"] = json!(BTreeMap::from_iter(shared.map(|it| (&it.name, it.held()))));
     json["omitted_subscriptions"] = report.map_or(0, |it| it.omitted).into();
     json
 }
@@ -104,6 +107,15 @@ fn totals(name: &str, parts: &Parts, known: &Known) -> Value {
             .filter(|it| it.subscription == name),
     );
     overrides.sort_by_key(|it| it.value.setting() as u8);
+    let count = parts.values().map(|it| it.partitions.len()).max();
+    let owners = Vec::from_iter((0..count.unwrap_or(0)).map(|number| {
+        (parts.iter()).find_map(|(id, it)| Some((id, (*it.partitions.get(number)?)?)))
+    }));
+    let lag = (owners.iter().flatten().map(|it| it.1)).reduce(u64::saturating_add);
+    let partitions = owners.iter().enumerate().map(|(number, it)| {
+        let (owner, lag) = it.unzip();
+        json!({ "partition": number, "owner": owner, "lag": lag })
+    });
     let is_there = |status: &&str| parts.values().any(|it| it.status == *status);
     json!({
         "name": name,
@@ -113,7 +125,8 @@ fn totals(name: &str, parts: &Parts, known: &Known) -> Value {
         "running": sum(&|it| it.running),
         "queued": sum(&|it| it.queued),
         // Replicas that share a durable or a subscription report the same one.
-        "backlog": parts.values().filter_map(|it| it.backlog).max(),
+        "backlog": parts.values().filter_map(|it| it.backlog).max().max(lag),
+        "partitions": Vec::from_iter(partitions),
         "counts": BTreeMap::from(counts),
         "causes": Vec::from_iter(causes),
         "replicas": Vec::from_iter(each),

@@ -1,6 +1,8 @@
 /** The admin endpoint, and the shapes of its answers. */
 
 /**
+ * @typedef {{partition: number, owner: string | null, lag: number | null, is_here?: boolean}} Partition
+ *
  * @typedef {object} Subscription
  * @property {string} name
  * @property {string} source
@@ -8,6 +10,7 @@
  * @property {string[]} causes
  * @property {string[]} advice For each cause, and then for a pause.
  * @property {string | null} news
+ * @property {number | null} catch_up_seconds
  * @property {boolean} paused
  * @property {number} workers
  * @property {number | null} mailbox
@@ -17,6 +20,7 @@
  * @property {number} parked
  * @property {number} pending_retries
  * @property {number | null} backlog
+ * @property {Partition[]} partitions
  * @property {number | null} oldest_call_seconds
  * @property {string | null} oldest_call_message
  * @property {Record<"acked" | "retried" | "dead_lettered" | "dropped" | "crashes" | "restarts", number>} counts
@@ -24,7 +28,7 @@
  *
  * @typedef {{id: string, host: string | null, pid: number, version: string, since: string}} Replica
  * @typedef {Replica & {status: string, trouble: boolean, heard_seconds_ago: number, lacks_overrides: boolean,
- *   omitted_subscriptions: number}} Peer
+ *   omitted_subscriptions: number, partitions: Record<string, number[]>}} Peer
  * @typedef {Pick<Subscription, "workers" | "mailbox" | "rate">} Limits
  * @typedef {{setting: string, text: string, since: string}} Override
  *

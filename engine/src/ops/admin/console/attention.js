@@ -15,14 +15,14 @@ const LONG_CALL_SECONDS = 10;
  * @param {Subscription} subscription
  * @returns {[string, string?][]} What is so, and what to do.
  */
-function findings({ causes, advice, paused, news, oldest_call_seconds, oldest_call_message }) {
+function findings({ causes, advice, paused, news, catch_up_seconds, oldest_call_seconds, oldest_call_message }) {
   const seconds = Math.round(oldest_call_seconds ?? 0);
   /** @type {[string | false | null, string?][]} */
   const all = [
     ...causes.map((cause, place) => /** @type {[string, string?]} */ ([cause, advice[place]])),
     [paused && PAUSED, advice.at(-1)],
     [seconds >= LONG_CALL_SECONDS && `a call has run for ${seconds} s on ${oldest_call_message}`],
-    [news],
+    [catch_up_seconds !== null && news],
   ];
   return all.flatMap(([text, advice]) => (text ? [[text, advice]] : []));
 }

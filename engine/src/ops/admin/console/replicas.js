@@ -4,7 +4,7 @@
 import { panel } from "./attention.js";
 import { h } from "./dom.js";
 import { isFleetStale } from "./service.js";
-import { ago, clock, nameOf } from "./words.js";
+import { ago, clock, nameOf, partitions } from "./words.js";
 
 /**
  * @param {Status} status
@@ -30,6 +30,9 @@ function row(it, { replica }) {
     it.status === "silent"
       ? `last heard ${ago(Date.now() - 1000 * it.heard_seconds_ago)}`
       : `up since ${clock(it.since)}`,
+    ...Object.entries(it.partitions).map(
+      ([name, held]) => `${name}: ${held.length ? partitions(held) : "standing by"}`,
+    ),
     it.omitted_subscriptions > 0 && `${it.omitted_subscriptions} subscriptions are not in the totals`,
     it.id === replica.id && "serves this page",
   ];

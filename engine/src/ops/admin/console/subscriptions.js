@@ -5,6 +5,7 @@
 import { Action, button } from "./controls.js";
 import { h } from "./dom.js";
 import { inAllReplicas } from "./fleet.js";
+import { partitionLine } from "./partitions.js";
 import { plotter } from "./plots.js";
 import { isStale, service, steer } from "./service.js";
 import { tune } from "./tune.js";
@@ -80,6 +81,7 @@ function card(it, plots) {
       action.view(),
     ),
     h("p.dim.totals", {}, [...waiting, ...totals].join(" · ")),
+    it.partitions.length > 0 && partitionLine(it),
   ];
 }
 

@@ -13,6 +13,9 @@ export const letters = (count) => `${number(count)} ${count === 1 ? "letter" : "
 /** @param {number} count */
 export const replicas = (count) => `${number(count)} ${count === 1 ? "replica" : "replicas"}`;
 
+/** @param {number[]} numbers */
+export const partitions = (numbers) => `${numbers.length === 1 ? "partition" : "partitions"} ${numbers.join(", ")}`;
+
 /** @param {Replica} replica Several may share a host, so its id is part of it. */
 export const nameOf = ({ host, id }) => (host ? `${host} (${id.slice(0, 8)})` : id.slice(0, 8));
 
