@@ -16,7 +16,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, task::spawn_local};
 
-use super::{Fault, faults::Faults, feed::ProxyFeed, record::Record};
+use super::{Fault, faults::Faults, feed::ProxyFeed, link::Link, record::Record};
 use crate::MemoryBroker;
 
 /// What every part of one broker's proxy shares.
@@ -29,10 +29,13 @@ pub(super) struct Shared {
     pub(super) substitute: Option<MemoryBroker>,
     pub(super) has_ack_timeouts: bool,
     pub(super) faults: Arc<Faults>,
+    pub(super) link: Link,
     pub(super) record: Record,
+    /// Each with the name that its logs have in theirs.
+    pub(super) seekables: Mutex<Vec<(String, Source)>>,
     /// By subscription. A Core retry passes no feed, so its duplicate goes here directly.
     pub(super) intakes: Mutex<foldhash::HashMap<Arc<str>, Arc<dyn Intake>>>,
-    /// What the test itself sends, which meets no faults.
+    /// What a live test itself sends, which meets no faults.
     pub(super) own_requests: Mutex<Option<mpsc::UnboundedReceiver<ProduceRequest>>>,
 }
 
@@ -108,11 +111,15 @@ impl Connection for Proxy<Box<dyn Connection>> {
         plan: &'a Plan,
         siblings: &'a [Plan],
     ) -> BrokerFuture<'a, Rc<dyn Seekable>> {
-        self.0.seekable(plan, siblings)
+        Box::pin(async {
+            let seekable = self.0.seekable(plan, siblings).await?;
+            (self.1.seekables.lock()).push((seekable.name(), plan.source.clone()));
+            Ok(Rc::new(Proxy(seekable, self.1.clone())) as _)
+        })
     }
 
     fn logs(&self) -> Option<Rc<dyn LogStore>> {
-        self.0.logs()
+        Some(Rc::new(Proxy(self.0.logs()?, self.1.clone())))
     }
 
     fn producer(&self) -> Rc<dyn Producer> {
@@ -142,14 +149,17 @@ impl Producer for Proxy<Rc<dyn Producer>> {
     fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
         let shared = self.1.clone();
         let admit = |outgoing: &Outgoing| {
-            shared.faults.check_connection()?;
+            shared.link.check()?;
             shared.declared.check_outgoing(outgoing)?;
             match shared
                 .faults
                 .strikes(Fault::RefusedPublish, &outgoing.message)
             {
                 true => Err(BrokerError::refused("the test has refused it")),
-                false => Ok(outgoing.message.clone()),
+                false => {
+                    let is_stored = outgoing.needs_stream || shared.declared.protocol() == "pulsar";
+                    Ok((outgoing.message.clone(), is_stored))
+                }
             }
         };
         let admitted: Vec<_> = batch.iter().map(admit).collect();
@@ -161,12 +171,16 @@ impl Producer for Proxy<Rc<dyn Producer>> {
             let InFlight(receipts) = self.0.send(batch).await;
             let merge = receipts.map(move |receipts| {
                 let mut receipts = receipts.into_iter();
-                let confirm = |message: Result<Message, BrokerError>| {
-                    let message = message?;
+                let confirm = |admitted: Result<(Message, bool), BrokerError>| {
+                    let (message, is_stored) = admitted?;
                     let none = || BrokerError::unavailable("it got no receipt");
                     let receipt = receipts.next().ok_or_else(none)??;
+                    let is_lost = is_stored && shared.faults.strikes(Fault::LostReceipt, &message);
                     if !receipt.is_duplicate {
                         shared.record.published(shared.place, message);
+                    }
+                    if is_lost {
+                        return Err(none());
                     }
                     Ok(receipt)
                 };
@@ -177,7 +191,7 @@ impl Producer for Proxy<Rc<dyn Producer>> {
     }
 
     fn request(&self, request: Message) -> BrokerFuture<'static, Message> {
-        if let Err(cause) = self.1.faults.check_connection() {
+        if let Err(cause) = self.1.link.check() {
             return Box::pin(async { Err(cause) });
         }
         self.1.record.published(self.1.place, request.clone());
@@ -190,7 +204,7 @@ impl DeadLetterStore for Proxy<(Rc<dyn DeadLetterStore>, Option<String>)> {
     fn store<'a>(&'a self, letter: &'a DeadLetter) -> BrokerFuture<'a, ()> {
         let Self((store, destination), shared) = self;
         Box::pin(async move {
-            shared.faults.check_connection()?;
+            shared.link.check()?;
             store.store(letter).await?;
             shared.record.letter(letter);
             if let Some(destination) = destination {
@@ -216,7 +230,7 @@ impl CopyPublisher for Proxy<(Rc<dyn CopyPublisher>, Option<Route>, Arc<str>)> {
     fn publish<'a>(&'a self, copies: &'a [&Packed]) -> BrokerFuture<'a, ()> {
         let Self((publisher, route, name), shared) = self;
         Box::pin(async move {
-            shared.faults.check_connection()?;
+            shared.link.check()?;
             publisher.publish(copies).await?;
             let name = publisher.retry_handler().unwrap_or(name.clone());
             for copy in copies {

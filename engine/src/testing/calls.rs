@@ -19,6 +19,8 @@ pub struct Call {
     pub refusal: Option<String>,
     /// When it ended, since the test began.
     pub at: Duration,
+    /// The [number](super::Replica::number) of the replica that made it.
+    pub replica: usize,
 }
 
 /// A subscription's finished attempts, oldest first. It derefs to a slice of them.
@@ -76,6 +78,10 @@ impl fmt::Display for Calls {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let message = self.message.label();
-        write!(f, "{message}, attempt {}: {:?}", self.attempt, self.outcome)
+        write!(f, "{message}, attempt {}: {:?}", self.attempt, self.outcome)?;
+        match self.replica {
+            0 => Ok(()),
+            replica => write!(f, ", on replica {replica}"),
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! What outlives a restart of the app: the clock, the brokers, the faults and the record.
+//! What replicas share and what outlives them: the clock, the brokers, the faults and the record.
 
-use std::{any::Any, cell::RefCell, collections::HashMap, sync::Arc, time::Duration};
+use std::{any::Any, cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
+use callboard_actors::run_producer;
 use tokio::{
     runtime::Handle,
     sync::mpsc,
@@ -12,11 +13,13 @@ use super::{
     broker::{Proxy, Shared},
     client::{Client, Clients},
     faults::Faults,
+    link::Link,
     record::Record,
+    replica::Process,
     runtime::PausedRuntime,
 };
 use crate::{
-    App, Broker, Error, MemoryBroker, RunningApp,
+    App, Broker, Error, MemoryBroker,
     app::{
         Blueprint,
         boot::{boot, on_own_threads},
@@ -38,6 +41,8 @@ pub(super) struct Environment {
     substitutes: RefCell<HashMap<String, MemoryBroker>>,
     has_ack_timeouts: bool,
     pub(super) faults: Arc<Faults>,
+    /// Has the outages that strike every replica, also one that starts meanwhile.
+    pub(super) link: Link,
     pub(super) record: Record,
 }
 
@@ -53,30 +58,41 @@ impl Environment {
             substitutes: RefCell::default(),
             has_ack_timeouts,
             faults: Faults::new(seed, record.clone()).into(),
+            link: Link::default(),
             record,
         }
     }
 
-    pub(super) async fn launch(&self, app: impl App) -> Result<(RunningApp, Clients), Error> {
+    pub(super) async fn launch(
+        &self,
+        app: impl App,
+        replica: usize,
+        link: Link,
+    ) -> Result<Process, Error> {
         let mut engine = app.into_engine();
-        let mut clients = self.add_proxies(&mut engine.blueprint);
-        let observer = Some(self.record.observer());
-        let running = match &self.runtime {
-            None => on_own_threads(engine, observer).await?,
+        let mut clients = self.add_proxies(&mut engine.blueprint, &link);
+        let observer = Some(self.record.observer(replica, link.clone()));
+        let (running, tasks) = match &self.runtime {
+            None => (on_own_threads(engine, observer).await?, None),
             Some(runtime) => {
                 let ((blueprint, state), host) = (engine.into_parts(), Some(Handle::current()));
-                runtime
-                    .run(boot(blueprint, state, host, observer, &mut None))
-                    .await?
+                let (tasks, started) = (runtime.add_replica(), &mut None);
+                let boot = tasks.run_until(boot(blueprint, state, host, observer, started));
+                (runtime.run(boot).await?, Some(tasks))
             }
         };
         for client in &mut clients {
             client.entries = running.view().entries.clone();
         }
-        Ok((running, Clients(clients)))
+        Ok(Process {
+            running,
+            clients: Clients(clients).into(),
+            link,
+            tasks,
+        })
     }
 
-    fn add_proxies(&self, blueprint: &mut Blueprint) -> Vec<Client> {
+    fn add_proxies(&self, blueprint: &mut Blueprint, link: &Link) -> Vec<Client> {
         let mut clients = Vec::new();
         for (Broker(declared), list) in std::mem::take(&mut blueprint.brokers) {
             // The app's own memory broker stays, as its handlers may hold a clone to publish on.
@@ -90,6 +106,12 @@ impl Environment {
                 memory.clone()
             });
             let (requests, own_requests) = mpsc::unbounded_channel();
+            let mut own_requests = Some(own_requests);
+            if let (Some(runtime), Some(memory)) = (&self.runtime, &substitute)
+                && let Some(requests) = own_requests.take()
+            {
+                runtime.spawn_at_broker(run_producer(Rc::new(memory.clone()), requests));
+            }
             let shared = Arc::new(Shared {
                 declared,
                 place: clients.len(),
@@ -98,7 +120,9 @@ impl Environment {
                 faults: self.faults.clone(),
                 record: self.record.clone(),
                 intakes: Default::default(),
-                own_requests: Some(own_requests).into(),
+                own_requests: own_requests.into(),
+                link: link.clone(),
+                seekables: Default::default(),
             });
             clients.push(Client {
                 address,
@@ -113,14 +137,19 @@ impl Environment {
     }
 
     /// Runs the app until `future` is done, and on until it is at rest.
-    pub(super) async fn run<T>(&self, app: &RunningApp, future: impl Future<Output = T>) -> T {
+    pub(super) async fn run<T>(
+        &self,
+        processes: &[Rc<Process>],
+        future: impl Future<Output = T>,
+    ) -> T {
         if let Some(runtime) = &self.runtime {
             return runtime.run(future).await;
         }
         let output = future.await;
         let (start, mut last, mut changed) = (Instant::now(), Vec::new(), Instant::now());
         while start.elapsed() < PATIENCE {
-            let subscriptions = app.health().subscriptions.into_iter();
+            let subscriptions = processes.iter().filter(|it| it.is_running());
+            let subscriptions = subscriptions.flat_map(|it| it.running.health().subscriptions);
             let now: Vec<_> = subscriptions.map(|it| (it.unsettled, it.counts)).collect();
             let is_idle = now.iter().all(|(unsettled, _)| *unsettled == 0);
             if now != last {
@@ -141,7 +170,7 @@ impl Environment {
     pub(super) async fn await_delivery(&self, has_come: impl Fn() -> bool) {
         let start = Instant::now();
         while !has_come() && start.elapsed() < PATIENCE {
-            if self.faults.outage().is_some() {
+            if self.link.outage().is_some() {
                 return;
             }
             sleep(POLL).await;

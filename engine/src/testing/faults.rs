@@ -1,18 +1,17 @@
 //! Which faults strike, and when.
 
-use std::time::Duration;
-
-use callboard_core::{BrokerError, after, broker::Delivery};
+use callboard_core::broker::{Delivery, Source};
 use callboard_nats::subject;
 use fastrand::Rng;
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
 
 use super::record::Record;
 use crate::Message;
 
 /// In seeded mode, a fault takes one in this many of its chances.
 const ODDS: u32 = 10;
+/// The same for the other calls to logs, channels and readers, where one in ten would end most leases.
+const CALL_ODDS: u32 = 50;
 
 /// Something that goes wrong with one message. See [`TestApp::inject`](super::TestApp::inject).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,31 +27,26 @@ pub enum Fault {
     Duplicate,
     /// The broker refuses a reply or a published message.
     RefusedPublish,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Outage {
-    pub(super) until: Instant,
-    /// Seeded mode loses no message, so its outages leave Core's subscriptions alone.
-    pub(super) spares_core: bool,
+    /// A stream or a topic stores a reply or a published message, and the app gets an error.
+    LostReceipt,
+    /// A partition's commit never reaches its log, and fails after a second.
+    LostCommit,
+    /// A partition's commit is stored, and after a second fails all the same. It is then stored again.
+    LostCommitReceipt,
 }
 
 pub(super) struct Faults {
     /// Each with the subjects that it waits for.
     armed: Mutex<Vec<(Fault, String)>>,
     dice: Option<Mutex<Rng>>,
-    pub(super) outage: watch::Sender<Option<Outage>>,
     record: Record,
 }
 
 impl Faults {
-    pub(super) const OUTAGE: &str = "the test has cut the connection";
-
     pub(super) fn new(seed: Option<u64>, record: Record) -> Self {
         Self {
             armed: Mutex::default(),
             dice: seed.map(|seed| Rng::with_seed(seed).into()),
-            outage: watch::Sender::new(None),
             record,
         }
     }
@@ -63,12 +57,13 @@ impl Faults {
 
     /// Whether the test has asked for `fault` on this message.
     pub(super) fn is_asked(&self, fault: Fault, message: &Message) -> bool {
-        let mut armed = self.armed.lock();
-        let fits = |(armed, pattern): &mut (Fault, String)| {
-            *armed == fault && subject::covers(pattern, &message.subject)
-        };
-        let is_asked = armed.extract_if(.., fits).next().is_some();
-        is_asked && self.note(fault, message)
+        self.take(fault, |pattern| subject::covers(pattern, &message.subject))
+            && self.note(fault, message)
+    }
+
+    fn take(&self, fault: Fault, fits: impl Fn(&str) -> bool) -> bool {
+        let is_it = |(armed, pattern): &mut (Fault, String)| *armed == fault && fits(pattern);
+        self.armed.lock().extract_if(.., is_it).next().is_some()
     }
 
     /// Whether the test or the seed has asked for it.
@@ -90,29 +85,23 @@ impl Faults {
         Some(self.dice.as_ref()?.lock().u32(..sides))
     }
 
-    /// It never cuts short an outage that is going on.
-    pub(super) fn disconnect(&self, time: Duration, spares_core: bool) {
-        self.record
-            .note(format!("fault: disconnected for {time:?}"));
-        let mut outage = Outage {
-            until: after(Instant::now(), time),
-            spares_core,
+    /// Whether `fault` strikes a commit to `log`, which belongs to a mount on `source`.
+    pub(super) fn strikes_commit(&self, fault: Fault, log: &str, source: Option<&Source>) -> bool {
+        let fits = |pattern: &str| {
+            let covers = |it: &&str| subject::covers(pattern, it);
+            let is_read = |it: &Source| it.reads(pattern) || it.addresses().iter().any(covers);
+            source.map_or(pattern == ">", is_read)
         };
-        if let Some(earlier) = self.outage() {
-            outage.until = outage.until.max(earlier.until);
-            outage.spares_core &= earlier.spares_core;
+        let strikes = self.take(fault, fits) || self.roll(ODDS) == Some(0);
+        if strikes {
+            self.record.note(format!("fault: {fault:?} on {log}"));
         }
-        self.outage.send_replace(Some(outage));
+        strikes
     }
 
-    /// The outage that is going on.
-    pub(super) fn outage(&self) -> Option<Outage> {
-        self.outage.borrow().filter(|it| Instant::now() < it.until)
-    }
-
-    pub(super) fn check_connection(&self) -> Result<(), BrokerError> {
-        self.outage()
-            .map_or(Ok(()), |_| Err(BrokerError::unavailable(Self::OUTAGE)))
+    /// In seeded mode, whether some other call to a log, a channel or a reader fails.
+    pub(super) fn is_unlucky(&self) -> bool {
+        self.roll(CALL_ODDS) == Some(0)
     }
 
     fn note(&self, fault: Fault, message: &Message) -> bool {

@@ -1,6 +1,6 @@
 //! The faults of one subscription: it stands between a broker's feed and the actors.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed, TimerQueue, after,
@@ -19,11 +19,19 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Fault, broker::Shared, faults::Faults};
+use super::{
+    Fault,
+    broker::Shared,
+    link::{Life, Link},
+    runtime::at_broker,
+};
 use crate::Message;
 
 /// JetStream's default.
 const ACK_WAIT: Duration = Duration::from_secs(30);
+/// How long a frozen replica keeps a keyed mount's deliveries. They must be back before its lease
+/// ends, as they are when a real broker's next owner goes back to the first of them.
+const KEYED_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) struct ProxyFeed {
     pub(super) feed: Box<dyn Feed>,
@@ -60,6 +68,7 @@ impl Feed for ProxyFeed {
         let proxy = Arc::new(ProxyIntake {
             intake: dispatcher.intake().clone(),
             keeps: capabilities.keeps,
+            is_keyed: plan.is_keyed,
             ack_wait,
             shared,
             held: Mutex::default(),
@@ -67,13 +76,16 @@ impl Feed for ProxyFeed {
         });
         let (instructions, inbox) = mpsc::unbounded_channel();
         let feed = feed.run(Dispatcher::new(proxy.clone(), inbox));
-        Box::pin(async move { _ = join(feed, proxy.relay(dispatcher, instructions)).await })
+        Box::pin(at_broker(async move {
+            _ = join(feed, proxy.relay(dispatcher, instructions)).await
+        }))
     }
 }
 
 struct ProxyIntake {
     intake: Arc<dyn Intake>,
     keeps: bool,
+    is_keyed: bool,
     /// On JetStream.
     ack_wait: Option<Duration>,
     shared: Arc<Shared>,
@@ -90,12 +102,19 @@ struct Held {
     lapsing: TimerQueue<(Arc<Message>, u32)>,
     /// Deliveries that wait for an `ack_timeout` which the test has not asked for.
     unsettled: Vec<Delivery>,
+    /// What a broker in memory has out with the replica, each with its number.
+    out: HashMap<usize, (u64, Delivery)>,
+    delivered: u64,
+}
+
+fn address(delivery: &Delivery) -> usize {
+    Arc::as_ptr(&delivery.message).addr()
 }
 
 impl ProxyIntake {
     /// When the outage ends, if there is one for this subscription.
     fn cut_off_until(&self) -> Option<Instant> {
-        let outage = self.shared.faults.outage()?;
+        let outage = self.shared.link.outage()?;
         (self.keeps || !outage.spares_core).then_some(outage.until)
     }
 
@@ -105,20 +124,43 @@ impl ProxyIntake {
         mut dispatcher: Dispatcher,
         instructions: mpsc::UnboundedSender<Instruction>,
     ) {
-        let mut outages = self.shared.faults.outage.subscribe();
+        let mut changes = self.shared.link.changes();
         let mut was_cut_off = false;
         loop {
+            let life = self.shared.link.life();
+            if life == Life::Killed {
+                let wait = self.ack_wait.filter(|_| !self.is_keyed);
+                let _ = instructions.send(self.take_back(wait));
+                break;
+            }
+            if let Life::FrozenSince(since) = life {
+                let wait = if self.is_keyed {
+                    KEYED_WAIT
+                } else {
+                    self.ack_wait.unwrap_or(ACK_WAIT)
+                };
+                tokio::select! {
+                    biased;
+                    _ = changes.changed() => {}
+                    () = until(Some(after(since, wait))) => {
+                        let _ = instructions.send(self.take_back(None));
+                        let _ = changes.changed().await;
+                    }
+                }
+                let _ = instructions.send(Instruction::Recheck);
+                continue;
+            }
             let back_at = self.cut_off_until();
             if std::mem::replace(&mut was_cut_off, back_at.is_some()) != was_cut_off {
-                let cause = back_at.map(|_| Faults::OUTAGE.to_owned());
+                let cause = back_at.map(|_| Link::OUTAGE.to_owned());
                 self.intake.report(Concern::Connection, cause);
                 let _ = instructions.send(Instruction::Recheck);
             }
             let alarm = until(back_at.or_else(|| self.redeliver_lapsed()));
             let instruction = tokio::select! {
                 biased;
+                _ = changes.changed() => continue,
                 instruction = dispatcher.next_instruction() => instruction,
-                _ = outages.changed() => continue,
                 () = self.lease_lost.notified() => continue,
                 () = alarm => continue,
             };
@@ -137,6 +179,20 @@ impl ProxyIntake {
         let _ = instructions.send(Instruction::Close);
     }
 
+    /// Has the broker deliver again what a silent replica holds, after `wait`.
+    fn take_back(&self, wait: Option<Duration>) -> Instruction {
+        let mut out = Vec::from_iter(std::mem::take(&mut self.held.lock().out).into_values());
+        out.sort_by_key(|(number, _)| *number);
+        let twins = out.iter().map(|(_, it)| it.message.clone());
+        self.held.lock().twins.extend(twins);
+        if self.is_keyed {
+            self.intake.revoke(&|_| true);
+        }
+        let verdict = wait.map_or(Verdict::HandBack, Verdict::Retry);
+        let settle = |(_, delivery)| Settlement { delivery, verdict };
+        Instruction::Settle(out.into_iter().map(settle).collect())
+    }
+
     /// What the broker gets to hear.
     fn settle(&self, settlements: Vec<Settlement>) -> Instruction {
         let mut held = self.held.lock();
@@ -147,6 +203,7 @@ impl ProxyIntake {
             if held.twins.extract_if(.., |it| is_it(it)).next().is_some() {
                 continue;
             }
+            held.out.remove(&address(&delivery));
             let is_lost = || {
                 self.cut_off_until().is_some()
                     || self
@@ -209,6 +266,11 @@ impl Intake for ProxyIntake {
             }
             let is_doubled = faults.strikes_twice(&delivery, self.keeps);
             let twin = is_doubled.then(|| self.twin(message, attempt));
+            if self.keeps && self.shared.substitute.is_some() {
+                let held = &mut *self.held.lock();
+                held.delivered += 1;
+                (held.out).insert(address(&delivery), (held.delivered, delivery.clone()));
+            }
             deliveries.push(delivery);
             deliveries.extend(twin);
         }
@@ -217,7 +279,7 @@ impl Intake for ProxyIntake {
 
     fn demand(&self) -> Demand {
         let mut demand = self.intake.demand();
-        demand.paused |= self.cut_off_until().is_some();
+        demand.paused |= self.cut_off_until().is_some() || self.shared.link.life() != Life::Running;
         demand
     }
 

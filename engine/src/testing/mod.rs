@@ -37,8 +37,11 @@ mod client;
 mod environment;
 mod faults;
 mod feed;
+mod link;
+mod logs;
 mod published;
 mod record;
+mod replica;
 mod runtime;
 
 use std::{
@@ -56,22 +59,25 @@ pub use self::{
     calls::{Call, Calls},
     faults::Fault,
     published::Published,
+    replica::Replica,
 };
 use self::{
     client::{Client, Clients},
     environment::Environment,
+    link::Link,
     record::Facts,
+    replica::Process,
     runtime::PausedRuntime,
 };
 use crate::{
     App, BrokerError, DeadLetter, Encode, Error, Health, Message, Mounts, Payload, Problem,
-    PublishError, RunningApp, Status, SubscriptionHealth,
+    PublishError, RunningApp, Status, SubscriptionHealth, mount::MountPlan,
 };
 
 /// A seed must give the same run on any day, so its clock starts at 2030-01-01T00:00:00Z.
 const SEEDED_START: Duration = Duration::from_secs(1_893_456_000);
 
-type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
+type Restart = Box<dyn Fn(Replica<'_>) -> LocalBoxFuture<'_, Result<(), Error>>>;
 
 /// The production app and its real actors, with every broker replaced by one in memory.
 ///
@@ -79,10 +85,14 @@ type Restart = Box<dyn Fn(&TestApp) -> LocalBoxFuture<'_, Result<(), Error>>>;
 /// returns once the app has done all that it can without time passing. A handler that waits for
 /// real I/O or another thread is therefore left running: give it a fake to talk to.
 ///
+/// It can run [several replicas](Self::add_replica). A method that concerns one, such as
+/// [`health`](Self::health), then takes the first that runs.
+///
 /// When a test panics, its [`history`](Self::history) is printed.
 pub struct TestApp {
     environment: Environment,
-    current: RefCell<(RunningApp, Rc<Clients>)>,
+    /// By replica.
+    processes: RefCell<Vec<Rc<Process>>>,
     /// In seeded mode.
     restart: Option<(u64, Restart)>,
 }
@@ -116,7 +126,7 @@ impl TestApp {
     }
 
     /// Like [`start_with_ack_timeouts`](Self::start_with_ack_timeouts), and `seed` strews the test
-    /// with every [`Fault`], disconnects and restarts. No message is lost, but many run twice, which
+    /// with every [`Fault`], disconnects, restarts and kills. No message is lost, but many run twice, which
     /// shows a handler that is not idempotent.
     ///
     /// `app` is called for each start, so make what must outlive a restart outside it.
@@ -129,7 +139,7 @@ impl TestApp {
         let environment = Environment::new(Some(PausedRuntime::new().await?), true, Some(seed));
         callboard_core::set_virtual_time(SystemTime::UNIX_EPOCH + SEEDED_START);
         let mut test = Self::on(environment, app()).await?;
-        test.restart = Some((seed, Box::new(move |test| Box::pin(test.restart(app())))));
+        test.restart = Some((seed, Box::new(move |it| Box::pin(it.restart(app())))));
         Ok(test)
     }
 
@@ -146,10 +156,10 @@ impl TestApp {
     }
 
     async fn on(environment: Environment, app: impl App) -> Result<Self, Error> {
-        let (running, clients) = environment.launch(app).await?;
+        let process = environment.launch(app, 0, Link::default()).await?;
         Ok(Self {
             environment,
-            current: RefCell::new((running, clients.into())),
+            processes: vec![process.into()].into(),
             restart: None,
         })
     }
@@ -191,7 +201,11 @@ impl TestApp {
                     && !matches!(it.status, Status::Paused | Status::Stopping)
             };
             let received = || {
-                let readers = self.health().subscriptions.into_iter().filter(is_reader);
+                let all = self
+                    .replicas()
+                    .into_iter()
+                    .flat_map(|it| it.health().subscriptions);
+                let readers = all.filter(is_reader);
                 readers.map(|it| it.counts.received).reduce(|a, b| a + b)
             };
             let before = self.environment.is_live().then(received).flatten();
@@ -212,20 +226,29 @@ impl TestApp {
         self.upset().await;
     }
 
-    /// In seeded mode, sometimes disconnects or restarts the app.
+    /// In seeded mode, sometimes disconnects, restarts or kills a replica.
     async fn upset(&self) {
         let (faults, Some((_, restart))) = (&self.environment.faults, &self.restart) else {
             return;
         };
-        match faults.roll(50) {
-            Some(0) => restart(self).await.expect("the app starts again"),
-            Some(1) => {
-                let seconds = faults.roll(60).unwrap_or_default() + 1;
-                faults.disconnect(Duration::from_secs(seconds.into()), true);
-                self.run(async {}).await;
-            }
-            _ => {}
+        let roll = |sides: usize| faults.roll(sides as u32).unwrap_or_default() as usize;
+        let (upset @ 0..3, replicas) = (roll(50), self.replicas()) else {
+            return;
+        };
+        let Some(&replica) = replicas.get(roll(replicas.len().max(1))) else {
+            return;
+        };
+        if upset == 0 {
+            let time = Duration::from_secs(roll(60) as u64 + 1);
+            return replica.cut_off(time, true).await;
         }
+        // A kill would lose what only the process holds.
+        let is_fragile = |it: &MountPlan| it.source.durable().is_none() && !it.for_broker().has_log;
+        let clients = replica.process().clients.clone();
+        if upset == 1 && clients.0.iter().all(|it| it.find(is_fragile).is_none()) {
+            replica.kill().await;
+        }
+        restart(replica).await.expect("the app starts again");
     }
 
     /// Sends `value` as a request in the format of the mount that reads `subject`, and returns the
@@ -280,17 +303,19 @@ impl TestApp {
     }
 
     /// Makes `fault` strike once: the next message that it can strike whose subject or topic
-    /// matches `pattern`.
+    /// matches `pattern`, or the next commit of a mount that reads such subjects.
     pub fn inject(&self, fault: Fault, pattern: &str) {
         self.environment.faults.arm(fault, pattern);
     }
 
-    /// Cuts the app off from its brokers, from now until `time` has passed.
+    /// Cuts every replica off from its brokers, from now until `time` has passed.
     ///
     /// Meanwhile its publishes fail, its acknowledgements are [lost](Fault::LostAck), JetStream and
     /// Pulsar keep what comes, and Core does not.
     pub async fn disconnect(&self, time: Duration) {
-        self.environment.faults.disconnect(time, false);
+        (self.environment.record).note(format!("fault: disconnected for {time:?}"));
+        self.environment.link.disconnect(time, false);
+        (self.processes.borrow().iter()).for_each(|it| it.link.disconnect(time, false));
         self.run(async {}).await;
     }
 
@@ -300,13 +325,7 @@ impl TestApp {
     /// The brokers keep their messages, pending Core retries keep their due times, and the test's
     /// record goes on.
     pub async fn restart(&self, app: impl App) -> Result<(), Error> {
-        self.environment.record.note("the app restarts".to_owned());
-        // An app that has stopped itself can be restarted too.
-        let _ = self.run(self.running().shutdown_now()).await;
-        let (running, clients) = self.environment.launch(app).await?;
-        *self.current.borrow_mut() = (running, clients.into());
-        self.run(async {}).await;
-        Ok(())
+        self.first().restart(app).await
     }
 
     /// Does as [`RunningApp::mount`].
@@ -382,20 +401,16 @@ impl TestApp {
     /// The app's handle, for its events and controls. The app acts on them in the next method
     /// called here, so its own `shutdown` would wait for ever.
     pub fn running(&self) -> RunningApp {
-        self.current.borrow().0.clone()
-    }
-
-    /// Shuts the app down as in production, letting time pass as far as that needs.
-    pub async fn shutdown(&self) -> Result<(), Error> {
-        self.run(self.running().shutdown()).await
+        self.first().running()
     }
 
     fn clients(&self) -> Rc<Clients> {
-        self.current.borrow().1.clone()
+        self.first().process().clients.clone()
     }
 
     async fn run<T>(&self, future: impl Future<Output = T>) -> T {
-        self.environment.run(&self.running(), future).await
+        let processes = self.processes.borrow().clone();
+        self.environment.run(&processes, future).await
     }
 }
 
@@ -404,11 +419,11 @@ impl Drop for TestApp {
         if std::thread::panicking() {
             let seed = self.restart.as_ref().map(|(seed, _)| seed);
             let seed = seed.map_or(String::new(), |seed| format!(", with seed {seed}"));
-            eprintln!(
-                "What happened{seed}:\n{}\n{}",
-                self.history(),
-                self.health()
-            );
+            eprintln!("What happened{seed}:\n{}", self.history());
+            match &self.replicas()[..] {
+                [] | [_] => eprintln!("{}", self.health()),
+                replicas => replicas.iter().for_each(|it| eprintln!("{it:?}")),
+            }
         }
     }
 }

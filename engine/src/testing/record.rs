@@ -10,7 +10,10 @@ use std::{
 use callboard_actors::Observer;
 use tokio::{sync::watch, time::Instant};
 
-use super::Call;
+use super::{
+    Call,
+    link::{Life, Link},
+};
 use crate::{DeadLetter, Message};
 
 /// How many lines of history are shown.
@@ -41,10 +44,14 @@ impl Record {
         }
     }
 
-    pub(super) fn observer(&self) -> Observer {
+    pub(super) fn observer(&self, replica: usize, link: Link) -> Observer {
         let record = self.clone();
         Arc::new(move |name, delivery, outcome, action| {
+            if link.life() == Life::Killed {
+                return;
+            }
             let call = Call {
+                replica,
                 message: delivery.message.clone(),
                 attempt: delivery.attempt,
                 outcome: outcome.clone(),
