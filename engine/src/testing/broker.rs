@@ -1,6 +1,10 @@
 //! A proxy between the app and a broker, real or not, that records what is sent and makes faults.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use callboard_actors::run_producer;
 use callboard_core::{
@@ -30,6 +34,8 @@ pub(super) struct Shared {
     pub(super) has_ack_timeouts: bool,
     pub(super) faults: Arc<Faults>,
     pub(super) link: Link,
+    /// Start-up meets no faults.
+    pub(super) has_started: AtomicBool,
     pub(super) record: Record,
     /// Each with the name that its logs have in theirs.
     pub(super) seekables: Mutex<Vec<(String, Source)>>,

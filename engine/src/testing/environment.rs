@@ -1,6 +1,13 @@
 //! What replicas share and what outlives them: the clock, the brokers, the faults and the record.
 
-use std::{any::Any, cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    cell::RefCell,
+    collections::HashMap,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use callboard_actors::run_producer;
 use tokio::{
@@ -82,6 +89,7 @@ impl Environment {
             }
         };
         for client in &mut clients {
+            client.shared.has_started.store(true, Relaxed);
             client.entries = running.view().entries.clone();
         }
         Ok(Process {
@@ -122,6 +130,7 @@ impl Environment {
                 intakes: Default::default(),
                 own_requests: own_requests.into(),
                 link: link.clone(),
+                has_started: false.into(),
                 seekables: Default::default(),
             });
             clients.push(Client {

@@ -1,12 +1,12 @@
 //! The faults of one subscription: it stands between a broker's feed and the actors.
 
-use std::{collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+use std::{collections::HashMap, num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     Packed, TimerQueue, after,
     broker::{
         BacklogGauge, Concern, CopyPublisher, Deliveries, Delivery, Demand, Dispatcher, Feed,
-        Instruction, Intake, Isolation, Plan, Settlement, TimeLeft, Verdict,
+        Instruction, Intake, Isolation, PartitionHealth, Plan, Settlement, TimeLeft, Verdict,
     },
     settle::Capabilities,
     until,
@@ -303,6 +303,22 @@ impl Intake for ProxyIntake {
 
     fn revoke(&self, is_lost: &dyn Fn(&Delivery) -> bool) {
         self.intake.revoke(is_lost);
+    }
+
+    fn take_keys(&self, keys: &[NonZeroU64]) {
+        self.intake.take_keys(keys);
+    }
+
+    fn set_lease(&self, until: Option<Instant>) {
+        self.intake.set_lease(until);
+    }
+
+    fn set_partitions(&self, partitions: Vec<PartitionHealth>) {
+        self.intake.set_partitions(partitions);
+    }
+
+    fn count_order_breaks(&self, messages: usize) {
+        self.intake.count_order_breaks(messages);
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {

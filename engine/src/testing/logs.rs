@@ -1,6 +1,10 @@
 //! The faults of logs, channels and seekable sources.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use callboard_core::{
@@ -27,6 +31,9 @@ impl Shared {
         &self,
         call: impl Future<Output = Result<T, BrokerError>>,
     ) -> Result<T, BrokerError> {
+        if !self.has_started.load(Relaxed) {
+            return call.await;
+        }
         self.link.check()?;
         self.lose_if(self.faults.is_unlucky()).await?;
         let answer = call.await?;

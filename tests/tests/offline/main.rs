@@ -12,6 +12,7 @@ mod memory;
 mod pacing;
 mod panics;
 mod progress;
+mod replicas;
 mod simulation;
 mod sources;
 mod supervision;
