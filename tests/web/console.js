@@ -3,11 +3,12 @@
 import assert from "node:assert/strict";
 import { browser, complaints, page, scenario, url } from "./browser.js";
 import * as example from "./console-example.js";
+import * as fleet from "./console-fleet.js";
 import * as letters from "./console-letters.js";
 import * as outages from "./console-outages.js";
 
 /** @type {Record<string, () => Promise<void>>} */
-const scenarios = { ...example, ...letters, ...outages };
+const scenarios = { ...example, ...fleet, ...letters, ...outages };
 
 try {
   await page.goto(url);

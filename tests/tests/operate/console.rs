@@ -3,11 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use callboard::prelude::*;
-use callboard_tests::{Process, Server, Step, eventually, health};
+use callboard_tests::{Process, Scripted, Server, Step, eventually, health};
 use test_brokers::{Proxy, free_port};
 
 use crate::{
     admin::{TOKEN, nest},
+    fleet::on_jetstream,
     replay::Mendable,
     shop::{Shop, console_of, order},
     stores::{jetstream, pulsar},
@@ -145,4 +146,36 @@ async fn on_pulsar_a_replay_is_followed_and_its_rest_is_purged() {
     })
     .await;
     assert_eq!(replica.shop.export("").await.len(), 0);
+}
+
+#[tokio::test]
+async fn nested_in_one_replica_it_shows_and_steers_them_all() {
+    let (server, shop) = on_jetstream().await;
+    let (server, handler) = (server.and_jobs().await, Scripted::default());
+    let mount = subscriber(Server::jobs(), handler).name("billing").build();
+    let link = Proxy::start(server.port());
+    let broker = NatsBroker::new(format!("nats://127.0.0.1:{}", link.port()));
+    let app = server
+        .engine()
+        .with_broker(broker, |b| _ = b.include(mount));
+    let app = app.fleet().start().await.unwrap();
+    let named = |host| shop.with("HOSTNAME", host).with("VERSION", "<b>2</b>");
+    let (frozen, mut stopped) = (named("web-1").serve().await, named("web-2").serve().await);
+    let mut later = None;
+    let host = async |step: &str| match step {
+        "send 30" => server.send_all("orders", 0..30, &[]).await,
+        "replace web-2" => {
+            stopped.terminate().await;
+            later = Some(named("web-3").serve().await);
+        }
+        "freeze" => frozen.signal("STOP"),
+        "thaw" => frozen.signal("CONT"),
+        "cut the network" => link.swallow(),
+        "mend the network" => {
+            link.restore();
+            link.cut();
+        }
+        _ => panic!("{step}"),
+    };
+    node_with(&["console.js", "fleet", &nest(&app).await, TOKEN], host).await;
 }

@@ -1,7 +1,9 @@
 //! Credentials and TLS files from the settings.
 
+use base64::prelude::*;
 use callboard_tests::assert_mentions;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use test_brokers::Nats;
 
@@ -80,6 +82,62 @@ async fn nats_takes_each_kind_of_credentials() {
         check(&url, &[("TOKEN", SECRET)]).await.exits(1).err,
         &["the URL and `token`"],
     );
+}
+
+/// A NATS JWT in which `issuer` vouches for `subject`.
+fn jwt(issuer: &nkeys::KeyPair, subject: &nkeys::KeyPair, mut nats: Value) -> String {
+    nats["version"] = 2.into();
+    let claims =
+        json!({ "iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": nats });
+    let parts = [json!({ "typ": "JWT", "alg": "ed25519-nkey" }), claims];
+    let text = parts
+        .map(|it| BASE64_URL_SAFE_NO_PAD.encode(it.to_string()))
+        .join(".");
+    let signature = issuer.sign(text.as_bytes()).unwrap();
+    format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
+}
+
+#[tokio::test]
+async fn nats_takes_a_credentials_file_that_its_operator_vouches_for() {
+    let (operator, account) = (
+        nkeys::KeyPair::new_operator(),
+        nkeys::KeyPair::new_account(),
+    );
+    let limits = json!({ "conn": -1, "subs": -1, "data": -1, "payload": -1 });
+    let nats = Nats::custom(&format!(
+        "operator: {:?}\nresolver: MEMORY\nresolver_preload: {{ {}: {:?} }}",
+        jwt(&operator, &operator, json!({ "type": "operator" })),
+        account.public_key(),
+        jwt(
+            &operator,
+            &account,
+            json!({ "type": "account", "limits": limits })
+        ),
+    ));
+    let (folder, user) = (TempDir::new().unwrap(), nkeys::KeyPair::new_user());
+    let seed = user.seed().unwrap();
+    let credentials = |issuer| {
+        let claims = json!({ "type": "user", "subs": -1, "data": -1, "payload": -1 });
+        format!(
+            "-----BEGIN NATS USER JWT-----\n{}\n------END NATS USER JWT------\n\n\
+             -----BEGIN USER NKEY SEED-----\n{seed}\n------END USER NKEY SEED------\n",
+            jwt(issuer, &user, claims)
+        )
+    };
+    let (good, stranger) = (credentials(&account), nkeys::KeyPair::new_account());
+    let from_windows = format!("\u{feff}{}", good.replace('\n', "\r\n"));
+    for (text, code) in [(good, 0), (from_windows, 0), (credentials(&stranger), 1)] {
+        let path = file(&folder, "user.creds", &text);
+        let ran = check(&nats.url(), &[("CREDENTIALS_FILE", &path)])
+            .await
+            .exits(code);
+        assert_eq!(
+            ran.err.contains("authorization violation"),
+            code == 1,
+            "{ran:?}"
+        );
+        assert!(!format!("{ran:?}").contains(&seed));
+    }
 }
 
 #[tokio::test]

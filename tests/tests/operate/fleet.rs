@@ -1,7 +1,9 @@
 //! Several replicas as real processes, and the commands with `--all`.
 
 use callboard::prelude::*;
-use callboard_tests::{Process, Scripted, Server, Step, assert_mentions, eventually, health};
+use callboard_tests::{
+    Process, Scripted, Server, Step, assert_mentions, cause, eventually, health, ms,
+};
 use futures_util::{StreamExt, future::join_all};
 use serde_json::{Value, json};
 use test_brokers::{Nats, Proxy};
@@ -243,15 +245,11 @@ async fn reports_carry_no_errors_and_what_is_malformed_changes_nothing() {
     let (server, shop) = on_jetstream().await;
     let (server, handler) = (server.and_jobs().await, Scripted::default());
     let mut reports = server.client.subscribe(CHANNEL).await.unwrap();
-    let app = server.app(|b| {
-        _ = b
-            .include(handler.on(Server::jobs()))
-            .backoff(Default::default())
-    });
+    let app = server.app(|b| _ = b.include(handler.on(Server::jobs())).backoff(ms(50)));
     let app = app.fleet().start().await.unwrap();
-    server.store("jobs", 1, &[Step::Fail; 64]).await;
-    let failing = health(&app, |it| !it.causes.is_empty()).await;
-    let error = failing.causes[0].rsplit(": ").next().unwrap();
+    server.store("jobs", 1, &[Step::Fail; 16]).await;
+    let error = "scripted failure";
+    cause(&app, error).await;
     loop {
         let report = reports.next().await.unwrap().payload;
         let report = str::from_utf8(&report).unwrap();
@@ -278,7 +276,7 @@ async fn reports_carry_no_errors_and_what_is_malformed_changes_nothing() {
     ];
     for payload in bad {
         for subject in [LOG, CHANNEL] {
-            server.store_raw(subject, payload.clone()).await;
+            server.send_with(subject, &[], payload.clone()).await;
         }
     }
     server.send_with(CHANNEL, &[], r#""notice""#).await;
@@ -288,7 +286,7 @@ async fn reports_carry_no_errors_and_what_is_malformed_changes_nothing() {
     assert_eq!(all["subscriptions"][0]["workers"], 3);
 
     // A change that no notice tells of is found all the same.
-    server.store_raw(LOG, record(1, 8, 0)).await;
+    server.send_with(LOG, &[], record(1, 8, 0)).await;
     health(&app, |it| it.workers == 8).await;
     shop.run("lift jobs").await.exits(0);
     health(&app, |it| it.workers == 1).await;
