@@ -27,6 +27,8 @@ pub(crate) enum Purpose {
     Serve,
     /// Its connections, state and publishing. It subscribes to nothing.
     Replay,
+    /// The same, and `after_start` runs, whose mounts are only listed.
+    Hooks,
     /// Its connections alone. None of the user's hooks run.
     Inspect,
     /// The same, and it listens to the fleet.
@@ -124,7 +126,7 @@ pub(crate) async fn boot(
             on_shutdown = Hooks::default();
             None
         }
-        Purpose::Serve | Purpose::Replay => Some(state.await?),
+        Purpose::Serve | Purpose::Replay | Purpose::Hooks => Some(state.await?),
     };
 
     // An app that fails to start has nothing to clean up.
@@ -175,6 +177,7 @@ pub(crate) async fn boot(
 
     let mut entries = registry.bind(new).map_err(Error::Startup)?;
     if !serves {
+        registry.only_lists.set(true);
         registry.entries.lock().append(&mut entries);
     }
     let count = entries.len();
@@ -213,7 +216,7 @@ pub(crate) async fn boot(
             "built with panic = \"abort\": a handler's panic will end the whole process"
         );
     }
-    if serves
+    if (serves || purpose == Purpose::Hooks)
         && let Err(error) = after_start
             .run(host, state, app.clone(), Duration::MAX)
             .await

@@ -68,6 +68,8 @@ pub(crate) struct Blueprint {
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) keeps_copies: bool,
     pub(crate) has_fleet: bool,
+    /// Whether a hook gets the running app.
+    pub(crate) may_mount_later: bool,
     pub(crate) layers: Layers,
     pub(crate) producers: Producers,
     after_start: Hooks<RunningApp>,
@@ -108,6 +110,7 @@ impl Engine {
             state_dir: None,
             keeps_copies: true,
             has_fleet: false,
+            may_mount_later: false,
             layers: Layers::default(),
             producers: Producers::default(),
             after_start: Hooks::default(),
@@ -166,13 +169,15 @@ impl<S: Send + Sync + 'static> Engine<S> {
 
     /// Runs on the caller's runtime once every subscription is open. If it fails, the app shuts
     /// down and start-up fails.
-    pub fn after_start<E, F, Fut>(self, hook: F) -> Self
+    pub fn after_start<E, F, Fut>(mut self, hook: F) -> Self
     where
         F: FnOnce(Arc<S>, Publisher) -> Fut + Send + 'static,
         Fut: Future<Output = Result<(), E>> + Send,
         E: Into<BoxError>,
     {
-        self.after_start_with_app(|state, app| hook(state, app.publisher()))
+        let hook = |state, app: RunningApp| hook(state, app.publisher());
+        self.blueprint.after_start.push(hook);
+        self
     }
 
     /// Like [`after_start`](Self::after_start), with the whole app, for instance to
@@ -183,6 +188,7 @@ impl<S: Send + Sync + 'static> Engine<S> {
         Fut: Future<Output = Result<(), E>> + Send,
         E: Into<BoxError>,
     {
+        self.blueprint.may_mount_later = true;
         self.blueprint.after_start.push(hook);
         self
     }

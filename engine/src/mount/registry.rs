@@ -1,7 +1,7 @@
 //! The app's subscriptions. Start-up and a running app add them in the same way.
 
 use std::{
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
@@ -35,6 +35,8 @@ pub(crate) struct Registry {
     /// Turns true once every subscription has stopped.
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
+    /// Whether new mounts are listed and not run, as for a subcommand.
+    pub(crate) only_lists: Cell<bool>,
     pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
     /// `None` if the app was started only to look at its letters.
@@ -76,6 +78,7 @@ impl Registry {
             entries: Entries::default(),
             closing: watch::Sender::new(false),
             writer,
+            only_lists: Cell::new(false),
             fleet: OnceCell::new(),
             producers,
             state,
@@ -230,7 +233,12 @@ impl Registry {
         self.brokers.prepare(broker, list, &mut new);
         let mut problems = self.brokers.mistakes(&old, &new.mounts);
         problems.extend(self.brokers.check(&old, &mut new.mounts).await);
-        let opened = self.open(self.bind(unless(problems, new)?)?).await?;
+        let mut entries = self.bind(unless(problems, new)?)?;
+        if self.only_lists.get() {
+            self.entries.lock().append(&mut entries);
+            return Ok(());
+        }
+        let opened = self.open(entries).await?;
         match self.start(opened).await {
             true => Ok(()),
             false => Err(vec![Problem::general("the app is shutting down")]),

@@ -57,18 +57,26 @@ async fn app() -> std::io::Result<impl App> {
     // Pulsar's tests share a broker, so each fleet has its own name.
     let name = env::var("FLEET").unwrap_or("test".into());
     let version = env::var("VERSION").unwrap_or("1".into());
-    let engine = Engine::new(AppInfo::new(name, version))
+    let mut engine = Engine::new(AppInfo::new(name, version))
         .on_startup(async |()| {
             eprintln!("on_startup");
             Ok::<_, &str>(())
         })
         .with_broker(broker, |b| {
             b.include(audit);
+            if env::var("MOUNTS_LATER").is_ok() {
+                return;
+            }
             let mount = b.include(billing);
             if let Ok(destination) = env::var("DEAD_LETTER") {
                 mount.dead_letter(destination);
             }
         });
+    if env::var("MOUNTS_LATER").is_ok() {
+        engine = engine.after_start_with_app(async |_, app| {
+            app.mount(|b: &mut Mounts| _ = b.include(billing)).await
+        });
+    }
     Ok(match env::var("FLEET") {
         Ok(_) => engine.fleet(),
         Err(_) => engine,

@@ -38,6 +38,25 @@ async fn check_finds_mistakes_and_changes_nothing() {
 }
 
 #[tokio::test]
+async fn letters_of_a_subscription_that_a_hook_mounts_are_reached_on_request() {
+    let (server, shop) = jetstream().await;
+    shop.bury(1, server.send_with("orders", &[], order(1)))
+        .await;
+    server.send_with("orders", &[], order(2)).await;
+    let shop = shop.fixed().with("MOUNTS_LATER", "1");
+    let listed = shop.run("dead list").await.exits(0);
+    assert_mentions(
+        listed.out + &listed.err,
+        &["No dead letters", "--run-hooks"],
+    );
+    assert_eq!(shop.payloads("--run-hooks").await, [order(1)]);
+    let replayed = shop.run("dead replay --run-hooks").await.exits(0);
+    assert_mentions(&replayed.out, &["1 replayed"]);
+    // It has not subscribed, so the second order still waits.
+    assert_eq!(replayed.calls().len(), 1);
+}
+
+#[tokio::test]
 async fn purge_asks_first() {
     let (server, shop) = jetstream().await;
     shop.bury(2, server.send_all("orders", 0..2, &[])).await;

@@ -14,9 +14,10 @@ use serde_json::json;
 use super::{
     Exit, Failure,
     output::{Output, cell},
+    runner::Runner,
 };
 use crate::{
-    DeadLetters, Engine, ReplayOptions, RunningApp, Selection,
+    DeadLetters, ReplayOptions, RunningApp, Selection,
     app::{boot::Purpose, signals::Signals},
     ops::requests::{Filter, Pace},
 };
@@ -55,10 +56,8 @@ pub(super) enum Command {
 impl Command {
     pub(super) async fn run<S: Send + Sync + 'static>(
         self,
-        engine: Engine<S>,
-        output: Output,
+        runner: Runner<S>,
     ) -> Result<Exit, Failure> {
-        let runner = Runner { engine, output };
         match self {
             Self::List(filter) => runner.run(Purpose::Inspect, filter.try_into()?, list).await,
             Self::Export(filter) => {
@@ -84,27 +83,6 @@ impl Command {
                     .await
             }
         }
-    }
-}
-
-struct Runner<S> {
-    engine: Engine<S>,
-    output: Output,
-}
-
-impl<S: Send + Sync + 'static> Runner<S> {
-    async fn run<T>(
-        self,
-        purpose: Purpose,
-        request: T,
-        work: impl AsyncFnOnce(&RunningApp, T, Output) -> Result<Exit, Failure>,
-    ) -> Result<Exit, Failure> {
-        let app = self.engine.start_for(purpose).await?;
-        let exit = work(&app, request, self.output).await;
-        let stopped = app.shutdown().await;
-        let exit = exit?;
-        stopped?;
-        Ok(exit)
     }
 }
 

@@ -5,6 +5,7 @@ mod fleet;
 mod output;
 #[cfg(feature = "admin")]
 mod remote;
+mod runner;
 mod steer;
 
 use std::{io, path::PathBuf, process::ExitCode};
@@ -12,7 +13,10 @@ use std::{io, path::PathBuf, process::ExitCode};
 use clap::{Parser, Subcommand};
 use serde_json::json;
 
-use self::output::{Output, escape};
+use self::{
+    output::{Output, escape},
+    runner::{Runner, Start},
+};
 use super::logs::LogFormat;
 use crate::{
     App, CheckReport, Engine, Error, LetterError, Problem,
@@ -52,8 +56,12 @@ enum Command {
     /// Check the configuration against the brokers, and change nothing
     Check,
     /// List, show, replay, purge or export dead letters
-    #[command(subcommand)]
-    Dead(dead::Command),
+    Dead {
+        #[command(subcommand)]
+        command: dead::Command,
+        #[command(flatten)]
+        start: Start,
+    },
     /// Print the AsyncAPI 3 document
     #[cfg(feature = "asyncapi")]
     Asyncapi,
@@ -155,8 +163,15 @@ impl Cli {
         match self.command.take().unwrap_or(Command::Run) {
             Command::Run => self.configure(build().await?)?.run().await?,
             Command::Check => return check(self.configure(build().await?), output).await,
-            Command::Dead(command) => {
-                return command.run(self.configure(build().await?)?, output).await;
+            Command::Dead { command, start } => {
+                let engine = self.configure(build().await?)?;
+                return command
+                    .run(Runner {
+                        engine,
+                        start,
+                        output,
+                    })
+                    .await;
             }
             #[cfg(feature = "asyncapi")]
             Command::Asyncapi => output.document(&self.configure(build().await?)?.asyncapi())?,
