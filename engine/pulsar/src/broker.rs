@@ -6,7 +6,7 @@ use callboard_core::{
     BrokerError,
     broker::{
         AppInstance, BrokerFuture, CheckReport, Connect, Connection, DeadLetterStore, Depth,
-        Dispatcher, Feed, Plan, Source,
+        Dispatcher, Feed, LogStore, Plan, Source,
     },
     publish::{self, Address, Destination, Outgoing},
     settle::Capabilities,
@@ -18,7 +18,7 @@ use crate::OAuth2;
 use crate::{
     ProducerSettings, PulsarSubscription,
     auth::{Access, Credentials, tls::Certificate},
-    client::PulsarConnection,
+    client::{LogSettings, PulsarConnection},
     connection::{
         admin::Admin,
         dial::{Dialer, Service},
@@ -29,6 +29,7 @@ use crate::{
         feed::{CLOSING_TIME, PulsarFeed},
     },
     dead_letters::{TopicLetters, watch},
+    logs::TopicLogs,
     producer::{Producer, Settings, publishing},
     review,
     source::{PROTOCOL, topic},
@@ -39,6 +40,7 @@ pub struct PulsarBroker {
     url: String,
     /// Empty if there is none.
     admin_url: String,
+    log_namespace: String,
     access: Access,
     producers: Settings,
     overrides: Overrides,
@@ -61,6 +63,7 @@ impl PulsarBroker {
         Self {
             url: url.into(),
             admin_url: String::new(),
+            log_namespace: "public/default".to_owned(),
             access: Access::default(),
             producers: Settings::default(),
             overrides: Overrides::default(),
@@ -75,6 +78,14 @@ impl PulsarBroker {
     #[must_use]
     pub fn admin_url(mut self, url: impl Into<String>) -> Self {
         self.admin_url = url.into();
+        self
+    }
+
+    /// Where the topics of schedules and of the fleet are made, as `tenant/namespace`. The default
+    /// is `public/default`. Those of partitions and entities are beside their source.
+    #[must_use]
+    pub fn log_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.log_namespace = namespace.into();
         self
     }
 
@@ -220,6 +231,7 @@ impl Connect for PulsarBroker {
             ("tls_cert_file", &mut self.overrides.tls_cert_file),
             ("tls_key_file", &mut self.overrides.tls_key_file),
             ("admin_url", &mut self.admin_url),
+            ("log_namespace", &mut self.log_namespace),
             ("listener_name", &mut self.access.listener_name),
         ]
     }
@@ -227,18 +239,27 @@ impl Connect for PulsarBroker {
     fn connect(&self, instance: Rc<AppInstance>) -> BrokerFuture<'_, Box<dyn Connection>> {
         Box::pin(async move {
             let service = Service::parse(&self.url)?;
+            let namespace = self.log_namespace.clone();
+            if namespace.contains(':') || topic::check(&format!("{namespace}/log")).is_err() {
+                let text = format!("the log_namespace {namespace:?} is not `tenant/namespace`");
+                return Err(BrokerError::invalid(text));
+            }
             let access = self.access(&service).await?;
             let dialer = Dialer::new(service, &access)?;
             let admin = (!self.admin_url.is_empty())
                 .then(|| Admin::new(&self.admin_url, &access))
                 .transpose()?;
             let lookup = Arc::new(Lookup::new(Arc::new(dialer)));
-            while let Err(fault) = lookup.service().await {
+            let link = loop {
+                let fault = match lookup.service().await {
+                    Ok(link) => break link,
+                    Err(fault) => fault,
+                };
                 let is_away = fault.is_away || fault.is_passing();
                 if !is_away || !instance.wait.pause(&fault.text).await {
                     return Err(fault.into());
                 }
-            }
+            };
             let name = format!("{}-{}", instance.app, instance.id);
             let producer = Producer::new(lookup.clone(), &name);
             Ok(Box::new(PulsarConnection {
@@ -247,6 +268,11 @@ impl Connect for PulsarBroker {
                 admin: admin.map(Rc::new),
                 lookup,
                 consumer_name: name,
+                logs: Rc::new(LogSettings {
+                    app: instance.app.clone(),
+                    namespace,
+                    max_message_bytes: link.max_message_bytes,
+                }),
             }) as _)
         })
     }
@@ -259,6 +285,10 @@ fn source_of(plan: &Plan) -> &PulsarSubscription {
 impl Connection for PulsarConnection {
     fn dead_letters(&self, plan: &Plan) -> Rc<dyn DeadLetterStore> {
         Rc::new(TopicLetters::new(self, plan, source_of(plan)))
+    }
+
+    fn logs(&self) -> Option<Rc<dyn LogStore>> {
+        Some(Rc::new(TopicLogs::new(self)))
     }
 
     fn producer(&self) -> Rc<dyn publish::Producer> {

@@ -27,6 +27,15 @@ pub(crate) struct PulsarConnection {
     pub(crate) publisher: Producer,
     pub(crate) admin: Option<Rc<Admin>>,
     pub(crate) consumer_name: String,
+    pub(crate) logs: Rc<LogSettings>,
+}
+
+/// What is known of logs when the app connects.
+pub(crate) struct LogSettings {
+    pub(crate) app: String,
+    /// `tenant/namespace`, for those that belong to no source.
+    pub(crate) namespace: String,
+    pub(crate) max_message_bytes: usize,
 }
 
 impl PulsarConnection {

@@ -7,7 +7,7 @@
 //! connections cannot refresh credentials.
 //!
 //! Each module imports only those before it: `source`, `protocol`, `auth`, `connection`, `producer`,
-//! `client`, `retention`, `consumer`, `dead_letters`, `review`, `broker`.
+//! `client`, `position`, `retention`, `consumer`, `dead_letters`, `logs`, `review`, `broker`.
 
 #[cfg(feature = "client")]
 mod auth;
@@ -21,6 +21,10 @@ mod connection;
 mod consumer;
 #[cfg(feature = "client")]
 mod dead_letters;
+#[cfg(feature = "client")]
+mod logs;
+#[cfg(feature = "client")]
+mod position;
 #[cfg(feature = "client")]
 mod producer;
 #[cfg(feature = "client")]

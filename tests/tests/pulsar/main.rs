@@ -10,6 +10,7 @@ mod front;
 mod java;
 mod letter_stores;
 mod letters;
+mod logs;
 mod orders;
 mod overload;
 mod pauses;

@@ -7,4 +7,5 @@ pub(crate) mod fault;
 pub(crate) mod fields;
 pub(crate) mod frame;
 pub(crate) mod outgoing;
+pub(crate) mod place;
 pub(crate) mod schema;

@@ -32,6 +32,7 @@ pub(crate) enum Content {
     Letters,
     Retries,
     Notes,
+    Log,
 }
 
 impl Content {
@@ -40,6 +41,7 @@ impl Content {
             Self::Letters => "dead letters",
             Self::Retries => "waiting retries",
             Self::Notes => "notes",
+            Self::Log => "committed records",
         }
     }
 
@@ -51,7 +53,7 @@ impl Content {
             // The broker delays messages only there.
             Self::Retries => SubType::Shared,
             // Each replica may then join it and acknowledge cumulatively.
-            Self::Notes => SubType::Failover,
+            Self::Notes | Self::Log => SubType::Failover,
         };
         CommandSubscribe {
             topic: partition.to_owned(),

@@ -38,7 +38,9 @@ impl Pattern {
         namespace == self.namespace
             && !is_letters
             && !is_retries
-            && !name.ends_with(topic::NOTES)
+            && ![topic::NOTES, topic::LOG, topic::CHANNEL]
+                .iter()
+                .any(|it| name.ends_with(it))
             && !is_the_brokers_own
             && self.regex.as_ref().is_ok_and(|regex| regex.is_match(name))
     }

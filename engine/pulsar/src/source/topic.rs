@@ -6,6 +6,11 @@ const PARTITION: &str = "-partition-";
 /// How the name of a topic of notes ends.
 #[cfg(feature = "client")]
 pub(super) const NOTES: &str = "-callboard-notes";
+/// The same for a log, and for a channel.
+#[cfg(feature = "client")]
+pub(crate) const LOG: &str = "-callboard-log";
+#[cfg(feature = "client")]
+pub(crate) const CHANNEL: &str = "-callboard-channel";
 
 /// `orders` and `public/default/orders` are both `persistent://public/default/orders`.
 #[cfg(any(feature = "client", test))]

@@ -29,6 +29,7 @@ use super::{
     socket::greet,
 };
 use crate::protocol::{
+    entry::EntryId,
     fault::Fault,
     frame::{self, Arrival},
 };
@@ -39,8 +40,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// bounds memory. An empty list means that a consumer or the link itself has ended.
 pub(crate) type Arrivals = mpsc::Sender<Vec<Incoming>>;
 pub(crate) type Answer = Result<Box<BaseCommand>, Fault>;
-/// An entry's sequence id, and whether the broker has stored it.
-pub(crate) type SendResult = (u64, Result<(), Fault>);
+/// An entry's sequence id, and where the broker has stored it.
+pub(crate) type SendResult = (u64, Result<EntryId, Fault>);
 
 /// What a broker sends to consumers, in its order.
 pub(crate) enum Incoming {

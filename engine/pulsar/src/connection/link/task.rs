@@ -61,7 +61,10 @@ impl Shared {
                         }
                         entries.push(Incoming::Entry(arrival));
                     }
-                    Frame::Receipt(it) => self.tell(it.producer_id, (it.sequence_id, Ok(()))),
+                    Frame::Receipt(it) => {
+                        let id = it.message_id.as_ref().map(Into::into).unwrap_or_default();
+                        self.tell(it.producer_id, (it.sequence_id, Ok(id)));
+                    }
                     Frame::Command(command) if command.auth_challenge.is_some() => {
                         self.send(&fresh_credentials(dialer).await?);
                     }
