@@ -138,7 +138,10 @@ impl Fleet {
                 self.hear(message, sent);
             }
         }
-        (self.known).send_modify(|it| (it.joined, it.in_touch) = (now, now));
+        self.known.send_modify(|it| {
+            (it.joined, it.in_touch) = (now, now);
+            it.roster.forget_old(now);
+        });
         Ok(heard)
     }
 

@@ -39,7 +39,7 @@ impl Roster {
     /// Takes a report that was sent at `sent`. Returns the ids that its sender takes for silent,
     /// because it missed their goodbye.
     pub(super) fn hear(&mut self, mut report: Report, sent: Instant) -> Vec<String> {
-        self.peers.retain(|_, it| sent - it.heard < FORGET_AFTER);
+        self.forget_old(sent);
         self.gone.retain(|id| *id != report.replica.id);
         let mut missed = Vec::new();
         for (replica, seconds) in std::mem::take(&mut report.silent)
@@ -57,6 +57,10 @@ impl Roster {
         }
         self.add(report.replica.clone(), sent, Some(report));
         missed
+    }
+
+    pub(super) fn forget_old(&mut self, now: Instant) {
+        self.peers.retain(|_, it| now - it.heard < FORGET_AFTER);
     }
 
     fn add(&mut self, replica: Replica, heard: Instant, report: Option<Report>) {

@@ -27,7 +27,7 @@ pub(super) enum Command {
         #[command(flatten)]
         target: Target,
         /// What to lift [default: everything]
-        #[arg(ignore_case = true)]
+        #[arg(id = "SETTING", ignore_case = true)]
         settings: Vec<Setting>,
     },
 }

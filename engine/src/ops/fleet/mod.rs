@@ -41,13 +41,21 @@ pub(super) fn lately(known: &Known) -> Instant {
     (known.in_touch.checked_sub(SILENT_AFTER)).unwrap_or(known.joined)
 }
 
-/// Waits until each replica that ran lately has answered the roll call, or has had its time.
+/// Waits until each replica that may run has answered the roll call, or has had its time.
 #[cfg(feature = "macros")]
 pub(super) async fn await_answers(fleet: &Fleet) {
+    /// For those that seem long gone, or unknown: a broker may lose what was said, and stamp the
+    /// rest with its senders' clocks.
+    const SHORT_WAIT: Duration = Duration::from_millis(1500);
+
     let mut known = fleet.known.subscribe();
-    let all =
-        known.wait_for(|it| reports(it, lately(it)).count() == reports(it, it.joined).count());
-    let _ = timeout(ANSWER_WAIT, all).await;
+    let reporting = |it: &Known| it.roster.peers().filter(|it| it.report.is_some()).count();
+    let answered = |it: &Known| reports(it, it.joined).count();
+    let knows_any = reporting(&known.borrow()) > 0;
+    let all = known.wait_for(|it| knows_any && reporting(it) == answered(it));
+    let _ = timeout(SHORT_WAIT, all).await;
+    let recent = known.wait_for(|it| reports(it, lately(it)).count() == answered(it));
+    let _ = timeout(ANSWER_WAIT - SHORT_WAIT, recent).await;
 }
 
 /// Stores `order`, unless `deadline` passes first. Returns the ids of the replicas that were heard
