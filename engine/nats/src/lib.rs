@@ -29,3 +29,7 @@ pub use self::source::{
     Core, CoreSubject, CoreWildcard, JetStreamSubject, Retention, Route, Storage, StreamSettings,
     copies,
 };
+
+/// Why a delayed message is refused where no stream is known for its subject.
+pub const DELAY_NEEDS_STREAM: &str = "NATS cannot delay a message unless a stream stores its \
+    subject; if one does, name it with `Destination::stream`";

@@ -181,6 +181,7 @@ pub(crate) async fn boot(
     }));
     if serves {
         registry.start(opened).await;
+        registry.brokers.connections().for_each(|it| it.serve());
     }
     if let Some(serve) = serve_admin {
         serve(view);

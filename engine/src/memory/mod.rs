@@ -88,6 +88,10 @@ impl MemoryBroker {
         self.bus.lock().streams.provide(source);
     }
 
+    pub(crate) fn has_stream(&self, subject: &str) -> bool {
+        self.bus.lock().streams.stream_of(subject).is_some()
+    }
+
     /// The same for its clones, and for no other broker.
     pub(crate) fn identity(&self) -> String {
         format!("{:p}", self.bus)

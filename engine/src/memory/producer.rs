@@ -13,11 +13,13 @@ impl Producer for MemoryBroker {
     fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
         let mut bus = self.bus.lock();
         let sent = batch.into_iter().map(|outgoing| {
+            // A delayed message has no sequence yet.
+            let is_stored = outgoing.needs_stream && outgoing.delay.is_none();
             if outgoing.needs_stream {
                 bus.streams.provide_for(&outgoing.message.subject);
             }
             let (receipt, _) = bus.publish(outgoing.message, outgoing.delay)?;
-            Ok(if outgoing.needs_stream || receipt.is_duplicate {
+            Ok(if is_stored || receipt.is_duplicate {
                 receipt
             } else {
                 Receipt::default()

@@ -19,7 +19,7 @@ pub(super) struct Streams {
 }
 
 #[derive(Default)]
-struct Stream {
+pub(super) struct Stream {
     /// Unknown for one that the app only publishes to.
     name: Option<String>,
     subjects: Vec<String>,
@@ -84,7 +84,7 @@ impl Streams {
         }
     }
 
-    fn stream_of(&mut self, name: &str) -> Option<&mut Stream> {
+    pub(super) fn stream_of(&mut self, name: &str) -> Option<&mut Stream> {
         let mut streams = self.streams.iter_mut();
         streams.find(|stream| stream.subjects.iter().any(|it| subject::covers(it, name)))
     }

@@ -36,6 +36,21 @@ pub(super) struct Shared {
     pub(super) own_requests: Mutex<Option<mpsc::UnboundedReceiver<ProduceRequest>>>,
 }
 
+impl Shared {
+    /// Refuses a delay that NATS would, and its substitute would not.
+    fn check_delay(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
+        let lacks_stream = |it: &MemoryBroker| !it.has_stream(&outgoing.message.subject);
+        let is_refused = outgoing.delay.is_some()
+            && !outgoing.needs_stream
+            && self.declared.protocol() == "nats"
+            && self.substitute.as_ref().is_some_and(lacks_stream);
+        match is_refused {
+            true => Err(BrokerError::invalid(callboard_nats::DELAY_NEEDS_STREAM)),
+            false => Ok(()),
+        }
+    }
+}
+
 /// A part of a broker, behind the proxy.
 pub(super) struct Proxy<T>(pub(super) T, pub(super) Arc<Shared>);
 
@@ -133,6 +148,10 @@ impl Connection for Proxy<Box<dyn Connection>> {
         self.0.stray_letters(subscriptions)
     }
 
+    fn serve(&self) {
+        self.0.serve();
+    }
+
     fn close(&self) -> LocalBoxFuture<'_, ()> {
         self.0.close()
     }
@@ -144,6 +163,7 @@ impl Producer for Proxy<Rc<dyn Producer>> {
         let admit = |outgoing: &Outgoing| {
             shared.faults.check_connection()?;
             shared.declared.check_outgoing(outgoing)?;
+            shared.check_delay(outgoing)?;
             match shared
                 .faults
                 .strikes(Fault::RefusedPublish, &outgoing.message)

@@ -6,6 +6,7 @@ mod check;
 mod cluster;
 mod copies;
 mod damage;
+mod delays;
 mod due_retries;
 mod durables;
 mod examples;

@@ -5,6 +5,7 @@ mod answers;
 mod codecs;
 mod composition;
 mod concurrency;
+mod delays;
 mod examples;
 mod faults;
 mod handlers;

@@ -170,6 +170,10 @@ pub trait Connection {
         Box::pin(async { None })
     }
 
+    /// Called once the app serves, for work of the connection's own. A check or a subcommand does not
+    /// call it.
+    fn serve(&self) {}
+
     /// Called last, once every feed has closed.
     fn close(&self) -> LocalBoxFuture<'_, ()> {
         Box::pin(async {})

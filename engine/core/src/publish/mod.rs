@@ -129,7 +129,8 @@ impl Publish {
         self.edit(|it| it.message.details_mut().event_time = millis)
     }
 
-    /// Has Pulsar hold the message back this long. NATS cannot, and refuses it.
+    /// Has the broker hold the message back at least this long. On NATS, a stream must store its
+    /// subject.
     pub fn delay(self, delay: Duration) -> Self {
         self.edit(|it| it.delay = Some(delay.min(crate::MAX_DELAY)))
     }
@@ -217,6 +218,9 @@ impl Publish {
         } = self;
         let answer = async {
             let mut request = draft?;
+            if request.delay.is_some() {
+                return Err(BrokerError::invalid("a request cannot be delayed"));
+            }
             let broker = request.broker;
             publisher
                 .router

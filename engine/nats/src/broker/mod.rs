@@ -32,7 +32,7 @@ use crate::{
         stream::LetterStream,
     },
     jetstream,
-    jetstream::StreamFeed,
+    jetstream::{DelayingProducer, StreamFeed},
     publish,
     publish::NatsProducer,
     source::{Core, PROTOCOL, Route},
@@ -230,6 +230,8 @@ impl Connect for NatsBroker {
             let api = Api::new(link, instance.clone(), self.domain.as_deref());
             let letters =
                 LetterStream::new(api.clone(), domain.as_deref(), self.letter_stream.clone());
+            let letters = Rc::new(AppLetters::new(letters));
+            let producer = Rc::new(NatsProducer::new(api.clone()));
             Ok(Box::new(NatsConnection {
                 sources: self
                     .api_prefix
@@ -237,8 +239,12 @@ impl Connect for NatsBroker {
                     .map_or(api.clone(), |it| api.imported(it)),
                 dialer,
                 stream_link: OnceCell::new(),
-                producer: Rc::new(NatsProducer::new(api.clone())),
-                letters: Rc::new(AppLetters::new(letters)),
+                delaying: Rc::new(DelayingProducer::new(
+                    producer.clone(),
+                    letters.stream.clone(),
+                )),
+                producer,
+                letters,
                 api,
                 instance,
             }) as _)
@@ -286,6 +292,7 @@ struct NatsConnection {
     dialer: Option<Dialer>,
     stream_link: OnceCell<Rc<Link>>,
     producer: Rc<NatsProducer>,
+    delaying: Rc<DelayingProducer>,
     letters: Rc<AppLetters>,
     instance: Rc<AppInstance>,
 }
@@ -338,7 +345,11 @@ impl Connection for NatsConnection {
     }
 
     fn producer(&self) -> Rc<dyn Producer> {
-        self.producer.clone()
+        self.delaying.clone()
+    }
+
+    fn serve(&self) {
+        self.delaying.start_relay();
     }
 
     fn check_reply_to<'a>(
@@ -422,6 +433,7 @@ impl Connection for NatsConnection {
 
     fn close(&self) -> LocalBoxFuture<'_, ()> {
         Box::pin(async {
+            self.delaying.close().await;
             for link in self.stream_link.get().into_iter().chain([&self.api.link]) {
                 link.close().await;
             }

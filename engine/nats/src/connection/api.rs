@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::link::{Link, PATIENCE};
 
-const CONSUMER_NOT_FOUND: u64 = 10014;
+pub(crate) const CONSUMER_NOT_FOUND: u64 = 10014;
 const NO_MESSAGE_FOUND: u64 = 10037;
 const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
 pub(crate) const MESSAGE_TOO_LARGE: u64 = 10054;
@@ -59,6 +59,14 @@ impl ApiError {
 
     pub(crate) fn is(&self, code: u64) -> bool {
         matches!(self, Self::Refused(its, _) if *its == code)
+    }
+
+    /// The highest `max_ack_pending`, if that is what was refused.
+    pub(crate) fn max_ack_pending(&self) -> Option<u64> {
+        let Self::Refused(MAX_ACK_PENDING_TOO_HIGH, text) = self else {
+            return None;
+        };
+        text.split(' ').find_map(|word| word.parse().ok())
     }
 
     pub(crate) fn kind(&self) -> ErrorKind {

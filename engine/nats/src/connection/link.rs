@@ -288,6 +288,20 @@ impl Link {
         self.unless_denied(subjects, work).await
     }
 
+    /// Finds out whether this user may pull from a consumer and acknowledge. A pull with nowhere to
+    /// answer, and a renewal of no message, both do nothing unless they are denied.
+    pub(crate) async fn rehearse(&self, pull: &str, ack_prefix: &str) -> Result<(), BrokerError> {
+        let ack = format!("{ack_prefix}1.0.0.0.0");
+        let send = async {
+            for (subject, body) in [(pull, ""), (&ack, "+WPI")] {
+                let sent = self.client.publish(subject.to_owned(), body.into()).await;
+                sent.map_err(BrokerError::unavailable)?;
+            }
+            Ok(())
+        };
+        self.confirmed(&[pull, &ack], None, send).await
+    }
+
     /// Starts listening for refusals.
     pub(crate) fn refusals(&self) -> Refusals {
         Refusals::new(self.denials.subscribe())

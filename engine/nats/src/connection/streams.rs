@@ -36,6 +36,8 @@ pub(crate) enum Content {
     Source,
     /// When full it refuses new ones, whose sources are then kept.
     Letters,
+    /// It refuses more than this many.
+    Delayed(u64),
     /// It keeps the last on each subject.
     Notes,
 }
@@ -60,6 +62,9 @@ pub(crate) async fn create(
             break;
         }
         config["subjects"] = subjects.into();
+        if let Content::Delayed(most) = content {
+            (config["max_msgs"], config["discard"]) = (most.into(), "new".into());
+        }
         let refusal = loop {
             match api.create_stream(name, config.clone()).await {
                 Err(error) if lacks_peers(&error) && start.elapsed() < PEERS_WAIT => {
@@ -109,6 +114,7 @@ fn candidates(settings: &StreamSettings, content: Content) -> Vec<Value> {
     let sizes: Vec<i64> = match settings.max_bytes {
         Some(size) => vec![size as i64],
         None if content == Content::Letters => SIZES.into(),
+        None if matches!(content, Content::Delayed(_)) => SIZES.into(),
         None if content == Content::Notes => SIZES.map(|it| it / 8).into(),
         // Of a round allowance, that leaves some for the letters.
         None => [-1].into_iter().chain(SIZES.map(|it| it / 4 * 3)).collect(),

@@ -1,6 +1,7 @@
 //! Reading a JetStream stream.
 
 mod consumer;
+mod delays;
 mod feed;
 mod histories;
 mod inquiry;
@@ -12,5 +13,6 @@ mod unparsable;
 
 pub(super) use self::{
     consumer::{check, review},
+    delays::DelayingProducer,
     feed::StreamFeed,
 };

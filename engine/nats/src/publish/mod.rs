@@ -121,8 +121,11 @@ pub(crate) fn check_subject(subject: &str) -> Result<(), BrokerError> {
 
 /// Refuses what NATS has no way to carry.
 pub(crate) fn check(message: &Message, delay: Option<Duration>) -> Result<(), BrokerError> {
-    if delay.is_some() {
-        return Err(BrokerError::invalid("NATS cannot delay a message"));
+    let expects = |(name, _): (&str, &str)| name.starts_with("Nats-Expected-");
+    if delay.is_some() && message.headers.iter().any(expects) {
+        return Err(BrokerError::invalid(
+            "a delayed message cannot have an expectation, as nobody would hear that it failed",
+        ));
     }
     if let Some((name, _)) = message
         .headers

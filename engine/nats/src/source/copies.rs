@@ -14,7 +14,7 @@ use super::Core;
 use crate::subject;
 
 pub(crate) const OWNER: &str = "x-callboard-owner";
-const SUBJECT: &str = "x-callboard-subject";
+pub(crate) const SUBJECT: &str = "x-callboard-subject";
 /// Replaces `Nats-`. It must not contain that, as old servers find headers by substring.
 const ESCAPED: &str = "x-callboard-kept-";
 
@@ -156,7 +156,7 @@ impl<'a> Marks<'a> {
 }
 
 /// Renames the server's control headers, which would act again on a copy or a dead letter.
-fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
+pub(crate) fn escape(headers: &mut Headers, is_wanted: impl Fn(&str) -> bool) {
     headers.rename(|name| {
         Some(format!(
             "{ESCAPED}{}",

@@ -137,10 +137,7 @@ impl Consumer {
                 }
                 done => return done,
             };
-            let limit = refusal
-                .to_string()
-                .split(' ')
-                .find_map(|word| word.parse::<u64>().ok());
+            let limit = refusal.max_ack_pending();
             match limit.filter(|limit| Some(*limit) < config["max_ack_pending"].as_u64()) {
                 Some(limit) => config["max_ack_pending"] = limit.into(),
                 None => return Err(refusal),
@@ -320,27 +317,14 @@ impl Consumer {
         format!("$JS.ACK.{}.{}.", self.stream, self.name)
     }
 
-    /// Finds out whether this user may pull and acknowledge. A pull with nowhere to answer, and a
-    /// renewal of no message, both do nothing unless they are denied.
+    /// Finds out whether this user may pull and acknowledge.
     pub(super) fn rehearse(
         &self,
         ack_prefix: &str,
     ) -> impl Future<Output = Result<(), BrokerError>> + use<> {
-        let (link, pull, ack) = (
-            self.api.link.clone(),
-            self.pull_subject(),
-            format!("{ack_prefix}1.0.0.0.0"),
-        );
-        async move {
-            let send = async {
-                for (subject, body) in [(&pull, ""), (&ack, "+WPI")] {
-                    let sent = link.client.publish(subject.clone(), body.into()).await;
-                    sent.map_err(BrokerError::unavailable)?;
-                }
-                Ok(())
-            };
-            link.confirmed(&[&pull, &ack], None, send).await
-        }
+        let (link, pull) = (self.api.link.clone(), self.pull_subject());
+        let ack_prefix = ack_prefix.to_owned();
+        async move { link.rehearse(&pull, &ack_prefix).await }
     }
 }
 
