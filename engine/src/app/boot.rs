@@ -207,6 +207,7 @@ pub(crate) async fn boot(
             fleet.serve();
         }
         registry.start(opened).await;
+        registry.brokers.connections().for_each(|it| it.serve());
     }
     if let Some(serve) = serve_admin {
         serve(view);
