@@ -22,8 +22,10 @@ mod tests;
 mod timer;
 
 pub use self::{
-    consumer::{ErasedHandler, Instance, erase},
-    health::{Counts, Event, EventKind, Events, Health, Histogram, Status, SubscriptionHealth},
+    consumer::{ErasedHandler, Instance, erase, erase_kinds},
+    health::{
+        Counts, Event, EventKind, Events, Health, Histogram, KindHealth, Status, SubscriptionHealth,
+    },
     messages::ChildId,
     producer::run_producer,
     settings::{KeyOf, Limit, Settings, Workers},

@@ -104,9 +104,10 @@ impl ErasedHandler for Fatal {
         self: Arc<Self>,
         worker: Rc<WorkerContext>,
         call: Call,
+        switch: Option<Rc<crate::consumer::KindSwitch>>,
     ) -> LocalBoxFuture<'static, ()> {
         assert!(self.0.swap(true, Relaxed), "planted");
-        self.1.clone().worker(worker, call)
+        self.1.clone().worker(worker, call, switch)
     }
 }
 

@@ -58,8 +58,8 @@ pub mod testing;
 /// The actor library that the engine runs on, for actors that are [handlers](actor()).
 pub use actix;
 pub use callboard_actors::{
-    Counts, Event, EventKind, Events, Health, Histogram, Status, SubscriptionHealth, TuneError,
-    Tuner,
+    Counts, Event, EventKind, Events, Health, Histogram, KindHealth, Status, SubscriptionHealth,
+    TuneError, Tuner,
 };
 #[cfg(feature = "avro")]
 pub use callboard_core::Avro;
@@ -104,6 +104,7 @@ pub use self::{
     mount::{
         Mount, Mounts,
         actor::{Incoming, actor, actor_pool, recipient},
+        kinds::{Kind, Kinds},
         subscriber::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
     },
 };
@@ -132,7 +133,7 @@ pub mod prelude {
     pub use crate::{
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
-        MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
+        Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
         RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State, StreamSettings,
         SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
     };

@@ -42,7 +42,7 @@ impl WorkerContext {
     }
 
     #[inline]
-    fn is_cancelled(&self, call: &Call) -> bool {
+    pub(super) fn is_cancelled(&self, call: &Call) -> bool {
         self.activity.is_replaced() && self.is_void(call.id())
     }
 

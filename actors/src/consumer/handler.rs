@@ -16,8 +16,10 @@ use super::{
     context::WorkerContext,
     guard::{CallGuard, Cancellable},
     instance::Instance,
+    kinds::KindSwitch,
 };
 use crate::{
+    health::KindHealth,
     mailbox::{Call, CallResult, reached},
     panics::catch,
     subscription::Subscription,
@@ -25,12 +27,19 @@ use crate::{
 
 /// A handler with its types erased.
 pub trait ErasedHandler: Send + Sync {
-    /// A worker: it makes `call` and then one after another, until there is none for it.
+    /// A worker: it makes `call` and then one after another, until there is none for it. A
+    /// handler that is one of several gets a `switch`.
     fn worker(
         self: Arc<Self>,
         worker: Rc<WorkerContext>,
         call: Call,
+        switch: Option<Rc<KindSwitch>>,
     ) -> LocalBoxFuture<'static, ()>;
+
+    /// The handlers that it is made of, if it is made of several.
+    fn kinds(&self) -> Vec<KindHealth> {
+        Vec::new()
+    }
 
     /// What is known to be wrong with the handler itself.
     fn trouble(&self) -> Option<String> {
@@ -78,6 +87,7 @@ where
         self: Arc<Self>,
         worker: Rc<WorkerContext>,
         mut call: Call,
+        switch: Option<Rc<KindSwitch>>,
     ) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move {
             let subscription = &*worker.subscription;
@@ -86,6 +96,7 @@ where
             let (mut spare_items, mut result) =
                 (Vec::new(), CallResult::new(HandlerOutcome::ack(), None));
             loop {
+                let counted = switch.as_deref().map(|it| (it, Instant::now()));
                 let CallResult {
                     early,
                     outcome,
@@ -179,8 +190,17 @@ where
                         panic.log_call(&subscription.monitor, reached(call.deliveries(), early));
                     }
                 }
+                if let Some((switch, began)) = counted.filter(|_| !worker.is_cancelled(&call)) {
+                    switch.count(&worker, &result, began);
+                }
                 if !worker.finish(&mut call, &mut result) {
                     return;
+                }
+                if let Some(switch) = &switch {
+                    let Some(kept) = switch.keep(call) else {
+                        return;
+                    };
+                    call = kept;
                 }
             }
         })

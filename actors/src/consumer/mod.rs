@@ -4,6 +4,7 @@ mod context;
 mod guard;
 mod handler;
 mod instance;
+mod kinds;
 mod scheduler;
 mod slice;
 mod workers;
@@ -18,11 +19,14 @@ use std::{
 use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler};
 use tokio::sync::oneshot;
 
+#[cfg(test)]
+pub(crate) use self::kinds::KindSwitch;
 use self::scheduler::Scheduler;
 pub use self::{
     context::WorkerContext,
     handler::{ErasedHandler, erase},
     instance::Instance,
+    kinds::erase_kinds,
 };
 use crate::{
     mailbox::Finished,

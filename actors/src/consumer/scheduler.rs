@@ -105,8 +105,11 @@ impl Scheduler {
                         slice.restart();
                     }
                     self.has_runs |= call.has_more();
-                    self.workers
-                        .start(self.handler.clone().worker(self.context.clone(), call));
+                    self.workers.start(self.handler.clone().worker(
+                        self.context.clone(),
+                        call,
+                        None,
+                    ));
                 }
                 Step::FindKeys(messages) => self.context.find_keys(&messages),
                 Step::Wait {

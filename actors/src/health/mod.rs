@@ -3,6 +3,7 @@
 mod advice;
 mod events;
 mod histogram;
+mod kind;
 mod monitor;
 mod progress;
 mod summary;
@@ -21,6 +22,7 @@ pub(crate) use self::{
 pub use self::{
     events::{Event, EventKind, Events},
     histogram::Histogram,
+    kind::KindHealth,
 };
 
 /// How each subscription of an app is doing. Its `Display` form is a line for each.
@@ -93,6 +95,8 @@ pub struct SubscriptionHealth {
     pub queue_time: Histogram,
     /// How long calls took, decoding included.
     pub handler_time: Histogram,
+    /// Each handler's part, if it has several.
+    pub kinds: Vec<KindHealth>,
 }
 
 /// A subscription's condition in a word.

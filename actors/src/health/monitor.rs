@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Counts,
+    Counts, KindHealth,
     events::{EventKind, EventLog},
     summary::LINES_PER_INTERVAL,
 };
@@ -33,6 +33,7 @@ pub(crate) struct Stats {
     pub(crate) disconnects: BTreeMap<&'static str, u64>,
     pub(crate) backlog: Option<BacklogGauge>,
     pub(crate) partitions: Vec<PartitionHealth>,
+    pub(crate) kinds: Vec<KindHealth>,
     pub(crate) trend: Option<Trend>,
     /// Until when a message that has come back many times is expected again.
     pub(crate) repeats_until: Option<Instant>,
@@ -45,10 +46,13 @@ pub(crate) struct Stats {
 }
 
 impl Monitor {
-    pub(crate) fn new(name: Arc<str>, events: Arc<EventLog>) -> Self {
+    pub(crate) fn new(name: Arc<str>, kinds: Vec<KindHealth>, events: Arc<EventLog>) -> Self {
         Self {
             name,
-            stats: Mutex::default(),
+            stats: Mutex::new(Stats {
+                kinds,
+                ..Stats::default()
+            }),
             changed: Notify::new(),
             causes: Mutex::default(),
             events,

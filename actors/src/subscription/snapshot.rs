@@ -69,6 +69,7 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
             dead_letters: stats.dead_letters.clone(),
             disconnects: stats.disconnects.clone(),
             queue_time: mailbox.timings.queue,
+            kinds: stats.kinds.clone(),
             handler_time: mailbox.timings.handler,
         }
     })

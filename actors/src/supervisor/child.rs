@@ -142,7 +142,7 @@ impl Child {
             retries: PendingRetries::new(spec.store.clone(), settings.retry_bytes),
             replies: Replies::new(spec.replies, spec.router, capabilities.keeps),
             letters: LetterQueue::new(letters),
-            monitor: Monitor::new(spec.name, events),
+            monitor: Monitor::new(spec.name, spec.handler.kinds(), events),
             dedupe: settings.dedupe.clone().map(|it| Handled::new(it).into()),
             budget: CrashBudget::new(settings.supervision).into(),
             settling: Mutex::new(()),

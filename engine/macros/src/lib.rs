@@ -9,7 +9,10 @@ use syn::{DeriveInput, Error, Expr, ItemFn, parse_macro_input};
 
 /// Makes an `async fn` a handler for the source in the attribute, ready for `include`.
 ///
-/// The source is any expression, evaluated at `include`. The first argument is the payload, by
+/// The source is any expression, evaluated at `include`. Leave it out where the mount names one, as
+/// `include_kinds` does.
+///
+/// The first argument is the payload, by
 /// reference. A slice makes it a batch handler, so for a message's bytes take `&Raw` and not `&[u8]`.
 /// Any others are `&mut Context` or extractors, such as `State<T>`. It returns `()`,
 /// `HandlerOutcome`, `Reply(value)`, a `Vec<HandlerOutcome>` for a batch, or a `Result` of one of them.
@@ -17,12 +20,10 @@ use syn::{DeriveInput, Error, Expr, ItemFn, parse_macro_input};
 /// The function can then no longer be called directly. Test it through `TestApp`.
 #[proc_macro_attribute]
 pub fn subscriber(source: TokenStream, function: TokenStream) -> TokenStream {
-    if source.is_empty() {
-        let help = "name what the handler reads, as in `#[subscriber(\"orders.placed\")]`";
-        return Error::new(proc_macro2::Span::call_site(), help)
-            .into_compile_error()
-            .into();
-    }
+    let source = match source.is_empty() {
+        true => quote!("").into(),
+        false => source,
+    };
     let source = parse_macro_input!(source as Expr);
     let function = parse_macro_input!(function as ItemFn);
     subscriber::expand(&source, function)

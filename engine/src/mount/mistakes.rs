@@ -2,10 +2,11 @@
 
 use callboard_core::broker::{Connect, Plan, Source};
 
-use super::MountPlan;
+use super::{MountPlan, kinds};
 
 /// Gives a bare source its meaning on this broker, and the mount the defaults that depend on it.
 pub(crate) fn resolve(mount: &mut MountPlan, broker: &dyn Connect, app: &str) {
+    kinds::resolve(mount);
     if mount.source.as_bare().is_some() || !mount.source.capabilities().keeps {
         mount.out_retry = mount.out_retry.take().or(mount.default_out_retry.take());
     }
@@ -28,13 +29,15 @@ pub(super) fn of(
 ) -> Vec<String> {
     let (source, name) = (&mount.source, &*mount.name);
     let mut mistakes = source.mistakes();
+    if source.addresses() == [""] {
+        mistakes
+            .push("it has no source; name one in `#[subscriber(..)]` or with `.source(..)`".into());
+    }
     mistakes.extend(wrong_broker(source, broker));
     mistakes.extend(source.parameters().into_iter().flat_map(|it| it.mistakes()));
     mistakes.extend((mount.check_source)(source).err());
-    if name.trim() != name || name.is_empty() || name.contains(char::is_control) {
-        mistakes
-            .push("a name must be visible text on one line; set another with `.name(..)`".into());
-    }
+    mistakes.extend(name_mistake(name));
+    mistakes.extend(kinds::mistakes(mount));
     mistakes.extend(mount.settings.mistakes());
     mistakes.extend(shape_mistake(mount).map(str::to_owned));
     if let Some(subject) = mount
@@ -64,6 +67,11 @@ pub(super) fn of(
         ));
     }
     mistakes
+}
+
+pub(super) fn name_mistake(name: &str) -> Option<String> {
+    let is_wrong = name.trim() != name || name.is_empty() || name.contains(char::is_control);
+    is_wrong.then(|| "a name must be visible text on one line; set another with `.name(..)`".into())
 }
 
 fn wrong_broker(source: &Source, broker: &dyn Connect) -> Option<String> {

@@ -4,6 +4,7 @@ pub(crate) mod actor;
 pub(crate) mod brokers;
 #[cfg(feature = "macros")]
 pub(crate) mod diagnostics;
+pub(crate) mod kinds;
 pub(crate) mod mistakes;
 pub(crate) mod mounts;
 mod options;

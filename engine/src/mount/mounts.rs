@@ -76,19 +76,23 @@ impl<S: Send + Sync + 'static> Mounts<S> {
         };
         H::declare(&mut plan.needs);
         O::declare(&mut plan.needs);
-        // A default that means nothing to this handler is no mistake.
-        plan.settings.batch = In::IS_BATCH.then(|| plan.settings.batch.unwrap_or(DEFAULT_BATCH));
-        plan.reply_to = plan.reply_to.filter(|_| R::IS_REPLY);
-        plan.default_out_retry = plan.out_retry.take();
         if let Some(actors) = subscriber.actors {
             // Actors stay on their thread, so calls from another would only queue for it.
             (plan.settings.workers, plan.settings.spreads) = (Some(Workers::Fixed(actors)), false);
         }
 
         let handler = subscriber.handler;
-        self.list.binds.push(Box::new(move |state| {
-            Some(erase(handler, state_as::<S>(state)?))
-        }));
+        let bind = move |state| Some(erase(handler, state_as::<S>(state)?));
+        self.add(plan, Box::new(bind))
+    }
+
+    pub(super) fn add(&mut self, mut plan: MountPlan, bind: Bind) -> &mut Mount {
+        // A default that means nothing to this handler is no mistake.
+        let batch = plan.settings.batch.unwrap_or(DEFAULT_BATCH);
+        plan.settings.batch = plan.is_batch.then_some(batch);
+        plan.reply_to = plan.reply_to.filter(|_| plan.replies);
+        plan.default_out_retry = plan.out_retry.take();
+        self.list.binds.push(bind);
         let index = self.list.mounts.len();
         self.list.mounts.push(Mount { plan });
         &mut self.list.mounts[index]

@@ -9,7 +9,7 @@ use callboard_core::{
     publish::Address,
 };
 
-use super::schema::Schema;
+use super::{kinds::KindPlan, schema::Schema};
 use crate::{
     Backoff, CircuitBreaker, Codec, Dedupe, Destination, Message, Middleware, Payload, Rate,
     Supervision,
@@ -36,6 +36,8 @@ pub(crate) struct MountPlan {
     /// Whether the handler's arguments can be taken from a source.
     pub(crate) check_source: fn(&Source) -> Result<(), String>,
     pub(crate) needs: Needs,
+    /// Its handlers, if they were included as kinds.
+    pub(crate) kinds: Option<Arc<[KindPlan]>>,
     /// Of the payload, and of the reply.
     #[cfg_attr(not(feature = "asyncapi"), allow(dead_code))]
     pub(crate) schemas: (Schema, Schema),
@@ -60,6 +62,7 @@ impl Default for MountPlan {
             decode: None,
             check_source: |_| Ok(()),
             needs: Needs::default(),
+            kinds: None,
             schemas: Default::default(),
             settings: Settings::default(),
             dead_letter: None,

@@ -6,8 +6,8 @@ use schemars::{SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Codec, Engine, Mount,
-    mount::{MountPlan, brokers::handle_of, mistakes, schema::Schema},
+    Codec, Engine, Kind, Mount,
+    mount::{MountPlan, brokers::handle_of, kinds::Selector, mistakes, schema::Schema},
 };
 
 impl<S> Engine<S> {
@@ -69,6 +69,20 @@ impl Mount {
     }
 }
 
+impl Kind {
+    /// Does as [`Mount::schema`].
+    pub fn schema<T: schemars::JsonSchema + ?Sized>(&mut self) -> &mut Self {
+        self.alone.schema::<T>();
+        self
+    }
+
+    /// Does as [`Mount::reply_schema`].
+    pub fn reply_schema<T: schemars::JsonSchema + ?Sized>(&mut self) -> &mut Self {
+        self.alone.reply_schema::<T>();
+        self
+    }
+}
+
 struct Document {
     servers: Map<String, Value>,
     channels: Map<String, Value>,
@@ -100,14 +114,27 @@ impl Document {
                 format!("{}_reply", plan.name),
                 to.as_ref().map(|it| &*it.name),
             );
-            self.channel(&name, address, &servers[broker], plan.schemas.1, codec)
+            let mut messages = Map::new();
+            for (_, it) in handlers(plan).filter(|(_, it)| it.replies) {
+                let message = self.message(it.schemas.1, codec);
+                add(&mut messages, &format!("{}_reply", it.name), message);
+            }
+            self.channel(&name, address, &servers[broker], messages)
         });
         for address in plan.source.addresses() {
+            let mut messages = Map::new();
+            for (selector, it) in handlers(plan) {
+                if selector.is_none_or(|it| it.may_match(&plan.source, address)) {
+                    let mut message = self.message(it.schemas.0, &codec);
+                    selector.inspect(|it| describe(&mut message, it));
+                    add(&mut messages, &it.name, message);
+                }
+            }
             let mut operation = json!({
                 "action": "receive",
                 "title": &*plan.name,
                 "description": format!("Reads {}.", plan.source),
-                "channel": self.channel(&plan.name, Some(address), &servers[home], plan.schemas.0, &codec),
+                "channel": self.channel(&plan.name, Some(address), &servers[home], messages),
             });
             if let Some(reply) = &reply {
                 operation["reply"] = json!({ "channel": reply });
@@ -121,16 +148,7 @@ impl Document {
         }
     }
 
-    /// Adds a channel with one message, and returns a reference to it. A requester's inbox has no
-    /// address.
-    fn channel(
-        &mut self,
-        name: &str,
-        address: Option<&str>,
-        server: &str,
-        schema: Schema,
-        codec: &Codec,
-    ) -> Value {
+    fn message(&mut self, schema: Schema, codec: &Codec) -> Value {
         let mut message = json!({});
         if let Some(schema) = schema.0 {
             message["payload"] = schema(&mut self.schemas).into();
@@ -138,14 +156,44 @@ impl Document {
                 message["contentType"] = content_type.into();
             }
         }
+        message
+    }
+
+    /// Adds a channel, and returns a reference to it. A requester's inbox has no address.
+    fn channel(
+        &mut self,
+        name: &str,
+        address: Option<&str>,
+        server: &str,
+        messages: Map<String, Value>,
+    ) -> Value {
         // Braces would name a parameter.
         let address = address.map(|it| it.replace('{', "%7B").replace('}', "%7D"));
         let channel = json!({
             "address": address,
             "servers": [{ "$ref": format!("#/servers/{server}") }],
-            "messages": { subject::token(name): message },
+            "messages": messages,
         });
         json!({ "$ref": format!("#/channels/{}", add(&mut self.channels, name, channel)) })
+    }
+}
+
+/// The mount's one handler, or each of its kinds.
+fn handlers(plan: &MountPlan) -> impl Iterator<Item = (Option<&Selector>, &MountPlan)> {
+    let kinds = plan.kinds.as_deref().unwrap_or_default().iter();
+    let only = plan.kinds.is_none().then_some((None, plan));
+    kinds.map(|it| (Some(&it.selector), &it.alone)).chain(only)
+}
+
+/// Says how a message of one kind is known.
+fn describe(message: &mut Value, selector: &Selector) {
+    message["summary"] = format!("Has {selector}.").into();
+    if let Selector::Header(name, value) = selector {
+        message["headers"] = json!({
+            "type": "object",
+            "required": [name],
+            "properties": { name: { "type": "string", "const": value } },
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use super::status::outcomes;
+use super::status::{kind_outcomes, outcomes};
 use crate::{Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth};
 
 type Reading = fn(&SubscriptionHealth) -> Option<f64>;
@@ -39,7 +39,7 @@ struct Page<'a> {
 struct Samples<'a> {
     text: &'a mut String,
     name: &'a str,
-    subscription: String,
+    labels: String,
 }
 
 impl RunningApp {
@@ -125,7 +125,33 @@ pub(crate) fn render(health: &Health) -> String {
             samples.histogram(&it.queue_time);
         },
     );
+    page.family(
+        "kind_calls_total",
+        "Where handlers share a subscription, each one's calls by how they ended.",
+        |it, samples| {
+            for kind in &it.kinds {
+                samples
+                    .of_kind(&kind.name)
+                    .by("outcome", kind_outcomes(kind));
+            }
+        },
+    );
+    page.family(
+        "kind_duration_seconds",
+        "How long those calls took.",
+        |it, samples| {
+            for kind in &it.kinds {
+                samples.of_kind(&kind.name).histogram(&kind.handler_time);
+            }
+        },
+    );
     page.text
+}
+
+/// Start-up refuses a name with a line break.
+fn label(label: &str, name: &str) -> String {
+    let name = name.replace('\\', "\\\\").replace('"', "\\\"");
+    format!("{label}=\"{name}\"")
 }
 
 impl Page<'_> {
@@ -141,31 +167,24 @@ impl Page<'_> {
             "# HELP callboard_{name} {help}\n# TYPE callboard_{name} {kind}"
         );
         for it in &self.health.subscriptions {
-            // Start-up refuses a name with a line break.
-            let subscription = it.name.replace('\\', "\\\\").replace('"', "\\\"");
-            fill(
-                it,
-                &mut Samples {
-                    text,
-                    name,
-                    subscription,
-                },
-            );
+            let labels = label("subscription", &it.name);
+            fill(it, &mut Samples { text, name, labels });
         }
     }
 }
 
 impl Samples<'_> {
+    fn of_kind(&mut self, kind: &str) -> Samples<'_> {
+        Samples {
+            labels: format!("{},{}", self.labels, label("kind", kind)),
+            text: self.text,
+            name: self.name,
+        }
+    }
+
     fn put(&mut self, suffix: &str, label: &str, value: impl Display) {
-        let Self {
-            text,
-            name,
-            subscription,
-        } = self;
-        let _ = writeln!(
-            text,
-            "callboard_{name}{suffix}{{subscription=\"{subscription}\"{label}}} {value}"
-        );
+        let Self { text, name, labels } = self;
+        let _ = writeln!(text, "callboard_{name}{suffix}{{{labels}{label}}} {value}");
     }
 
     fn by<T: Display>(&mut self, label: &str, counts: impl IntoIterator<Item = (T, u64)>) {

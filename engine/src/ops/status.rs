@@ -1,6 +1,6 @@
 //! Health in words that several outputs share.
 
-use crate::Counts;
+use crate::{Counts, KindHealth};
 
 /// The six ways in which a delivery ends.
 pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, u64); 6] {
@@ -11,5 +11,16 @@ pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, u64); 6] {
         ("discarded", counts.discarded),
         ("handed_back", counts.handed_back),
         ("dropped", counts.dropped),
+    ]
+}
+
+/// The five ways in which a call of one kind ends.
+pub(crate) fn kind_outcomes(kind: &KindHealth) -> [(&'static str, u64); 5] {
+    [
+        ("acked", kind.acked),
+        ("deferred", kind.deferred),
+        ("failed", kind.failed),
+        ("rejected", kind.rejected),
+        ("discarded", kind.discarded),
     ]
 }

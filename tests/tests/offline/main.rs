@@ -9,6 +9,7 @@ mod delays;
 mod examples;
 mod faults;
 mod handlers;
+mod kinds;
 mod memory;
 mod pacing;
 mod panics;

@@ -99,10 +99,10 @@ impl Run<'_> {
             self.note(letter.id, Err(defect));
             return Ok(true);
         }
-        let (decode, codec) = (plan.decode, plan.codec());
+        let (codec, plan) = (plan.codec(), plan.clone());
         // A decoder is users' code, which never runs on the engine's thread.
         let message = letter.message;
-        let decoding = spawn_blocking(move || decode.map_or(Ok(()), |it| it(&message, &codec)));
+        let decoding = spawn_blocking(move || plan.try_decode(&message, &codec));
         let result = decoding
             .await
             .unwrap_or_else(|_| Err("the decoder panicked".into()));
