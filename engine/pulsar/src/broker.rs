@@ -5,8 +5,8 @@ use std::{path::PathBuf, rc::Rc, sync::Arc};
 use callboard_core::{
     BrokerError,
     broker::{
-        AppInstance, BrokerFuture, CheckReport, Connect, Connection, DeadLetterStore, Depth,
-        Dispatcher, Feed, LogStore, Plan, Source,
+        AppInstance, BrokerFuture, CheckReport, Concern, Connect, Connection, DeadLetterStore,
+        Depth, Dispatcher, Feed, LogStore, Plan, Seekable, Source,
     },
     publish::{self, Address, Destination, Outgoing},
     settle::Capabilities,
@@ -32,6 +32,7 @@ use crate::{
     logs::TopicLogs,
     producer::{Producer, Settings, publishing},
     review,
+    seekable::SeekableTopic,
     source::{PROTOCOL, topic},
 };
 
@@ -287,6 +288,12 @@ impl Connection for PulsarConnection {
         Rc::new(TopicLetters::new(self, plan, source_of(plan)))
     }
 
+    fn seekable<'a>(&'a self, plan: &'a Plan, _: &'a [Plan]) -> BrokerFuture<'a, Rc<dyn Seekable>> {
+        Box::pin(async {
+            Ok(Rc::new(SeekableTopic::open(self, plan, source_of(plan)).await?) as _)
+        })
+    }
+
     fn logs(&self) -> Option<Rc<dyn LogStore>> {
         Some(Rc::new(TopicLogs::new(self)))
     }
@@ -368,9 +375,10 @@ impl Feed for Subscription {
             intake,
         ) = (*self, dispatcher.intake().clone());
         Box::pin(async move {
+            let report = |cause| intake.report(Concern::LetterRetention, cause);
             tokio::select! {
                 () = feed.run(dispatcher) => {}
-                never = watch::run(&connection, &plan, source_of(&plan), &*intake) => match never {},
+                never = watch::run(&connection, &plan, source_of(&plan), report) => match never {},
             }
         })
     }

@@ -7,7 +7,7 @@
 //! connections cannot refresh credentials.
 //!
 //! Each module imports only those before it: `source`, `protocol`, `auth`, `connection`, `producer`,
-//! `client`, `position`, `retention`, `consumer`, `dead_letters`, `logs`, `review`, `broker`.
+//! `client`, `position`, `retention`, `consumer`, `dead_letters`, `logs`, `seekable`, `review`, `broker`.
 
 #[cfg(feature = "client")]
 mod auth;
@@ -33,6 +33,8 @@ mod protocol;
 mod retention;
 #[cfg(feature = "client")]
 mod review;
+#[cfg(feature = "client")]
+mod seekable;
 mod source;
 #[cfg(all(test, feature = "client"))]
 mod tests;

@@ -69,7 +69,10 @@ pub(crate) async fn mount(
             Depth::Check => report.of(&plan.name).unchecked(text),
         }
     }
-    topics.extend(needs_notes(plan).then(|| (source.notes_topic(), Use::Keeps(Content::Notes))));
+    topics.extend(
+        (needs_notes(plan) && !plan.has_log)
+            .then(|| (source.notes_topic(), Use::Keeps(Content::Notes))),
+    );
     topics.extend(named.iter().map(|it| (it.clone(), Use::Source)));
     if depth == Depth::Check && named.is_empty() {
         report.of(&plan.name).unchecked(

@@ -22,6 +22,7 @@ mod reading;
 mod recovery;
 mod retries;
 mod schemas;
+mod seekable;
 mod shutdown;
 mod spec;
 mod suspects;

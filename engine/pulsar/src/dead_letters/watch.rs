@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
-use callboard_core::broker::{Concern, Intake, Plan};
+use callboard_core::broker::Plan;
 use tokio::time::{Instant, sleep};
 
 use super::{letter_topics, with_subscription};
@@ -36,7 +36,7 @@ pub(crate) async fn run(
     connection: &PulsarConnection,
     plan: &Plan,
     source: &PulsarSubscription,
-    intake: &dyn Intake,
+    report: impl Fn(Option<String>),
 ) -> Infallible {
     let mut topics = BTreeMap::<String, Watched>::new();
     sleep(FIRST_LOOK).await;
@@ -52,10 +52,7 @@ pub(crate) async fn run(
             sleep(BETWEEN_TOPICS).await;
         }
         topics.retain(|_, it| !it.partitions.is_empty() || it.cause().is_some());
-        intake.report(
-            Concern::LetterRetention,
-            topics.values().find_map(Watched::cause),
-        );
+        report(topics.values().find_map(Watched::cause));
         sleep(INTERVAL).await;
     }
 }

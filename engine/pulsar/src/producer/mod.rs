@@ -24,6 +24,7 @@ use tokio::{runtime::Handle, sync::mpsc};
 
 use self::{
     pending::{Caller, Kind, Pending},
+    routing::KeyHash,
     settings::ProducerSettings,
     topic::Topic,
 };
@@ -56,6 +57,8 @@ struct Shared {
     /// How the names of its producers begin.
     name: String,
     settings: Settings,
+    /// The hashes that sources with partitions have declared, by their topics' short names.
+    key_hashes: Arc<Mutex<HashMap<String, KeyHash>>>,
     /// A durable subscription that each topic is given first.
     subscription: Option<String>,
     /// For a retry topic: how far ahead the publish time is set.
@@ -71,6 +74,7 @@ impl Producer {
             runtime: Handle::current(),
             name: name.to_owned(),
             settings: Settings::default(),
+            key_hashes: Arc::default(),
             subscription: None,
             postdate: None,
             pools: Arc::default(),
@@ -102,6 +106,12 @@ impl Producer {
             postdate: Some(postdate),
             ..Shared::clone(&self.shared)
         })
+    }
+
+    /// Sends a topic's keys where the app's own subscription expects them, whatever the settings.
+    pub(crate) fn route_by(&self, topic: &str, hash: KeyHash) {
+        let mut hashes = self.shared.key_hashes.lock();
+        hashes.insert(name::short(topic).to_owned(), hash);
     }
 
     fn with(shared: Shared) -> Self {

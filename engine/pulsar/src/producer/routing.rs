@@ -21,7 +21,11 @@ impl KeyHash {
     pub(super) fn partition(self, message: &Message, partitions: usize) -> Option<usize> {
         let details = message.details.as_ref()?;
         let key = details.key.as_ref().map(String::as_bytes);
-        Some(self.of(key.or(details.ordering_key.as_deref())?) as usize % partitions)
+        Some(self.partition_of(key.or(details.ordering_key.as_deref())?, partitions))
+    }
+
+    pub(crate) fn partition_of(self, key: &[u8], partitions: usize) -> usize {
+        self.of(key) as usize % partitions
     }
 
     fn of(self, key: &[u8]) -> u32 {

@@ -170,12 +170,16 @@ impl Router {
             return;
         }
         let mut shares = BTreeMap::<usize, Vec<Pending>>::new();
+        let declared = self
+            .topic
+            .shared
+            .key_hashes
+            .lock()
+            .get(&self.topic.name)
+            .copied();
+        let hash = declared.unwrap_or(self.topic.settings.key_hash);
         for pending in messages {
-            let index = self
-                .topic
-                .settings
-                .key_hash
-                .partition(&pending.message, count);
+            let index = hash.partition(&pending.message, count);
             let next_turn = (self.next + 1) % count;
             let index = index.unwrap_or_else(|| mem::replace(&mut self.next, next_turn) % count);
             shares.entry(index).or_default().push(pending);

@@ -64,6 +64,21 @@ impl Place {
         Offset::from(self.ledger) << 64 | Offset::from(self.entries) << INDEX_BITS | WHOLE
     }
 
+    /// The offset of a message in its entry of `count`. The last has the place's own, and the
+    /// others have their index in the low bits.
+    #[inline]
+    pub(crate) fn offset_of(self, index: usize, count: usize) -> Offset {
+        match index + 1 < count {
+            true => self.offset() - WHOLE + index as Offset,
+            false => self.offset(),
+        }
+    }
+
+    /// How many entries follow `earlier`, if that is in the same ledger.
+    pub(crate) fn entries_since(self, earlier: Self) -> Option<u64> {
+        (self.ledger == earlier.ledger).then(|| self.entries.saturating_sub(earlier.entries))
+    }
+
     /// The last place with nothing after `offset` before it.
     pub(crate) fn through(offset: Offset) -> Self {
         let place = Self {

@@ -30,6 +30,8 @@ pub struct PulsarSubscription {
     pub(crate) subscription_type: SubscriptionType,
     pub(crate) starts_at_latest: bool,
     pub(crate) max_message_bytes: usize,
+    #[cfg(feature = "client")]
+    pub(crate) key_hash: crate::KeyHash,
 }
 
 #[derive(Clone, Debug)]
@@ -91,6 +93,8 @@ impl PulsarSubscription {
             subscription_type: SubscriptionType::default(),
             starts_at_latest: false,
             max_message_bytes: 64 << 20,
+            #[cfg(feature = "client")]
+            key_hash: crate::KeyHash::default(),
         }
     }
 
@@ -123,6 +127,32 @@ impl PulsarSubscription {
     pub fn max_message_bytes(mut self, bytes: usize) -> Self {
         self.max_message_bytes = bytes;
         self
+    }
+
+    /// Declares the hash by which the topic's producers pick a key's partition, for a mount with
+    /// partitions or entities. It is Java's unless set, and the app's own messages follow it.
+    #[cfg(feature = "client")]
+    #[must_use]
+    pub fn key_hash(mut self, hash: crate::KeyHash) -> Self {
+        self.key_hash = hash;
+        self
+    }
+
+    /// The topic of a mount with partitions or entities, or why it has none.
+    pub(crate) fn only_topic(&self) -> Result<&str, String> {
+        let has = match &self.topics {
+            Topics::Named(topics) => match &topics[..] {
+                [one] if topic::split(one).1.is_none() => return Ok(one),
+                [_] => "a single partition",
+                _ => "several topics",
+            },
+            #[cfg(feature = "client")]
+            Topics::Matching(_) => "a pattern",
+        };
+        Err(format!(
+            "partitions and entities need one whole topic, in which each key has its partition, and this \
+             source is {has}; use `PulsarSubscription::new(topic, name)`"
+        ))
     }
 
     /// What follows a topic's name in the name of its default dead-letter topic.
@@ -228,7 +258,12 @@ impl BrokerSource for PulsarSubscription {
     }
 
     fn plan_mistakes(&self, plan: &Plan, _: &[Plan]) -> Vec<String> {
-        Vec::from_iter(plan.dead_letter_mistake(topic::check))
+        let spread = self.only_topic().err().filter(|_| plan.has_log);
+        Vec::from_iter(
+            plan.dead_letter_mistake(topic::check)
+                .into_iter()
+                .chain(spread),
+        )
     }
 
     fn mistakes(&self) -> Vec<String> {
