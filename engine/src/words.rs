@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 
-use crate::{Counts, Rate};
+use crate::{Counts, KindHealth, Rate};
 
 pub(crate) fn timestamp(time: SystemTime) -> String {
     format!("{:.3}", Timestamp::try_from(time).unwrap_or_default())
@@ -24,5 +24,16 @@ pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, u64); 6] {
         ("discarded", counts.discarded),
         ("handed_back", counts.handed_back),
         ("dropped", counts.dropped),
+    ]
+}
+
+/// The five ways in which a call of one kind ends.
+pub(crate) fn kind_outcomes(kind: &KindHealth) -> [(&'static str, u64); 5] {
+    [
+        ("acked", kind.acked),
+        ("deferred", kind.deferred),
+        ("failed", kind.failed),
+        ("rejected", kind.rejected),
+        ("discarded", kind.discarded),
     ]
 }
