@@ -3,7 +3,7 @@
 //! Applications import the `callboard` crate, which re-exports what they need from here.
 //!
 //! Each module imports only those before it: `subject`, `source`, `connection`, `publish`,
-//! `dead_letters`, `core`, `jetstream`, `broker`.
+//! `dead_letters`, `core`, `jetstream`, `logs`, `broker`.
 
 #[cfg(feature = "client")]
 mod broker;
@@ -15,6 +15,8 @@ mod core;
 mod dead_letters;
 #[cfg(feature = "client")]
 mod jetstream;
+#[cfg(feature = "client")]
+mod logs;
 #[cfg(feature = "client")]
 mod publish;
 mod source;

@@ -10,7 +10,7 @@ use callboard_core::{
     BrokerError,
     broker::{
         AppInstance, BrokerFuture, BrokerSource, CheckReport, Connect, Connection, DeadLetterStore,
-        Depth, Feed, Plan, Source,
+        Depth, Feed, LogStore, Plan, Seekable, Source,
     },
     publish::{Address, Destination, Outgoing, Producer},
 };
@@ -32,12 +32,15 @@ use crate::{
         stream::LetterStream,
     },
     jetstream,
-    jetstream::{DelayingProducer, StreamFeed},
+    jetstream::{DelayingProducer, StreamFeed, seek, seek::SeekableStream},
+    logs::NatsLogs,
     publish,
     publish::NatsProducer,
     source::{Core, PROTOCOL, Route},
     subject,
 };
+
+const NOT_SEEKABLE: &str = "partitions and entities read their messages again after a crash, and Core keeps none; use a `JetStreamSubject`";
 
 /// A NATS server or cluster, for Core and JetStream sources.
 pub struct NatsBroker {
@@ -233,6 +236,7 @@ impl Connect for NatsBroker {
             let letters = Rc::new(AppLetters::new(letters));
             let producer = Rc::new(NatsProducer::new(api.clone()));
             Ok(Box::new(NatsConnection {
+                logs: Rc::new(NatsLogs::new(&letters.stream)),
                 sources: self
                     .api_prefix
                     .as_ref()
@@ -294,6 +298,7 @@ struct NatsConnection {
     producer: Rc<NatsProducer>,
     delaying: Rc<DelayingProducer>,
     letters: Rc<AppLetters>,
+    logs: Rc<NatsLogs>,
     instance: Rc<AppInstance>,
 }
 
@@ -404,7 +409,13 @@ impl Connection for NatsConnection {
     fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<BrokerError>> {
         Box::pin(async {
             match plan.source.get() {
+                Some(source) if plan.has_log => {
+                    Vec::from_iter(seek::check(&self.sources, source).await.err())
+                }
                 Some(source) => Vec::from_iter(jetstream::check(&self.sources, source).await.err()),
+                None if plan.has_log && plan.source.get::<Core>().is_some() => {
+                    vec![BrokerError::invalid(NOT_SEEKABLE)]
+                }
                 None => Vec::new(),
             }
         })
@@ -429,6 +440,25 @@ impl Connection for NatsConnection {
             let (link, broker) = (self.api.link.clone(), letters.servers.broker().clone());
             Ok(Box::new(CoreFeed::open(link, broker, &route, &self.instance).await?) as _)
         })
+    }
+
+    fn seekable<'a>(
+        &'a self,
+        plan: &'a Plan,
+        siblings: &'a [Plan],
+    ) -> BrokerFuture<'a, Rc<dyn Seekable>> {
+        Box::pin(async {
+            let source = plan
+                .source
+                .get()
+                .ok_or_else(|| BrokerError::invalid(NOT_SEEKABLE))?;
+            let link = self.stream_link().await;
+            Ok(Rc::new(SeekableStream::open(&self.sources, link, source, siblings).await?) as _)
+        })
+    }
+
+    fn logs(&self) -> Option<Rc<dyn LogStore>> {
+        Some(self.logs.clone())
     }
 
     fn close(&self) -> LocalBoxFuture<'_, ()> {

@@ -32,10 +32,13 @@ impl NatsConnection {
         let fault = self
             .review_letter_stream(plans, depth, &mut report.general())
             .await;
+        if depth == Depth::Check {
+            self.review_logs(plans, &mut report.general()).await;
+        }
         let reviews = stream::iter(plans).map(async |plan| {
             let mut report = CheckReport::default();
             let findings = &mut report.of(&plan.name);
-            if let Some(source) = plan.source.get() {
+            if let Some(source) = plan.source.get().filter(|_| !plan.has_log) {
                 let reviewed =
                     jetstream::review(&self.sources, source, plans, depth, findings).await;
                 reviewed.unwrap_or_else(|cause| findings.unchecked(cause));
@@ -60,6 +63,22 @@ impl NatsConnection {
                 .unchecked("permissions, which the host's client does not report");
         }
         report
+    }
+
+    /// Start-up finds the same by using them.
+    async fn review_logs(&self, plans: &[Plan], findings: &mut Findings<'_>) {
+        let has_logs = plans.iter().any(|it| it.has_log);
+        let has_lease = |it: &Plan| it.is_keyed && it.source.durable().is_some();
+        if !has_logs && !plans.iter().any(has_lease) {
+            return;
+        }
+        for subject in self.logs.review(has_logs).await {
+            let fault = match subject {
+                Ok(subject) => denial(&self.api.link, &subject, Depth::Check).await,
+                Err(fault) => Some(fault.to_string()),
+            };
+            findings.problems(fault.map(|it| format!("replicas cannot agree on who works: {it}")));
+        }
     }
 
     /// Returns why the default stream can take no letter, if it cannot.

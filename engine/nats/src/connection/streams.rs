@@ -40,6 +40,10 @@ pub(crate) enum Content {
     Delayed(u64),
     /// It keeps the last on each subject.
     Notes,
+    /// When full it refuses new ones, so it too gets no size unless it must.
+    Logs,
+    /// What is old matters to nobody.
+    Channels,
 }
 
 pub(crate) fn nanos(duration: Duration) -> u64 {
@@ -76,7 +80,8 @@ pub(crate) async fn create(
                     // A single server's one replica is no news.
                     let is_news = api.link.has_peers.get()
                         || config["storage"] == "memory"
-                        || (content == Content::Source && limit(&config, "max_bytes").is_some());
+                        || (matches!(content, Content::Source | Content::Logs)
+                            && limit(&config, "max_bytes").is_some());
                     if let Some(refusal) = first_refusal.filter(|_| is_news) {
                         tracing::warn!(
                             "stream {name:?} is made as {config}, since the server refused more: {refusal}"
@@ -116,6 +121,10 @@ fn candidates(settings: &StreamSettings, content: Content) -> Vec<Value> {
         None if content == Content::Letters => SIZES.into(),
         None if matches!(content, Content::Delayed(_)) => SIZES.into(),
         None if content == Content::Notes => SIZES.map(|it| it / 8).into(),
+        None if content == Content::Channels => SIZES.map(|it| it / 16).into(),
+        None if content == Content::Logs => {
+            [-1].into_iter().chain(SIZES.map(|it| it / 2)).collect()
+        }
         // Of a round allowance, that leaves some for the letters.
         None => [-1].into_iter().chain(SIZES.map(|it| it / 4 * 3)).collect(),
     };
@@ -128,7 +137,7 @@ fn candidates(settings: &StreamSettings, content: Content) -> Vec<Value> {
                     "num_replicas": replicas,
                     "max_bytes": size,
                     "max_age": settings.max_age.map_or(0, nanos),
-                    "discard": if content == Content::Letters { "new" } else { "old" },
+                    "discard": if matches!(content, Content::Letters | Content::Logs) { "new" } else { "old" },
                     "max_msgs_per_subject": if content == Content::Notes { 1 } else { -1 },
                     "retention": retention(settings),
                 })

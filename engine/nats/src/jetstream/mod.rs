@@ -8,6 +8,7 @@ mod inquiry;
 mod leases;
 mod pull;
 mod retention;
+pub(crate) mod seek;
 mod settlements;
 mod unparsable;
 

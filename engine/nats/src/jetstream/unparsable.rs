@@ -100,9 +100,7 @@ impl Search {
                 let mut budget = BUDGET;
                 while let Some(stored) = scan.next().await? {
                     let (next, cost) = (stored.sequence + 1, stored.payload.len() + OVERHEAD);
-                    if let Some(fault) = self.fault(&stored).await? {
-                        found.push(delivery(stored, fault));
-                    }
+                    found.extend(examine(&self.api, &self.stream, stored).await?);
                     budget = budget.saturating_sub(cost);
                     if budget == 0 {
                         unread = Some(next.min(unread.unwrap_or(next)));
@@ -118,18 +116,22 @@ impl Search {
             resume_at: unread.unwrap_or(0),
         }
     }
+}
 
-    async fn fault(&self, stored: &Stored) -> Result<Option<&'static str>, BrokerError> {
-        // JSON has no way to give other bytes, so ask whether the subject really is this text.
-        if stored.subject.contains(char::REPLACEMENT_CHARACTER) {
-            let same =
-                Stored::get(&self.api, &self.stream, &stored.subject, stored.sequence).await?;
-            if same.is_none_or(|it| it.sequence != stored.sequence) {
-                return Ok(Some("its subject is not UTF-8"));
-            }
+/// The delivery of a message that the client cannot parse, or `None` for any other.
+pub(super) async fn examine(
+    api: &Api,
+    stream: &str,
+    stored: Stored,
+) -> Result<Option<Delivery>, BrokerError> {
+    // JSON has no way to give other bytes, so ask whether the subject really is this text.
+    if stored.subject.contains(char::REPLACEMENT_CHARACTER) {
+        let same = Stored::get(api, stream, &stored.subject, stored.sequence).await?;
+        if same.is_none_or(|it| it.sequence != stored.sequence) {
+            return Ok(Some(delivery(stored, "its subject is not UTF-8")));
         }
-        Ok(header_fault(stored))
     }
+    Ok(header_fault(&stored).map(|fault| delivery(stored, fault)))
 }
 
 /// What the client's `try_read_op` would fail on. The words quote nothing of the message.

@@ -8,7 +8,8 @@ use crate::{
     JetStreamSubject,
     connection::{
         api::{Api, ApiError, texts},
-        streams::nanos,
+        streams,
+        streams::{Content, nanos},
     },
     source::Start,
     subject,
@@ -25,7 +26,27 @@ pub(super) async fn stream(
     }
 }
 
-pub(super) async fn durable(
+/// The stream, which is made if it is missing and the source says so.
+pub(in crate::jetstream) async fn provide(
+    api: &Api,
+    source: &JetStreamSubject,
+    siblings: &[Plan],
+) -> Result<Value, BrokerError> {
+    let (name, mut info) = (&source.stream, stream(api, source).await?);
+    if let (None, Some(settings)) = (&info, &source.creates) {
+        let subjects = subjects_read(name, siblings);
+        let made = streams::create(api, name, &subjects, settings, Content::Source).await;
+        made.map_err(|error| {
+            BrokerError::from(error).context(format!("cannot create stream {name:?}"))
+        })?;
+        info = stream(api, source).await?;
+    }
+    let info = info.ok_or_else(|| missing(name))?;
+    suits(&info, source)?;
+    Ok(info)
+}
+
+pub(in crate::jetstream) async fn durable(
     api: &Api,
     source: &JetStreamSubject,
 ) -> Result<Option<Value>, BrokerError> {
@@ -56,14 +77,17 @@ pub(crate) async fn check(api: &Api, source: &JetStreamSubject) -> Result<(), Br
     }
 }
 
-pub(super) fn missing(stream: &str) -> BrokerError {
+pub(in crate::jetstream) fn missing(stream: &str) -> BrokerError {
     BrokerError::refused(format!(
         "stream {stream:?} does not exist; create it, or add `.create_stream()` to the source"
     ))
 }
 
 /// Refuses a stream that `source` cannot read, or not safely.
-pub(super) fn suits(stream: &Value, source: &JetStreamSubject) -> Result<(), BrokerError> {
+pub(in crate::jetstream) fn suits(
+    stream: &Value,
+    source: &JetStreamSubject,
+) -> Result<(), BrokerError> {
     let stored = stored_subjects(stream);
     let is_stored = |read: &&String| stored.iter().any(|it| subject::overlap(it, read));
     if let Some(read) = source.subjects.iter().find(|it| !is_stored(it)) {

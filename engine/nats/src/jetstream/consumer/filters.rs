@@ -31,7 +31,14 @@ pub(in crate::jetstream) fn of(config: &Value) -> Vec<&str> {
     }
 }
 
-pub(super) fn set(config: &mut Value, subjects: &[String]) {
+/// Permissions are commonly granted on the form that ends in the filter.
+pub(in crate::jetstream) fn create_operation(stream: &str, name: &str, config: &Value) -> String {
+    let filter = config["filter_subject"].as_str();
+    let filter = filter.map(|it| format!(".{it}")).unwrap_or_default();
+    format!("CONSUMER.CREATE.{stream}.{name}{filter}")
+}
+
+pub(in crate::jetstream) fn set(config: &mut Value, subjects: &[String]) {
     if let Some(fields) = config.as_object_mut() {
         fields.retain(|field, _| !field.starts_with("filter_subject"));
     }

@@ -1,6 +1,6 @@
 //! A JetStream consumer at the server: making it, following it, and making it again.
 
-mod config;
+pub(super) mod config;
 pub(super) mod filters;
 mod review;
 
@@ -10,14 +10,13 @@ use callboard_core::{BrokerError, broker::Plan};
 use serde_json::{Value, json};
 
 pub(super) use self::config::stored_subjects;
-use self::config::{declared, missing, set_start, subjects_read};
+use self::config::{declared, set_start};
 pub(crate) use self::{config::check, review::review};
 use crate::{
     JetStreamSubject,
     connection::{
         api::{Api, ApiError, MAX_ACK_PENDING_TOO_HIGH, limit},
-        streams,
-        streams::{Content, nanos},
+        streams::nanos,
     },
     source::Start,
 };
@@ -48,18 +47,7 @@ impl Consumer {
         source: &JetStreamSubject,
         siblings: &[Plan],
     ) -> Result<Self, BrokerError> {
-        let stream = &source.stream;
-        let mut stream_info = config::stream(&api, source).await?;
-        if let (None, Some(settings)) = (&stream_info, &source.creates) {
-            let subjects = subjects_read(stream, siblings);
-            let made = streams::create(&api, stream, &subjects, settings, Content::Source).await;
-            made.map_err(|error| {
-                BrokerError::from(error).context(format!("cannot create stream {stream:?}"))
-            })?;
-            stream_info = config::stream(&api, source).await?;
-        }
-        let stream_info = stream_info.ok_or_else(|| missing(stream))?;
-        config::suits(&stream_info, source)?;
+        let stream_info = config::provide(&api, source, siblings).await?;
         let mut consumer = Self::new(api, source, stream_info);
         let mut existing = config::durable(&consumer.api, source).await?;
         if existing.is_none() {
@@ -83,7 +71,7 @@ impl Consumer {
         Ok(consumer)
     }
 
-    fn new(api: Api, source: &JetStreamSubject, stream_info: Value) -> Self {
+    pub(super) fn new(api: Api, source: &JetStreamSubject, stream_info: Value) -> Self {
         let unnamed = || format!("callboard-{:016x}", fastrand::u64(..));
         Self {
             api,
@@ -165,11 +153,8 @@ impl Consumer {
         Ok(())
     }
 
-    /// Permissions are commonly granted on the form that ends in the filter.
     fn create_operation(&self, config: &Value) -> String {
-        let filter = config["filter_subject"].as_str();
-        let filter = filter.map(|it| format!(".{it}")).unwrap_or_default();
-        format!("CONSUMER.CREATE.{}.{}{filter}", self.stream, self.name)
+        filters::create_operation(&self.stream, &self.name, config)
     }
 
     async fn send(&mut self, action: &str, config: &Value) -> Result<(), ApiError> {
