@@ -2,8 +2,10 @@
 
 use std::fmt::{Display, Write};
 
-use crate::words::{kind_outcomes, outcomes};
-use crate::{Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth};
+use crate::{
+    Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth,
+    words::{kind_outcomes, outcomes},
+};
 
 type Reading = fn(&SubscriptionHealth) -> Option<f64>;
 

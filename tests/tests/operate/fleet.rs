@@ -14,8 +14,8 @@ use crate::{
 };
 
 /// Where the fleet of the app `test` meets on NATS.
-const CHANNEL: &str = "_CALLBOARD.channel.test.fleet";
-const LOG: &str = "_CALLBOARD.log.test.fleet-overrides";
+const CHANNEL: &str = "_CALLBOARD.dead.test~channels.fleet";
+const LOG: &str = "_CALLBOARD.dead.test~logs.fleet-overrides";
 
 pub async fn on_jetstream() -> (Server, Shop) {
     let (server, shop) = jetstream().await;
