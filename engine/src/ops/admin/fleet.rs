@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{Json, Router, extract::Path, http::StatusCode, routing::post};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{Admin, Answer, App, Refusal};
@@ -72,8 +72,5 @@ async fn order(admin: &Admin, name: String, order: Order) -> Answer {
             "the app has stopped".into(),
         )
     };
-    let unconfirmed = done.await.ok_or_else(stopped)??;
-    let mut answer = view(admin).unwrap_or_default();
-    answer["unconfirmed"] = json!(unconfirmed);
-    Ok(Json(answer))
+    done.await.ok_or_else(stopped)?.map(Json)
 }

@@ -63,10 +63,7 @@ pub(super) async fn run<S: Send + Sync + 'static>(
             return Ok(view(&fleet.known.borrow(), since));
         };
         let deadline = Instant::now() + DEADLINE;
-        let unconfirmed = carry_out(fleet, (&name, order), mounted, since, deadline).await?;
-        let mut answer = view(&fleet.known.borrow(), since);
-        answer["unconfirmed"] = json!(unconfirmed);
-        Ok(answer)
+        carry_out(fleet, (&name, order), mounted, since, deadline).await
     });
     let answer = answer.await;
     app.shutdown().await?;
@@ -151,16 +148,18 @@ fn show(fleet: &Value, name: Option<&str>, output: Output) -> io::Result<()> {
         .iter()
         .filter(|it| it["status"] != "silent")
         .count();
+    let all = replicas
+        .iter()
+        .filter(|it| it["status"] != "silent" || it["trouble"] == true)
+        .count();
+    let confirmed = all.saturating_sub(items(&fleet["unconfirmed"]).len());
     match (name, answering) {
         (None, 0) => output.line("No replica answers."),
         (None, _) => Ok(()),
         (Some(_), 0) => output.line("Stored. No replica answers."),
-        (Some(_), _) => {
-            let confirmed = answering.saturating_sub(items(&fleet["unconfirmed"]).len());
-            output.line(&format!(
-                "Stored, and confirmed by {confirmed} of {answering} replicas."
-            ))
-        }
+        (Some(_), _) => output.line(&format!(
+            "Stored, and confirmed by {confirmed} of {all} replicas."
+        )),
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod view;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::{Instant, timeout};
 
@@ -14,6 +14,9 @@ use crate::{
 
 /// How long a replica gets to answer.
 const ANSWER_WAIT: Duration = Duration::from_secs(5);
+
+/// How long a silent replica counts as trouble. One that was killed never answers again.
+const TROUBLE_FOR: Duration = Duration::from_mins(5);
 
 /// What an operator asks of one subscription in every replica.
 pub(super) enum Order {
@@ -58,8 +61,8 @@ pub(super) async fn await_answers(fleet: &Fleet) {
     let _ = timeout(ANSWER_WAIT - SHORT_WAIT, recent).await;
 }
 
-/// Stores `order`, unless `deadline` passes first. Returns the ids of the replicas that were heard
-/// `since` then, and have not confirmed it in time.
+/// Stores `order`, unless `deadline` passes first, and waits for the replicas that were heard `since`
+/// then. Returns the [`view`], with the replicas that may run and have not confirmed it.
 ///
 /// `mounted` are this process's subscriptions, and whether each starts paused.
 pub(super) async fn carry_out(
@@ -68,7 +71,7 @@ pub(super) async fn carry_out(
     mut mounted: Vec<(String, bool)>,
     since: Instant,
     deadline: Instant,
-) -> Result<Vec<String>, OrderError> {
+) -> Result<serde_json::Value, OrderError> {
     let mut is_incomplete = false;
     {
         let known = fleet.known.borrow();
@@ -81,7 +84,7 @@ pub(super) async fn carry_out(
         mounted.extend(overridden.map(|it| (it.subscription.clone(), false)));
     }
     if !is_incomplete && !mounted.iter().any(|it| it.0 == name) {
-        let names = std::collections::BTreeSet::from_iter(mounted.iter().map(|it| &it.0));
+        let names = BTreeSet::from_iter(mounted.iter().map(|it| &it.0));
         let names = Vec::from_iter(names);
         let text = format!("no replica has a subscription {name:?}; there are {names:?}");
         return Err(OrderError::Unknown(text));
@@ -98,11 +101,15 @@ pub(super) async fn carry_out(
     };
     let revision = fleet.change(name, &changes, deadline).await;
     let revision = revision.map_err(OrderError::Broker)?;
-    let behind = |known: &Known| {
-        let behind = reports(known, since).filter(|it| it.revision < revision);
-        Vec::from_iter(behind.map(|it| it.replica.id.clone()))
-    };
     let mut known = fleet.known.subscribe();
-    let _ = timeout(ANSWER_WAIT, known.wait_for(|it| behind(it).is_empty())).await;
-    Ok(behind(&known.borrow()))
+    let all = known.wait_for(|it| reports(it, since).all(|it| it.revision >= revision));
+    let _ = timeout(ANSWER_WAIT, all).await;
+    let known = known.borrow();
+    let unconfirmed = known.roster.peers().filter(|it| {
+        let has_it = it.report.as_ref().is_some_and(|it| it.revision >= revision);
+        !has_it && it.heard.elapsed() < TROUBLE_FOR
+    });
+    let mut answer = view(&known, since);
+    answer["unconfirmed"] = unconfirmed.map(|it| &*it.replica.id).collect();
+    Ok(answer)
 }

@@ -1,18 +1,16 @@
 //! The fleet as JSON, for `status --all` and the console.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::reports;
+use super::{TROUBLE_FOR, reports};
 use crate::{
     fleet::{Known, Override, Peer, SILENT_AFTER, Summary},
     words,
 };
 
-/// How long a silent replica counts as trouble. One that was killed never answers again.
-const TROUBLE_FOR: Duration = Duration::from_mins(5);
 const WORST_FIRST: [&str; 6] = [
     "stalled", "degraded", "paused", "running", "idle", "stopping",
 ];

@@ -27,8 +27,7 @@ const describe = ({ text, since }) => `${text} since ${clock(since)}`;
 async function order(name, verb, body) {
   /** @type {Fleet} */
   const fleet = await steer("POST", `fleet/subscriptions/${encodeURIComponent(name)}/${verb}`, body);
-  const ids = fleet.replicas.filter((it) => it.trouble && it.status === "silent").map((it) => it.id);
-  const count = new Set([...ids, ...(fleet.unconfirmed ?? [])]).size;
+  const count = fleet.unconfirmed?.length;
   return count ? `; stored, but not confirmed by ${replicas(count)}` : "";
 }
 
