@@ -144,6 +144,7 @@ async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> V
                 spec,
                 feed,
                 letters: broker,
+                membership: None,
                 is_listed: true,
             }])
             .await;

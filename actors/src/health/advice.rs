@@ -51,7 +51,7 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
         Concern::BackPressure => {
             "see to the readers or the limits of the replies' topic; nothing is lost meanwhile"
         }
-        Concern::KeyOrder => "have the producer batch by key, or use a `Failover` subscription",
+        Concern::KeyOrder => "remove what the cause names; order then holds again",
         Concern::Lease => {
             "check the broker, and that the app may use its channels; it keeps trying"
         }

@@ -9,6 +9,8 @@ use tokio::time::Instant;
 
 /// How long a call or a key may hold work up, where calls are known to be quicker.
 const HELD_UP: Duration = Duration::from_secs(30);
+/// How long parked messages may keep all others out. A backlog is read about this often.
+const FULL: Duration = Duration::from_secs(3);
 /// How long work may wait with nothing finishing.
 const STANDSTILL: Duration = Duration::from_secs(60);
 /// How long any one call may run that has no timeout to end it.
@@ -42,6 +44,8 @@ pub(crate) struct Sample {
     pub(crate) blocking_call: Option<Duration>,
     pub(crate) has_timeout: bool,
     pub(crate) held_key: Option<HeldKey>,
+    /// Whether all that it holds is parked, while more waits at the broker or has been dropped.
+    pub(crate) is_full: bool,
     pub(crate) limit: Bottleneck,
     /// Whether it starts no calls on purpose, or has lost its broker.
     pub(crate) is_halted: bool,
@@ -173,10 +177,18 @@ impl Progress {
             )),
             _ => None,
         };
-        let held_key = sample.held_key.as_ref().filter(|it| it.time >= HELD_UP);
+        let is_stopped = sample.is_full && self.last.1.is_full && now - self.moved.0 >= FULL;
+        let held_key = sample
+            .held_key
+            .as_ref()
+            .filter(|it| is_stopped || it.time >= HELD_UP);
         let held_key = held_key.map(|it| {
+            let others = match is_stopped {
+                true => "; every other key waits for it too, since `mailbox_bytes` or the broker's window is full",
+                false => "",
+            };
             format!(
-                "{} has been retried for {} s ({} attempts), and {} of its key are parked behind it",
+                "{} has been retried for {} s ({} attempts), and {} of its key are parked behind it{others}",
                 it.message,
                 it.time.as_secs(),
                 it.attempts,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use callboard_core::broker::{Deliveries, Delivery, Demand};
 
-use super::{Mailbox, probes::is_untried};
+use super::{Mailbox, gate::has_lapsed, probes::is_untried};
 
 /// How many messages are fetched ahead at most, unless the mount sets a mailbox size.
 const MAX_PREFETCH: usize = 8192;
@@ -14,16 +14,20 @@ impl Mailbox {
     pub(super) fn demand(&self, letters: usize) -> Demand {
         let gate = &self.gate;
         let max_queued = gate.max_queued.unwrap_or(MAX_PREFETCH);
-        // Parked messages share the mailbox's limit, but must not count as work at hand.
-        let parked = self.parked().min(max_queued - 1);
+        // Parked messages share the mailbox's length, but must not count as work at hand. Those of
+        // a key that is held up count toward its bytes alone, so that the other keys go on.
+        let parked = (self.parked() - self.set_aside()).min(max_queued - 1);
         // Brokers hand out redeliveries first, so a probe may have to be fetched past them.
         let passed_over = if self.lacks_probe() { self.queued() } else { 0 };
         Demand {
-            paused: gate.is_paused || gate.is_stalled,
+            paused: gate.is_paused || gate.is_stalled || gate.stands_by || has_lapsed(gate.lease),
             workers: gate.workers().saturating_mul(gate.batch),
             max_queued: max_queued - parked,
             max_bytes: self.max_bytes.unwrap_or(MAX_BYTES),
-            set_aside: parked + letters.min(MAX_PREFETCH) + passed_over.min(MAX_PREFETCH),
+            set_aside: parked
+                + self.set_aside()
+                + letters.min(MAX_PREFETCH)
+                + passed_over.min(MAX_PREFETCH),
         }
     }
 
@@ -49,9 +53,9 @@ impl Mailbox {
             // What idle workers are about to take does not wait.
             let idle = self.gate.workers().saturating_sub(self.running());
             let most = max_queued.saturating_add(idle.saturating_mul(self.gate.batch));
-            room = most.saturating_sub(self.queued() + self.parked());
-            // A length replaces the default bound on bytes, except for letters that cannot be stored.
-            if self.max_bytes.is_none() && max_bytes > 0 {
+            room = most.saturating_sub(self.queued() + self.parked() - self.set_aside());
+            // A length replaces the default bound on bytes, except for what it does not count.
+            if self.max_bytes.is_none() && max_bytes > 0 && self.set_aside() == 0 {
                 max_bytes = usize::MAX;
             }
         }

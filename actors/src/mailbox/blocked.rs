@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use callboard_core::{Message, Outcome};
+use callboard_core::{Message, Outcome, broker::Delivery};
 use tokio::time::Instant;
 
 use super::{
@@ -115,6 +115,9 @@ impl Mailbox {
                 continue;
             };
             let id = slot.id(index);
+            if let Some(keys) = &mut self.keys {
+                keys.block(id, &slot.assignment.deliveries);
+            }
             if slot.assignment.deliveries.len() == 1 {
                 let outcome = Outcome::TimedOut(limit).into();
                 self.finish(id, &mut CallResult::new(outcome, Some(since)));
@@ -122,10 +125,31 @@ impl Mailbox {
                 // As after a panic, nothing says which element is to blame.
                 let mut batch = self.abandon(|slot| slot.serial == id.serial);
                 batch.iter_mut().for_each(|it| it.is_alone = true);
+                if let Some(keys) = &mut self.keys {
+                    let weight = |it: &[Delivery]| it.iter().map(|it| it.weight).sum::<usize>();
+                    self.queued_bytes += weight(&batch);
+                    batch = batch.into_iter().filter_map(|it| keys.rerun(it)).collect();
+                    self.queued_bytes -= weight(&batch);
+                }
                 self.requeue(batch.into_iter());
             }
         }
         self.running() < running
+    }
+
+    /// Lets the keys go on of calls that blocked past their timeouts, and can no longer be running:
+    /// one of the consumer's, or with `None` all.
+    pub(crate) fn unblock(&mut self, consumer: usize, serial: Option<u64>) {
+        let has_returned =
+            |id: CallId| id.consumer == consumer && serial.is_none_or(|it| it == id.serial);
+        if let Some(keys) = &mut self.keys {
+            keys.unblock(has_returned, &mut self.ready);
+        }
+    }
+
+    /// Whether a call that has timed out still holds a key.
+    pub(crate) fn has_blocked_keys(&self) -> bool {
+        self.keys.as_ref().is_some_and(|it| it.has_blocked_calls())
     }
 
     /// Ends the attempt of a message whose key function has blocked for `time`.

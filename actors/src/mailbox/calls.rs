@@ -133,7 +133,7 @@ impl Mailbox {
     #[inline]
     pub(super) fn finish(&mut self, id: CallId, result: &mut CallResult) {
         if !self.is_valid(id) {
-            return;
+            return self.unblock(id.consumer, Some(id.serial));
         }
         self.cut(id.slot);
         let handled = self.slots[id.slot].assignment.deliveries.len() - result.early.len();
@@ -234,6 +234,7 @@ impl Mailbox {
     /// Puts what a dead consumer was running back at the head of the queue.
     pub(crate) fn requeue_running(&mut self, consumer: usize) {
         self.consumers.end_keys(consumer);
+        self.unblock(consumer, None);
         self.requeue_held_up(consumer, None);
     }
 

@@ -21,6 +21,8 @@ pub(crate) struct Gate {
     pub(crate) is_stalled: bool,
     /// Shutdown has begun, so no batch will grow.
     pub(crate) is_closing: bool,
+    /// Only the owner works on the source, and this replica is not that.
+    pub(crate) stands_by: bool,
     /// When this replica's lease is in doubt.
     pub(crate) lease: Option<Instant>,
     pub(crate) max_queued: Option<usize>,
@@ -57,6 +59,7 @@ impl Gate {
             hands_back: settings.starts_paused,
             is_stalled: false,
             is_closing: false,
+            stands_by: false,
             lease: None,
             max_queued: settings.mailbox,
             batch: settings.batch.unwrap_or(1),
@@ -126,7 +129,7 @@ impl Gate {
 
     #[inline]
     pub(super) fn opening(&mut self, ready: usize, is_alone: bool) -> Opening {
-        if self.is_paused || self.is_held || has_lapsed(self.lease) {
+        if self.is_paused || self.is_held || self.stands_by || has_lapsed(self.lease) {
             Opening::Never
         } else if self.is_untimed() {
             Opening::Now

@@ -17,12 +17,11 @@ mod shared;
 mod tests;
 mod timings;
 
-use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker, time::Duration};
+use std::{collections::VecDeque, mem, num::NonZeroU64, sync::Arc, task::Waker};
 
 use callboard_core::{
     Message,
     broker::{Deliveries, Delivery},
-    settle::Capabilities,
 };
 use tokio::time::Instant;
 
@@ -39,15 +38,13 @@ use self::{
     arrivals::Arrivals,
     calls::Slot,
     gate::Opening,
-    keys::{FoundKey, Keys},
+    keys::{FoundKey, Keys, Retry},
     runs::Runs,
     timings::Timings,
 };
 use crate::settings::Settings;
 
 const KEYS_AT_ONCE: usize = 256;
-/// How long a key waits for a retry that is overdue, on top of the broker's own lease.
-const KEY_GRACE: Duration = Duration::from_secs(5);
 
 /// The inside of a [`SharedMailbox`].
 pub(crate) struct Mailbox {
@@ -87,11 +84,10 @@ pub(crate) enum Step {
 }
 
 impl Mailbox {
-    fn new(settings: &Settings, capabilities: &Capabilities, consumers: Consumers) -> Self {
-        let grace = KEY_GRACE + capabilities.lease.unwrap_or_default();
+    fn new(settings: &Settings, consumers: Consumers) -> Self {
         Self {
             ready: VecDeque::new(),
-            keys: settings.key.as_ref().map(|_| Box::new(Keys::new(grace))),
+            keys: settings.key.as_ref().map(|_| Box::default()),
             queued_bytes: 0,
             max_bytes: settings.mailbox_bytes,
             is_overflowing: false,
@@ -141,8 +137,7 @@ impl Mailbox {
                 self.consumers.begin_keys(consumer);
                 return Step::FindKeys(unkeyed);
             }
-            has_overdue =
-                keys.check_awaited(&mut self.ready, self.gate.is_paused || self.gate.is_stalled);
+            has_overdue = keys.check_awaited();
         }
         if let Some(call) = self.start(consumer) {
             return Step::Call(call);
@@ -263,6 +258,17 @@ impl Mailbox {
         taken.into()
     }
 
+    /// Whether every message that is queued or parked is `wanted`.
+    pub(crate) fn all_queued(&mut self, wanted: impl Fn(&Delivery) -> bool) -> bool {
+        let unkeyed = self.keys.as_deref_mut().map(|it| &mut it.unkeyed);
+        (self.arrivals).unpack(usize::MAX, unkeyed.unwrap_or(&mut self.ready));
+        let mut all = self
+            .ready
+            .iter()
+            .chain(self.keys.iter().flat_map(|it| it.iter()));
+        all.all(wanted)
+    }
+
     /// The queued messages that may come back in any order, since no other one here has their key.
     pub(crate) fn take_unordered(&mut self, wanted: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
         let Some(keys) = &mut self.keys else {
@@ -277,14 +283,22 @@ impl Mailbox {
         taken
     }
 
-    /// Tells keys that a retry which does not come may only be held up by an outage.
-    pub(crate) fn set_disconnected(&mut self, is_disconnected: bool) {
+    /// Lets the keys of acknowledged messages go on.
+    pub(crate) fn release_keys(&mut self, done: &[NonZeroU64]) {
         if let Some(keys) = &mut self.keys {
-            keys.is_disconnected = is_disconnected;
+            done.iter()
+                .for_each(|key| keys.release(*key, &mut self.ready));
         }
     }
 
-    /// Notes that a key went on before one of its messages turned out to need a retry.
+    /// Lets the keys go on whose retries will not come.
+    pub(crate) fn forget_retries(&mut self, is_gone: impl Fn(&Retry) -> bool) {
+        if let Some(keys) = &mut self.keys {
+            keys.forget_retries(is_gone, &mut self.ready);
+        }
+    }
+
+    /// Counts messages that could not keep their place in their key's order.
     pub(crate) fn break_order(&mut self, messages: usize) {
         if let Some(keys) = &mut self.keys {
             keys.breaks += messages as u64;
@@ -300,6 +314,11 @@ impl Mailbox {
         self.arrivals.len
             + self.ready.len()
             + self.keys.as_ref().map_or(0, |keys| keys.unkeyed.len())
+    }
+
+    /// Of the parked, those that do not count toward the mailbox's length.
+    pub(crate) fn set_aside(&self) -> usize {
+        self.keys.as_ref().map_or(0, |keys| keys.set_aside)
     }
 
     /// Messages that wait for an earlier one of their key.

@@ -63,12 +63,13 @@ impl Finished {
 }
 
 impl Mailbox {
-    /// A success lets the next message of its key go on. Any other outcome holds that up until it
-    /// is settled.
+    /// A success lets the next message of its key go on. A reply holds that up until it is
+    /// confirmed, and any other outcome until it is settled.
     #[inline(always)]
     pub(super) fn push_finished(&mut self, mut finished: Finished) {
         if matches!(finished.outcome, Outcome::Ack)
             && let Some(keys) = &mut self.keys
+            && finished.reply.is_none()
             && let Some(key) = finished.delivery.key.take()
         {
             keys.release(key, &mut self.ready);

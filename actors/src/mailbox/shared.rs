@@ -8,7 +8,6 @@ use std::{mem, sync::Arc, task::Waker, time::Duration};
 use callboard_core::{
     Message,
     broker::{Deliveries, Delivery, Demand},
-    settle::Capabilities,
 };
 use parking_lot::Mutex;
 
@@ -36,12 +35,8 @@ pub(crate) struct SliceEnd {
 }
 
 impl SharedMailbox {
-    pub(crate) fn new(
-        settings: &Settings,
-        capabilities: &Capabilities,
-        consumers: Consumers,
-    ) -> Self {
-        Self(Mutex::new(Mailbox::new(settings, capabilities, consumers)))
+    pub(crate) fn new(settings: &Settings, consumers: Consumers) -> Self {
+        Self(Mutex::new(Mailbox::new(settings, consumers)))
     }
 
     /// Reads or changes the mailbox, and wakes each consumer that then has something to do.

@@ -3,7 +3,7 @@
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Packed,
+    Packed, Position,
     broker::{
         BacklogGauge, Concern, Deliveries, Delivery, Demand, Intake, Isolation, PartitionHealth,
         TimeLeft,
@@ -13,8 +13,8 @@ use futures_util::future::LocalBoxFuture;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Subscription,
-    settler::{hand_back, hand_back_queued, settle, settle_refused},
+    Standby, Subscription,
+    settler::{forget_retries, hand_back, hand_back_queued, settle, settle_refused},
     siblings::isolate,
 };
 use crate::mailbox::Finished;
@@ -31,6 +31,7 @@ impl Intake for SubscriptionIntake {
         subscription.feed.received(deliveries.len());
         if deliveries.whole().any(|it| it.defect.is_some()) {
             let mut all = deliveries.into_vec();
+            forget_retries(subscription, all.iter().filter(|it| it.defect.is_some()));
             let defective = all.extract_if(.., |it| it.defect.is_some());
             let finished = defective
                 .filter_map(|mut it| it.defect.take().map(|defect| Finished::new(it, *defect)));
@@ -64,7 +65,12 @@ impl Intake for SubscriptionIntake {
     }
 
     fn is_paused(&self) -> bool {
-        self.0.feed.capabilities.keeps && self.0.mailbox.with(|it| it.gate.hands_back)
+        self.0.feed.capabilities.keeps
+            && self.0.mailbox.with(|it| match self.0.standby {
+                // A paused owner keeps its messages until another replica wants them.
+                Some(_) => it.gate.stands_by,
+                None => it.gate.hands_back,
+            })
     }
 
     fn hand_back_queue(&self, keeps_order: bool) {
@@ -79,6 +85,18 @@ impl Intake for SubscriptionIntake {
 
     fn take_keys(&self, keys: &[NonZeroU64]) {
         hand_back(&self.0, self.0.mailbox.with(|it| it.take_keys(keys)));
+    }
+
+    fn forget_retries(&self, is_gone: &dyn Fn(Position, u64) -> bool) {
+        (self.0.mailbox).with(|it| it.forget_retries(|it| is_gone(it.position, it.receipt)));
+    }
+
+    fn takeovers(&self) -> u64 {
+        self.0.standby.as_ref().map_or(0, Standby::takeovers)
+    }
+
+    fn let_go(&self) {
+        self.0.standby.iter().for_each(Standby::let_go);
     }
 
     fn set_lease(&self, until: Option<Instant>) {
@@ -113,19 +131,18 @@ impl Intake for SubscriptionIntake {
     }
 
     fn report(&self, concern: Concern, cause: Option<String>) {
-        let is_wrong = cause.is_some();
         if self.0.monitor.report(concern, cause) {
-            if concern == Concern::Connection {
-                self.0.mailbox.with(|it| it.set_disconnected(is_wrong));
-            }
             self.0.monitor.changed.notify_one();
         }
     }
 
-    fn adopt(&self, copies: Vec<(Duration, Packed)>) -> bool {
+    fn adopt(&self, mut copies: Vec<(Duration, Packed)>) -> bool {
         let Subscription { retries, feed, .. } = &*self.0;
         let adopts = retries.has_room(0) && !feed.capabilities.keeps && !self.0.is_stopping();
         if adopts {
+            if self.0.settings.key.is_some() && !self.0.retries_elsewhere {
+                self.deliver(take_retried(&mut copies).into());
+            }
             retries.schedule(copies);
         }
         adopts
@@ -134,4 +151,23 @@ impl Intake for SubscriptionIntake {
     fn flush(&self) -> oneshot::Receiver<()> {
         self.0.retries.lock().flush()
     }
+}
+
+/// Takes the copies whose messages have run before. Each goes through the mailbox at once, only to
+/// hold its key again, since the others may have been parked behind it.
+fn take_retried(copies: &mut Vec<(Duration, Packed)>) -> Vec<Delivery> {
+    let mut retried = Vec::new();
+    copies.retain(|(delay, copy)| {
+        let mut delivery = Delivery::of_copy(copy, 0);
+        let noted = delivery.history.as_ref().map_or(0, |it| it.attempts);
+        delivery.attempt = copy.retries().max(noted);
+        // A suspect's run must be noted on disk first, which the timer does.
+        if delivery.attempt == 0 || delivery.is_suspect() {
+            return true;
+        }
+        delivery.note_wait(*delay);
+        retried.push(delivery);
+        false
+    });
+    retried
 }

@@ -19,6 +19,7 @@ mod sampler;
 mod settler;
 mod siblings;
 mod snapshot;
+mod standby;
 mod tuner;
 
 use std::{sync::Arc, time::Duration};
@@ -42,6 +43,7 @@ pub(crate) use self::{
     settler::{hand_back, hand_back_queued, settle},
     siblings::Siblings,
     snapshot::snapshot,
+    standby::{Standby, run_as_owner},
 };
 pub use self::{
     pending::{Change, CopyStore},
@@ -79,6 +81,10 @@ pub(crate) struct Subscription {
     pub(crate) feed: FeedHandle,
     pub(crate) mailbox: SharedMailbox,
     pub(crate) retries: PendingRetries,
+    /// Whether another subscription runs them, so that no key can wait for one.
+    pub(crate) retries_elsewhere: bool,
+    /// Where one replica works at a time.
+    pub(crate) standby: Option<Standby>,
     pub(crate) replies: Replies,
     pub(crate) letters: LetterQueue,
     pub(crate) monitor: Monitor,
@@ -115,6 +121,7 @@ impl Subscription {
         let result = self.mailbox.with(|mailbox| change(&mut mailbox.gate));
         self.feed.instruct(Instruction::Recheck);
         self.monitor.changed.notify_one();
+        self.standby.iter().for_each(Standby::wake);
         result
     }
 

@@ -188,11 +188,6 @@ fn confirm(subscription: &Arc<Subscription>, number: u64, receipts: Receipts) {
     let refusals = || receipts.iter().filter_map(|it| it.as_ref().err());
     let cause = refusals().next().map(explain);
     let cause = cause.map(|cause| format!("a message is retried because {cause}"));
-    if cause.is_some() {
-        subscription
-            .mailbox
-            .with(|it| it.break_order(refusals().count()));
-    }
     subscription.monitor.report(Concern::Replies, cause);
     let mut receipts = receipts.iter();
     let finished = inputs.into_iter().map(|input| {

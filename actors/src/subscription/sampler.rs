@@ -2,7 +2,10 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use callboard_core::{MAX_DELAY, broker::Concern};
+use callboard_core::{
+    MAX_DELAY,
+    broker::{Concern, Instruction},
+};
 use tokio::time::{Instant, sleep};
 
 use super::Subscription;
@@ -19,6 +22,9 @@ pub(crate) async fn run_sampler(subscription: Arc<Subscription>) {
     let (monitor, mut last) = (&subscription.monitor, None);
     while !subscription.is_stopping() {
         let now = Instant::now();
+        if subscription.mailbox.with(|it| it.put_long_calls_aside(now)) {
+            subscription.feed.instruct(Instruction::Recheck);
+        }
         let sample = sample(&subscription, now);
         let state = (monitor.counts(), sample.waiting, sample.is_halted);
         if last.replace(state) != Some(state) {
@@ -51,7 +57,7 @@ fn sample(subscription: &Subscription, now: Instant) -> Sample {
     monitor.report(Concern::BackPressure, subscription.replies.hindrance());
     let at_broker = monitor.backlog().map_or(0, |it| it.available);
     let (mut sample, parked, max_queued) = subscription.mailbox.with(|mailbox| {
-        let sample = mailbox.sample(now);
+        let sample = mailbox.sample(at_broker > 0, now);
         (sample, mailbox.parked(), mailbox.gate.max_queued)
     });
     let counts = monitor.counts();
@@ -75,7 +81,7 @@ fn sample(subscription: &Subscription, now: Instant) -> Sample {
         };
     }
     let causes = monitor.causes();
-    sample.is_halted |= !causes.is_served() || causes.has_any(&[Budget]);
+    sample.is_halted |= !causes.is_served() || causes.has_any(&[Budget, Concern::Lease]);
     sample.is_explained =
         causes.has_any(&[Flow, Failures, DeadLetters, Copies, Stall, Target, Replies])
             || causes.has_any(&[Concern::BackPressure]);

@@ -1,12 +1,13 @@
 //! Carries out what `decide` says of each outcome. Any thread may do it.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
     Cause, Packed, after,
     broker::{Deliveries, Delivery, Settlement, Verdict},
     settle::{Action, decide},
 };
+use foldhash::HashSet;
 use tokio::time::Instant;
 
 use super::{
@@ -64,10 +65,23 @@ pub(crate) fn hand_back(subscription: &Subscription, deliveries: Vec<Delivery>) 
 pub(crate) fn hand_back_queued(subscription: &Subscription, keeps_order: bool) {
     let can_go = |it: &Delivery| subscription.feed.can_hand_back(it);
     let queued = subscription.mailbox.with(|mailbox| match keeps_order {
+        // The next owner's work would make any that stayed stale.
+        _ if mailbox.gate.stands_by => mailbox.take_queued(|_| true),
         true => mailbox.take_queued(can_go),
         false => mailbox.take_unordered(can_go),
     });
     hand_back(subscription, queued);
+}
+
+/// Lets keys go on that wait for these deliveries, which will not enter the mailbox.
+pub(super) fn forget_retries<'a>(
+    subscription: &Subscription,
+    deliveries: impl IntoIterator<Item = &'a Delivery>,
+) {
+    if subscription.settings.key.is_some() {
+        let gone = HashSet::from_iter(deliveries.into_iter().map(|it| it.message.identity()));
+        (subscription.mailbox).with(|it| it.forget_retries(|it| gone.contains(&it.identity)));
+    }
 }
 
 /// Deals with what a full Core mailbox refused.
@@ -80,6 +94,7 @@ pub(super) fn settle_refused(subscription: &Subscription, refused: Vec<Delivery>
         } else if settler.has_room_for_copies() {
             settler.postpone(delivery, Duration::from_millis(fastrand::u64(100..1000)));
         } else {
+            forget_retries(subscription, [&delivery]);
             dead_letter(subscription, delivery, Cause::RetriesFull, None);
         }
     }
@@ -104,6 +119,8 @@ struct Settler<'a> {
     settlements: Vec<Settlement>,
     copies: Vec<(Duration, Packed)>,
     copy_bytes: usize,
+    /// Those whose replies are confirmed.
+    keys: Vec<NonZeroU64>,
     counts: Counts,
 }
 
@@ -115,6 +132,7 @@ impl<'a> Settler<'a> {
             settlements: Vec::new(),
             copies: Vec::new(),
             copy_bytes: 0,
+            keys: Vec::new(),
             counts: Counts::default(),
         }
     }
@@ -141,7 +159,8 @@ impl<'a> Settler<'a> {
             observer(&subscription.info.name, delivery, outcome, action);
         }
         if action == Action::Ack {
-            // Its key and `dedupe` heard of it as its call ended.
+            // `dedupe` heard of it as its call ended, and so did its key unless it had a reply.
+            self.keys.extend(delivery.key.take());
             return self.act(finished, action);
         }
         if let Some(handled) = &subscription.dedupe {
@@ -157,9 +176,11 @@ impl<'a> Settler<'a> {
                 .returns_within()
                 .map(|wait| after(Instant::now(), wait));
             let retry = due.map(|due| (&*delivery, due));
-            subscription
-                .mailbox
-                .with(|mailbox| mailbox.end_key(key, retry))
+            subscription.mailbox.with(|mailbox| {
+                let is_lost = retry.is_some() && subscription.retries_elsewhere;
+                mailbox.break_order(is_lost.into());
+                mailbox.end_key(key, retry.filter(|_| !is_lost))
+            })
         });
         self.act(finished, action);
         hand_back(subscription, behind.unwrap_or_default());
@@ -248,6 +269,11 @@ impl<'a> Settler<'a> {
             retries.lock().finish(copies.map(|it| it.delivery.receipt));
         }
         feed.settle(self.settlements, self.settled);
+        if !self.keys.is_empty() {
+            self.subscription
+                .mailbox
+                .with(|it| it.release_keys(&self.keys));
+        }
         progress.notify_waiters();
     }
 }

@@ -31,8 +31,8 @@ use crate::{
     messages::{ChildId, Role, Stop, SupervisorLink},
     panics::panic_text,
     subscription::{
-        AppHandle, FeedHandle, LetterQueue, LetterWriter, PendingRetries, Replies, Subscription,
-        SubscriptionIntake, run_sampler,
+        AppHandle, FeedHandle, LetterQueue, LetterWriter, PendingRetries, Replies, Standby,
+        Subscription, SubscriptionIntake, run_as_owner, run_sampler,
     },
     timer::Timer,
 };
@@ -105,9 +105,10 @@ impl Child {
             spec,
             feed,
             letters: letter_store,
+            membership,
             is_listed,
         } = mounted;
-        let (settings, capabilities) = (spec.settings, feed.capabilities());
+        let (settings, capabilities, copies) = (spec.settings, feed.capabilities(), feed.copies());
         let (instructions, instructions_in) = mpsc::unbounded_channel();
         let (letters, letters_in) = mpsc::unbounded_channel();
         let stopping = watch::Sender::new(false);
@@ -134,12 +135,12 @@ impl Child {
                 observer: config.observer.clone(),
             },
             feed: FeedHandle::new(capabilities, instructions),
-            mailbox: SharedMailbox::new(
-                &settings,
-                &capabilities,
-                Consumers::new(regular, max_active),
-            ),
+            mailbox: SharedMailbox::new(&settings, Consumers::new(regular, max_active)),
             retries: PendingRetries::new(spec.store.clone(), settings.retry_bytes),
+            retries_elsewhere: copies
+                .as_ref()
+                .is_some_and(|it| it.retry_handler().is_some()),
+            standby: membership.as_ref().map(|_| Standby::default()),
             replies: Replies::new(spec.replies, spec.router, capabilities.keeps),
             letters: LetterQueue::new(letters),
             monitor: Monitor::new(spec.name, events),
@@ -150,12 +151,12 @@ impl Child {
             settings,
         });
 
-        let (copies, intake) = (
-            feed.copies(),
-            Arc::new(SubscriptionIntake(subscription.clone())),
-        );
+        let intake = Arc::new(SubscriptionIntake(subscription.clone()));
         spec.store.inspect(|store| store.attach(intake.clone()));
-        let feed = feed.run(Dispatcher::new(intake, instructions_in));
+        let mut feed = feed.run(Dispatcher::new(intake, instructions_in));
+        if let Some(membership) = membership {
+            feed = Box::pin(run_as_owner(subscription.clone(), feed, membership));
+        }
         let writer = LetterWriter::new(subscription.clone(), letter_store, letters_in);
         let mut child = Self {
             id,

@@ -79,9 +79,15 @@ impl LostThreads {
             }
         }
         subscription.monitor.stats.lock().needs_restart = self.is_full();
-        subscription
-            .monitor
-            .report(Concern::Threads, self.cause(now));
+        subscription.monitor.report(
+            Concern::Threads,
+            self.cause(now).map(|cause| {
+                match subscription.mailbox.with(|it| it.has_blocked_keys()) {
+                    true => format!("{cause}; its key waits until the call returns"),
+                    false => cause,
+                }
+            }),
+        );
     }
 
     fn cause(&self, now: Instant) -> Option<String> {

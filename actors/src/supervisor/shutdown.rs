@@ -99,9 +99,14 @@ async fn stop(
         subscription.mailbox.with(|mailbox| {
             mailbox.gate.is_paused = was_paused;
             let mut left = mailbox.take_behind_retries();
-            left.extend(
-                mailbox.take_queued(|it| was_paused || subscription.feed.can_hand_back(it)),
-            );
+            let can_go = |it: &_| was_paused || subscription.feed.can_hand_back(it);
+            // One that stayed could run before an earlier one of its key that went.
+            if subscription.settings.key.is_none()
+                || !subscription.feed.capabilities.keeps
+                || mailbox.all_queued(can_go)
+            {
+                left.extend(mailbox.take_queued(can_go));
+            }
             left
         }),
     );

@@ -3,7 +3,7 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    broker::{DeadLetterStore, Feed, Parameters},
+    broker::{DeadLetterStore, Feed, Membership, Parameters},
     publish::Router,
 };
 use futures_util::future::LocalBoxFuture;
@@ -23,6 +23,8 @@ pub struct Mounted {
     pub feed: Box<dyn Feed>,
     /// Where its dead letters go.
     pub letters: Rc<dyn DeadLetterStore>,
+    /// Its place among the replicas, if its feed needs an owner.
+    pub membership: Option<Membership>,
     /// Whether health, events and controls show it. A replay is not listed, as it has the name of
     /// the subscription whose letters it runs.
     pub is_listed: bool,

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use pulsar::proto::{self, ServerError};
 
 use crate::{
-    PulsarSubscription,
+    PulsarSubscription, SubscriptionType,
     client::PulsarConnection,
     connection::link::{Attachment, Role},
     consumer::needs_notes,
@@ -36,6 +36,13 @@ pub(crate) async fn mount(
     depth: Depth,
 ) -> CheckReport {
     let mut report = CheckReport::default();
+    if plan.is_keyed && source.type_for(plan) == SubscriptionType::Shared {
+        report.of(&plan.name).problems([
+            "a Shared subscription spreads each key's messages over the replicas, so they keep their \
+             order only while there is one; declare no type, or `Failover`"
+                .to_owned(),
+        ]);
+    }
     let named = match &source.topics {
         Topics::Named(topics) => &topics[..],
         Topics::Matching(_) => &[],

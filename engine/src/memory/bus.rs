@@ -55,6 +55,8 @@ pub(super) struct Queue {
     pub(super) ready: VecDeque<Delivery>,
     /// Each message with the attempt that it is due for.
     pub(super) delayed: TimerQueue<Delivery>,
+    /// Where it needs an owner, how many messages it has delivered. Each keeps its number as its receipt.
+    pub(super) delivered: u64,
     pub(super) changed: Arc<Notify>,
     /// Whether a reader has found it empty, and so needs to hear of the next message.
     pub(super) is_awaited: bool,
@@ -90,6 +92,7 @@ impl Bus {
             also_reads: also_reads.map(str::to_owned),
             ready: VecDeque::new(),
             delayed: TimerQueue::default(),
+            delivered: 0,
             changed: Arc::default(),
             is_awaited: false,
         };

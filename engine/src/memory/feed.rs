@@ -12,6 +12,8 @@ use callboard_core::{
     until,
 };
 use callboard_nats::Route;
+use callboard_pulsar::{PulsarSubscription, SubscriptionType};
+use foldhash::HashSet;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -26,6 +28,10 @@ pub(super) struct MemoryFeed {
     capabilities: Capabilities,
     /// Whether a message that is handed back has used up a delivery, as on JetStream.
     counts_hand_backs: bool,
+    /// The last of the dispatcher's that it has acted on.
+    takeovers: u64,
+    /// Where it needs an owner, the receipts of what it has left unfinished and not had back.
+    awaited: HashSet<u64>,
 }
 
 struct MemoryCopies {
@@ -42,6 +48,16 @@ impl MemoryFeed {
             plan.source.durable(),
             route.as_ref().and_then(Route::extra_subject),
         );
+        let kind = plan
+            .source
+            .get::<PulsarSubscription>()
+            .map(|it| it.type_for(plan));
+        let is_shared = matches!(
+            kind,
+            Some(SubscriptionType::Shared | SubscriptionType::KeyShared)
+        );
+        let mut capabilities = plan.source.capabilities();
+        capabilities.needs_owner = plan.is_keyed && plan.source.durable().is_some() && !is_shared;
         Self {
             copies: route.map(|route| {
                 Rc::new(MemoryCopies {
@@ -52,7 +68,9 @@ impl MemoryFeed {
             }),
             bus,
             queue,
-            capabilities: plan.source.capabilities(),
+            capabilities,
+            takeovers: 0,
+            awaited: HashSet::default(),
             counts_hand_backs: plan.source.stream().is_some(),
         }
     }
@@ -85,6 +103,11 @@ impl MemoryFeed {
             let change = changed.notified();
             if dispatcher.is_paused() {
                 dispatcher.intake().hand_back_queue(false);
+                if dispatcher.unsettled() == 0 {
+                    dispatcher.intake().let_go();
+                }
+            } else if self.takeovers != dispatcher.takeovers() {
+                self.take_over(&mut dispatcher);
             }
             let next_due = self.deliver(&mut dispatcher);
             tokio::select! {
@@ -108,8 +131,38 @@ impl MemoryFeed {
         }
     }
 
+    /// Delivers what earlier owners have left unfinished, in order. A retry that is not due comes
+    /// too, to hold its key.
+    fn take_over(&mut self, dispatcher: &mut Dispatcher) {
+        self.takeovers = dispatcher.takeovers();
+        let (mut left, now) = (Vec::new(), Instant::now());
+        if let Some(queue) = self.bus.lock().queue(self.queue) {
+            left.extend(std::iter::from_fn(|| {
+                queue.ready.pop_front_if(|it| it.receipt > 0)
+            }));
+            let mut delayed = std::mem::take(&mut queue.delayed);
+            while let Some((due, mut delivery)) = delayed.pop() {
+                if delivery.receipt == 0 {
+                    queue.delayed.push(due, delivery);
+                    continue;
+                }
+                if due > now {
+                    delivery.attempt -= 1;
+                    delivery.note_wait(due - now);
+                }
+                left.push(delivery);
+            }
+        }
+        left.sort_by_key(|it| it.receipt);
+        left.iter()
+            .for_each(|it| _ = self.awaited.remove(&it.receipt));
+        let gone = std::mem::take(&mut self.awaited);
+        (dispatcher.intake()).forget_retries(&|_, receipt| gone.contains(&receipt));
+        dispatcher.deliver(left);
+    }
+
     /// Delivers what there is room for, and says when a delayed message next falls due.
-    fn deliver(&self, dispatcher: &mut Dispatcher) -> Option<Instant> {
+    fn deliver(&mut self, dispatcher: &mut Dispatcher) -> Option<Instant> {
         let room = if self.capabilities.keeps {
             dispatcher.room()
         } else {
@@ -119,6 +172,11 @@ impl MemoryFeed {
             return None;
         }
         let (deliveries, next_due) = self.take(&mut self.bus.lock(), room);
+        if !self.awaited.is_empty() {
+            deliveries
+                .iter()
+                .for_each(|it| _ = self.awaited.remove(&it.receipt));
+        }
         self.pass_on(deliveries, dispatcher);
         next_due
     }
@@ -132,6 +190,12 @@ impl MemoryFeed {
         let mut deliveries = Vec::from_iter(due);
         let count = queue.ready.len().min(room - deliveries.len());
         deliveries.extend(queue.ready.drain(..count));
+        if self.capabilities.needs_owner {
+            for delivery in deliveries.iter_mut().filter(|it| it.receipt == 0) {
+                queue.delivered += 1;
+                delivery.receipt = queue.delivered;
+            }
+        }
         // A burst must not hold its memory for good.
         if queue.ready.capacity() > 4096.max(queue.ready.len() * 4) {
             queue.ready.shrink_to(queue.ready.len() * 2);
@@ -171,10 +235,12 @@ impl MemoryFeed {
             let counts = verdict != Verdict::HandBack || self.counts_hand_backs;
             let mut next = Delivery::new(
                 delivery.message,
-                0,
+                delivery.receipt,
                 delivery.attempt.saturating_add(counts.into()),
             );
             next.history = delivery.history;
+            self.awaited
+                .extend((next.receipt > 0).then_some(next.receipt));
             match verdict {
                 Verdict::Retry(delay) | Verdict::Redeliver(delay) => {
                     queue.delayed.push(after(now, delay), next)

@@ -8,7 +8,8 @@ use std::{
 
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
-    broker::{AT_ONCE, Depth, Feed, Problem},
+    BrokerError,
+    broker::{AT_ONCE, Depth, Feed, Membership, Problem},
     one_line,
     publish::{Producers, Router},
 };
@@ -58,7 +59,10 @@ pub(crate) struct Entry {
 }
 
 /// Subscriptions that are open at their brokers, and not yet running.
-pub(crate) struct Opened(Vec<(Arc<Entry>, Box<dyn Feed>)>);
+pub(crate) struct Opened(Vec<(Arc<Entry>, OpenFeed)>);
+
+/// A feed, and its place among the replicas if it needs an owner.
+type OpenFeed = (Box<dyn Feed>, Option<Membership>);
 
 impl Registry {
     pub(crate) fn new(
@@ -144,9 +148,11 @@ impl Registry {
             let feeds = stream::iter(&group).map(async |entry| {
                 let Placed { broker, mount } = &entry.placed;
                 let connection = self.brokers.connection(*broker);
-                connection
+                let feed = connection
                     .subscribe(&mount.for_broker(), &plans[*broker])
-                    .await
+                    .await?;
+                let membership = self.join_replicas(&entry.placed, &*feed).await?;
+                Ok::<_, BrokerError>((feed, membership))
             });
             let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
             for (entry, feed) in group.into_iter().zip(feeds) {
@@ -162,10 +168,29 @@ impl Registry {
         unless(problems, Opened(opened))
     }
 
+    async fn join_replicas(
+        &self,
+        placed: &Placed,
+        feed: &dyn Feed,
+    ) -> Result<Option<Membership>, BrokerError> {
+        let durable = placed
+            .mount
+            .source
+            .durable()
+            .filter(|_| feed.capabilities().needs_owner);
+        let Some((durable, logs)) = durable.zip(self.brokers.connection(placed.broker).logs())
+        else {
+            return Ok(None);
+        };
+        let joined = Membership::join(logs, &durable, &self.brokers.instance.id, 1).await;
+        let why = "a keyed mount needs a lease, so that one replica works at a time";
+        joined.map(Some).map_err(|error| error.context(why))
+    }
+
     /// Has the supervisor run them. Says whether it does, which it does not during shutdown.
     pub(crate) async fn start(&self, Opened(opened): Opened) -> bool {
         let (mut mounts, mut entries) = (Vec::new(), Vec::new());
-        for (entry, feed) in opened {
+        for (entry, (feed, membership)) in opened {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
@@ -187,6 +212,7 @@ impl Registry {
                 spec,
                 feed,
                 letters,
+                membership,
                 is_listed: true,
             });
             entries.push((entry, section));

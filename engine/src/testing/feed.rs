@@ -3,7 +3,7 @@
 use std::{collections::HashMap, num::NonZeroU64, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Packed, TimerQueue, after,
+    Packed, Position, TimerQueue, after,
     broker::{
         BacklogGauge, Concern, CopyPublisher, Deliveries, Delivery, Demand, Dispatcher, Feed,
         Instruction, Intake, Isolation, PartitionHealth, Plan, Settlement, TimeLeft, Verdict,
@@ -201,6 +201,10 @@ impl ProxyIntake {
             let is_it = |message: &Arc<Message>| Arc::ptr_eq(message, &delivery.message);
             held.lapsing.retain(|(message, _)| !is_it(message));
             if held.twins.extract_if(.., |it| is_it(it)).next().is_some() {
+                if matches!(verdict, Verdict::Retry(_) | Verdict::Redeliver(_)) {
+                    let own = (delivery.message.position, delivery.receipt);
+                    (self.intake).forget_retries(&|position, receipt| (position, receipt) == own);
+                }
                 continue;
             }
             held.out.remove(&address(&delivery));
@@ -307,6 +311,18 @@ impl Intake for ProxyIntake {
 
     fn take_keys(&self, keys: &[NonZeroU64]) {
         self.intake.take_keys(keys);
+    }
+
+    fn forget_retries(&self, is_gone: &dyn Fn(Position, u64) -> bool) {
+        self.intake.forget_retries(is_gone);
+    }
+
+    fn takeovers(&self) -> u64 {
+        self.intake.takeovers()
+    }
+
+    fn let_go(&self) {
+        self.intake.let_go();
     }
 
     fn set_lease(&self, until: Option<Instant>) {

@@ -68,7 +68,8 @@ pub trait Intake: Send + Sync {
     /// Tells health where to read the backlog from now on.
     fn set_backlog_gauge(&self, _gauge: BacklogGauge) {}
 
-    /// Whether it waits to be resumed, so that its messages are better off with other replicas.
+    /// Whether it stands by or waits to be resumed, so that its messages are better off with other
+    /// replicas.
     fn is_paused(&self) -> bool {
         false
     }
@@ -85,6 +86,22 @@ pub trait Intake: Send + Sync {
     /// Hands back what is queued of these keys, and stops waiting for their retries. The feed then
     /// answers for their order.
     fn take_keys(&self, _keys: &[NonZeroU64]) {}
+
+    /// Lets keys go on whose retries will not come here. `is_gone` gets the position and the receipt
+    /// of the delivery that asked for each. Nothing else ends such a wait, so a feed that drops a
+    /// retry must say so.
+    fn forget_retries(&self, _is_gone: &dyn Fn(Position, u64) -> bool) {}
+
+    /// How often this replica has become the owner, where a feed
+    /// [needs one](crate::settle::Capabilities::needs_owner). Each time, the feed must deliver what is
+    /// unfinished before anything new, in order, and with the retries that are not yet due.
+    fn takeovers(&self) -> u64 {
+        0
+    }
+
+    /// Says that a paused feed holds nothing and the broker has its settlements, so that the next
+    /// owner may begin.
+    fn let_go(&self) {}
 
     /// Lets no call start from `until` on.
     fn set_lease(&self, _until: Option<Instant>) {}
@@ -146,6 +163,7 @@ pub struct Dispatcher {
     unsettled_bytes: usize,
     overdue: usize,
     is_paused: bool,
+    takeovers: u64,
     stopped: bool,
 }
 
@@ -165,6 +183,7 @@ impl Dispatcher {
             unsettled_bytes: 0,
             overdue: 0,
             is_paused: false,
+            takeovers: 0,
             stopped: false,
         }
     }
@@ -205,7 +224,10 @@ impl Dispatcher {
                 self.prefetch.settled(handled.count(), Instant::now());
             }
             Instruction::StopIntake(_) | Instruction::Close => self.stopped = true,
-            Instruction::Recheck => self.is_paused = self.intake.is_paused(),
+            Instruction::Recheck => {
+                (self.is_paused, self.takeovers) =
+                    (self.intake.is_paused(), self.intake.takeovers());
+            }
         }
         instruction
     }
@@ -241,6 +263,11 @@ impl Dispatcher {
     /// See [`Intake::is_paused`]. It changes only with an instruction.
     pub fn is_paused(&self) -> bool {
         self.is_paused
+    }
+
+    /// See [`Intake::takeovers`]. It changes only with an instruction.
+    pub fn takeovers(&self) -> u64 {
+        self.takeovers
     }
 
     /// Deliveries that have not been settled.

@@ -6,7 +6,7 @@ use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
 use super::{CopyPublisher, Dispatcher};
-use crate::{History, Message, Outcome, Packed, settle::Capabilities};
+use crate::{History, MAX_DELAY, Message, Outcome, Packed, settle::Capabilities, since_epoch};
 
 /// One subscription, open at its broker.
 pub trait Feed {
@@ -92,6 +92,16 @@ impl Delivery {
     /// Whether the process has died during one of its calls, so that it may be the cause.
     pub fn is_suspect(&self) -> bool {
         self.defect.is_none() && self.history.as_ref().is_some_and(|it| it.deaths > 0)
+    }
+
+    /// Puts into its history that this attempt has asked for another after `delay`. Whoever gets the
+    /// message sooner then only holds its key, and waits out the rest.
+    pub fn note_wait(&mut self, delay: Duration) {
+        let history = self.history.get_or_insert_default();
+        if history.attempts < self.attempt {
+            let due = (since_epoch() + delay.min(MAX_DELAY)).as_millis() as u64 + 1;
+            (history.attempts, history.due) = (self.attempt, Some(due));
+        }
     }
 
     /// How many of the earlier attempts are known to have failed.

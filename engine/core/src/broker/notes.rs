@@ -58,6 +58,12 @@ impl Notes {
         delivery.history = Some(note.into());
     }
 
+    /// Takes the delivery's history to be its note, as this process wrote it. That spares a read.
+    pub fn assume(&self, delivery: &Delivery) {
+        let note = delivery.history.as_deref().cloned();
+        (self.stored.borrow_mut()).extend(note.map(|it| (delivery.message.position, it)));
+    }
+
     /// Whether no unsettled message has a note.
     pub fn is_empty(&self) -> bool {
         self.stored.borrow().is_empty()
@@ -100,7 +106,7 @@ impl Notes {
 
     fn report<T>(&self, result: Result<T, BrokerError>) -> Option<T> {
         let cause = result.as_ref().err().map(|error| {
-            format!("failures and deaths of the process are not counted across restarts, as notes cannot be kept: {error}")
+            format!("failures, deaths of the process and the delays of keyed retries are not known after a restart, as notes cannot be kept: {error}")
         });
         if let Some(intake) = &*self.intake.borrow() {
             intake.report(Concern::Notes, cause);

@@ -32,6 +32,9 @@ pub struct Capabilities {
     pub default_timeout: Option<Duration>,
     /// How long its feed may take to close, if that can be more than a round trip or two.
     pub closing_time: Option<Duration>,
+    /// Keys keep their order only if one replica reads, and the broker does not choose it. The
+    /// engine then does, and the others' feeds are [paused](crate::broker::Intake::is_paused).
+    pub needs_owner: bool,
 }
 
 impl Capabilities {
@@ -43,6 +46,7 @@ impl Capabilities {
         ack_timeout: None,
         default_timeout: Some(DEFAULT_TIMEOUT),
         closing_time: None,
+        needs_owner: false,
     };
 
     /// A broker that keeps a message until it is settled.

@@ -42,6 +42,7 @@ impl NatsConnection {
             }
             self.review_letters(plan, fault.as_deref(), depth, findings)
                 .await;
+            findings.problems(loses_order(plan, plans));
             if let Some(route) = Route::of(plan, plans, "").filter(|_| depth == Depth::Check) {
                 self.review_core(&route, findings).await;
             }
@@ -248,4 +249,21 @@ async fn denial(link: &Link, subject: &str, depth: Depth) -> Option<String> {
         .await
         .err()
         .map(|it| it.to_string())
+}
+
+/// Why a keyed Core mount cannot keep its order, if it cannot.
+fn loses_order(plan: &Plan, plans: &[Plan]) -> Vec<String> {
+    let Some(route) = Route::of(plan, plans, "").filter(|_| plan.is_keyed) else {
+        return Vec::new();
+    };
+    let group = route.source.group().map(|group| {
+        format!(
+            "queue group {group:?} spreads each key's messages over the replicas, so they keep their \
+             order only while there is one; read a JetStream stream for order across replicas"
+        )
+    });
+    let retries = route.retry_handler.map(|other| {
+        format!("`{other}` runs its retries, so a key goes on without them; give `out_retry` a subject that no other mount reads")
+    });
+    group.into_iter().chain(retries).collect()
 }

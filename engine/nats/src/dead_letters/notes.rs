@@ -3,12 +3,12 @@
 //! They have a stream of their own, so that a full letter stream does not stop them. An account
 //! that allows no such stream keeps them among its letters.
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, rc::Rc, time::Duration};
 
 use async_nats::HeaderMap;
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use callboard_core::{
-    BrokerError, History, Position,
+    BrokerError, ErrorKind, History, Position,
     broker::{BrokerFuture, NoteStore},
 };
 use serde_json::json;
@@ -31,6 +31,8 @@ use crate::{
 
 /// For a note whose message the stream has dropped, and which so is never cleared.
 const MAX_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
+/// The server lists no more subjects in one answer.
+const MAX_LISTED: usize = 100_000;
 
 pub(crate) struct NoteStream {
     letters: Rc<LetterStream>,
@@ -137,6 +139,7 @@ impl NoteStream {
 }
 
 /// One consumer's part of the app's notes.
+#[derive(Clone)]
 pub(crate) struct ConsumerNotes {
     stream: Rc<NoteStream>,
     /// The stream that it reads, and its own name.
@@ -149,6 +152,51 @@ impl ConsumerNotes {
             stream: notes.clone(),
             prefix: format!("{stream}.{consumer}"),
         }
+    }
+
+    /// Leaves an empty note under sequence 0, and says whether there was none: no mount that takes a
+    /// lease has read the consumer before. It fails if this user may not keep notes.
+    pub(crate) async fn mark_as_keyed(&self) -> Result<bool, BrokerError> {
+        let at = |stored_at| Position::Stream {
+            sequence: 0,
+            stored_at,
+            consumer_sequence: 0,
+            pending: 0,
+        };
+        let mark = async {
+            let is_new = self.read(at(0)).await?.is_none();
+            self.write(at(0), Some(&History::default())).await?;
+            self.write(at(1), None).await?;
+            Ok::<_, BrokerError>(is_new)
+        };
+        match mark.await {
+            Err(error) if error.kind() == ErrorKind::Denied => Err(error.context(format!(
+                "a keyed mount keeps the due times of its retries in stream {}, on \"{}.>\"",
+                self.stream.name, self.stream.prefix
+            ))),
+            // Health tells of other faults when a note is needed.
+            marked => Ok(marked.unwrap_or(true)),
+        }
+    }
+
+    /// The stream sequences of the messages that have notes, if all can be listed.
+    pub(crate) async fn sequences(self) -> Option<BTreeSet<u64>> {
+        for (stream, filter) in self.stream.places(&format!("{}.*", self.prefix)) {
+            match self.stream.letters.api.counts(stream, &filter).await {
+                Err(error) if error.is(STREAM_NOT_FOUND) => {}
+                counts => {
+                    let counts = counts.ok().filter(|it| it.len() < MAX_LISTED)?;
+                    let ids = counts
+                        .keys()
+                        .filter_map(|it| it.rsplit('.').next()?.split_once('-'));
+                    return Some(
+                        ids.filter_map(|(sequence, _)| sequence.parse().ok())
+                            .collect(),
+                    );
+                }
+            }
+        }
+        Some(BTreeSet::new())
     }
 
     /// Tries `attempt` on the note's key for as long as an election may take.

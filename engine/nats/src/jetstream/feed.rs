@@ -1,9 +1,10 @@
 //! One JetStream subscription: pulling, renewing leases and settling.
 
+mod keyed;
 mod pause;
 mod recovery;
 
-use std::{mem::take, pin::pin, rc::Rc, time::Duration};
+use std::{collections::BTreeSet, mem::take, pin::pin, rc::Rc, time::Duration};
 
 use async_nats::{Subject, Subscriber};
 use bytes::Bytes;
@@ -22,14 +23,14 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 
-use self::{pause::HandBacks, recovery::Recovery};
+use self::{keyed::Keyed, pause::HandBacks, recovery::Recovery};
 use super::{
     consumer::{Consumer, filters},
     histories::Histories,
     inquiry,
     inquiry::{Answer, Inquiry},
     leases::{Leases, Stamp, ack_prefix, place},
-    pull::{News, Pulls},
+    pull::{EXPIRY, News, Pulls},
     retention::Retention,
     settlements::Settlements,
     unparsable::Findings,
@@ -60,6 +61,7 @@ pub(crate) struct StreamFeed {
     retention: Retention,
     histories: Histories,
     admission: Admission,
+    keyed: Option<Keyed>,
     /// The last delivery whose run needs no note. One more than the cap is a clean hand-back.
     trusted: Option<u32>,
     /// Requests that run beside the loop, so that leases are renewed meanwhile.
@@ -78,6 +80,7 @@ enum Response {
     Inquired(Answer),
     Rehearsed(Result<(), BrokerError>),
     Searched(Findings),
+    Listed(Option<BTreeSet<u64>>),
     HandedBack,
 }
 
@@ -101,6 +104,8 @@ impl StreamFeed {
         let is_wider = consumer.stream_info.is_null() && filters::of(consumer.config()) == [">"];
         let counts_failures = plan.policy.max_failures.is_some();
         let notes = ConsumerNotes::new(notes, &consumer.stream, &consumer.name);
+        let is_new = plan.is_keyed && consumer.is_durable && notes.mark_as_keyed().await?;
+        let keyed = plan.is_keyed.then(|| Keyed::new(notes.clone(), is_new));
         let notes = Notes::new(notes, counts_failures);
         Ok(Self {
             control_api: api.clone(),
@@ -119,6 +124,7 @@ impl StreamFeed {
                     Box::pin(async move { _ = link.round_trip().await })
                 }
             }),
+            keyed,
             trusted: plan.policy.cap().map(|it| it.saturating_add(1)),
             requests: FuturesUnordered::new(),
             inquiry: Inquiry::new(),
@@ -157,6 +163,10 @@ impl StreamFeed {
                 self.pulls.deadline(),
                 self.inquiry_due(),
                 self.settlements.deadline(),
+                self.keyed
+                    .as_ref()
+                    .and_then(|it| it.last_retries.next_due())
+                    .filter(|_| !self.is_stopping),
             ];
             // Moving it later costs next to nothing.
             let deadline = deadlines.into_iter().flatten().min();
@@ -171,13 +181,19 @@ impl StreamFeed {
                 // Before messages, which on a busy consumer are always ready.
                 Some(response) = self.requests.next() => match response {
                     Response::Inquired(answer) => self.inquired(answer, &mut dispatcher).await,
+                    Response::Listed(noted) => {
+                        if let Some(order) = self.order() {
+                            order.listed(noted);
+                        }
+                        self.inquiry.hurry();
+                    }
                     Response::HandedBack => self.handed_back(),
                     Response::Rehearsed(result) => self.rehearsed(result, &dispatcher),
                     Response::Searched(findings) => self.searched(findings, &mut dispatcher),
                 },
                 Some(step) = self.admission.steps.next() => {
                     let (suspect, settlement) = self.admission.take_step(step);
-                    dispatcher.deliver(Vec::from_iter(suspect));
+                    self.pass_on(&mut Vec::from_iter(suspect), &mut dispatcher);
                     settlement.into_iter().for_each(|it| self.tell(it, Instant::now()));
                 }
                 () = &mut alarm => self.ring(),
@@ -189,6 +205,7 @@ impl StreamFeed {
                         self.link.quiesce([&mut self.inbox]).await;
                         self.receive(None, &mut dispatcher, &mut batch);
                         dispatcher.deliver(self.admission.stop());
+                        dispatcher.deliver(self.keyed.as_mut().map_or(Vec::new(), Keyed::give_up));
                     }
                     Instruction::Close => return self.close().await,
                 },
@@ -207,9 +224,11 @@ impl StreamFeed {
         if self.is_stopping {
             return;
         }
-        let admitted = self.admission.advance(dispatcher.intake());
-        dispatcher.deliver(admitted);
-        if self.link.is_up()
+        let is_in_order = self.keep_order(dispatcher).await;
+        let mut admitted = self.admission.advance(dispatcher.intake());
+        self.pass_on(&mut admitted, dispatcher);
+        if is_in_order
+            && self.link.is_up()
             && !self.admission.is_busy()
             && self.pulls.may_open()
             && self.recovery.allows_pulls()
@@ -217,12 +236,18 @@ impl StreamFeed {
             && self.confirm_hand_backs(dispatcher).await
             && let room @ 1.. = dispatcher.room().saturating_sub(self.pulls.owed())
         {
-            let client = &self.link.client;
-            let (reply, body) = self.pulls.open(room, &self.consumer, client.max_payload());
-            let _ = client
-                .publish_with_reply(self.consumer.pull_subject(), reply, body.into())
-                .await;
+            self.pull(room, EXPIRY).await;
         }
+    }
+
+    async fn pull(&mut self, messages: usize, expiry: Duration) {
+        let client = &self.link.client;
+        let (reply, body) = self
+            .pulls
+            .open(messages, expiry, &self.consumer, client.max_payload());
+        let _ = client
+            .publish_with_reply(self.consumer.pull_subject(), reply, body.into())
+            .await;
     }
 
     fn request(&self, request: impl Future<Output = Response> + 'static) {
@@ -238,6 +263,9 @@ impl StreamFeed {
     ) {
         let (mut messages, mut bytes, mut statuses) = (0, 0, Vec::new());
         let max_deliveries = self.consumer.limit("max_deliver");
+        let is_owner = |it: &&mut Keyed| it.takeovers.is_some();
+        let mut order = self.keyed.as_mut().filter(is_owner).map(|it| &mut it.order);
+        let mut finished = Vec::new();
         wire::for_each_arrived(first, &mut self.inbox, |arrived| {
             // A stored message can carry a status line too, but only it has an ack subject.
             let ack_subject = arrived.reply.take();
@@ -257,12 +285,19 @@ impl StreamFeed {
             } = stamp.position
             {
                 self.retention.count(consumer_sequence, 1);
+                if let Some(order) = &mut order {
+                    order.count(consumer_sequence, place.0);
+                }
             }
             let mut history = None;
-            if stamp.deliveries > 1 {
+            if stamp.deliveries > 1 || order.as_ref().is_some_and(|it| it.awaits(place)) {
+                // Its acknowledgement was lost, and later messages of its key may have run.
+                if order.is_some() && self.settlements.has_acknowledged(place.0) {
+                    return finished.push((place, ack_subject));
+                }
                 let comes_again = max_deliveries.is_none_or(|it| u64::from(stamp.deliveries) < it);
                 if self.settlements.defers(place, &ack_subject, comes_again) {
-                    return;
+                    return order.iter_mut().for_each(|it| it.deferred(place));
                 }
                 self.retention.release(place.0);
                 history = self.histories.take(place);
@@ -277,20 +312,47 @@ impl StreamFeed {
                 let reason = "the durable has no filter, and the source does not name this subject";
                 delivery.defect = Some(Box::new(Outcome::Undecodable(reason.to_owned())));
             }
-            let note_use = match delivery.attempt {
-                attempt if self.trusted.is_some_and(|it| attempt > it) => NoteUse::Watch,
-                2.. if self.admission.notes.has_failures => NoteUse::Read,
-                _ => NoteUse::None,
+            let delivery = match &mut order {
+                Some(order) => order.admit(delivery),
+                None => Some(delivery),
             };
-            self.admission.add(delivery, note_use, batch);
+            if let Some(delivery) = delivery {
+                Self::admit(&mut self.admission, self.trusted, delivery, false, batch);
+            }
         });
+        for (place, subject) in finished {
+            (self.settlements).add(place, subject, Verdict::Ack, Instant::now());
+        }
         for (messages_before, bytes_before, status) in statuses {
             self.count(messages_before, bytes_before, dispatcher);
             self.status(&status, dispatcher);
         }
         self.count(messages, bytes, dispatcher);
-        dispatcher.deliver(batch);
+        // They came before any doubt that this burst has raised.
+        self.pass_on(batch, dispatcher);
         self.reader.end_burst(&self.link.client);
+    }
+
+    /// Adds `delivery` to `batch`, unless it must wait for a note.
+    #[inline]
+    fn admit(
+        admission: &mut Admission,
+        trusted: Option<u32>,
+        delivery: Delivery,
+        may_have_note: bool,
+        batch: &mut Vec<Delivery>,
+    ) {
+        let note_use = match delivery.attempt {
+            attempt if trusted.is_some_and(|it| attempt > it) => NoteUse::Watch,
+            2.. if admission.notes.has_failures => NoteUse::Read,
+            _ if may_have_note => NoteUse::Read,
+            _ => NoteUse::None,
+        };
+        if note_use == NoteUse::None && delivery.history.as_ref().is_some_and(|it| it.attempts > 0)
+        {
+            admission.notes.assume(&delivery);
+        }
+        admission.add(delivery, note_use, batch);
     }
 
     fn count(&mut self, messages: usize, bytes: u64, dispatcher: &Dispatcher) {
@@ -319,7 +381,11 @@ impl StreamFeed {
 
     async fn settle(&mut self, settlements: Vec<Settlement>) {
         let now = Instant::now();
-        for settlement in settlements {
+        let notes_waits = self.keyed.is_some() && self.consumer.is_durable;
+        for mut settlement in settlements {
+            if notes_waits {
+                keyed::note_wait(&mut settlement);
+            }
             if let Some(settlement) = self.admission.settle(settlement) {
                 self.tell(settlement, now);
             }
@@ -330,6 +396,13 @@ impl StreamFeed {
     #[inline]
     fn tell(&mut self, Settlement { delivery, verdict }: Settlement, now: Instant) {
         let position = delivery.message.position;
+        let delivery = match verdict {
+            Verdict::Retry(delay) => match self.await_retry(delivery, delay) {
+                Some(delivery) => delivery,
+                None => return,
+            },
+            _ => delivery,
+        };
         if let Some(subject) = self.leases.end(position) {
             self.settlements.add(place(position), subject, verdict, now);
         }
@@ -387,6 +460,7 @@ impl Feed for StreamFeed {
         Capabilities {
             lease: Some(self.consumer.lease()),
             max_deliveries,
+            needs_owner: self.keyed.is_some() && self.consumer.is_durable,
             ..Capabilities::KEEPS
         }
     }

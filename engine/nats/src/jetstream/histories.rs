@@ -35,9 +35,11 @@ impl Histories {
         Some(self.0.remove(&place)?.1)
     }
 
-    pub(super) fn trim(&mut self, ack_floor: u64) {
+    /// One that `is_awaited` comes here however late.
+    pub(super) fn trim(&mut self, ack_floor: u64, is_awaited: impl Fn(Place) -> bool) {
         let now = Instant::now();
-        self.0
-            .retain(|(sequence, _), (until, _)| *sequence > ack_floor && *until > now);
+        self.0.retain(|place, (until, _)| {
+            place.0 > ack_floor && (*until > now || is_awaited(*place))
+        });
     }
 }

@@ -52,6 +52,14 @@ impl Inquiry {
         (!self.is_running).then(|| self.last_at + wait)
     }
 
+    /// Makes the next due at once, or if one is running, soon after that.
+    pub(super) fn hurry(&mut self) {
+        (self.is_urgent, self.last_at) = (
+            true,
+            self.last_at.checked_sub(PAUSE).unwrap_or(self.last_at),
+        );
+    }
+
     pub(super) fn begin(
         &mut self,
         consumer: &Consumer,

@@ -97,6 +97,18 @@ impl Leases {
         self.0.contains_key(&place(position))
     }
 
+    pub(super) fn has_sequence(&self, sequence: u64) -> bool {
+        self.0
+            .range((sequence, 0)..=(sequence, u64::MAX))
+            .next()
+            .is_some()
+    }
+
+    /// How often the server has delivered a message that is held.
+    pub(super) fn deliveries(&self, position: Position) -> Option<u32> {
+        Some(Stamp::parse(&self.0.get(&place(position))?.ack_subject)?.deliveries)
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

@@ -6,6 +6,7 @@ mod feed;
 mod histories;
 mod inquiry;
 mod leases;
+mod order;
 mod pull;
 mod retention;
 mod settlements;

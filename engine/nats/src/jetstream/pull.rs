@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::consumer::Consumer;
 
 /// Short, since an open pull keeps asking for what the handler's speed called for when it was sent.
-const EXPIRY: Duration = Duration::from_secs(10);
+pub(super) const EXPIRY: Duration = Duration::from_secs(10);
 /// The server disconnects a client that falls 64 MiB behind, and long before that large messages
 /// cost more in fresh memory than a pull does.
 const MAX_BYTES: u64 = 4 << 20;
@@ -94,6 +94,7 @@ impl Pulls {
     pub(super) fn open(
         &mut self,
         messages: usize,
+        expiry: Duration,
         consumer: &Consumer,
         max_payload: usize,
     ) -> (String, String) {
@@ -104,7 +105,7 @@ impl Pulls {
         };
         let messages = within("max_batch", messages as u64);
         let bytes = within("max_bytes", MAX_BYTES.max(2 * max_payload as u64));
-        let expires = within("max_expires", EXPIRY.as_nanos() as u64);
+        let expires = within("max_expires", expiry.as_nanos() as u64);
         let heartbeat = (HEARTBEAT.as_nanos() as u64).min(expires / 2);
         self.sent += 1;
         self.open = Some(Open {

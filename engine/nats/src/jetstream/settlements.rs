@@ -43,6 +43,7 @@ pub(super) struct Settlements {
     next_at: Instant,
     /// The sequences that were acknowledged since the last look at the consumer, and before that.
     acks: [Vec<u64>; 2],
+    are_acks_sorted: bool,
 }
 
 struct Retry {
@@ -67,6 +68,7 @@ impl Settlements {
             sent_at: None,
             next_at: now,
             acks: Default::default(),
+            are_acks_sorted: true,
         }
     }
 
@@ -83,11 +85,28 @@ impl Settlements {
             }
         };
         self.acks[0].push(place.0);
+        self.are_acks_sorted = false;
         self.ready.push((subject, body));
     }
 
     pub(super) fn hand_back(&mut self, subject: Subject) {
         self.ready.push((subject, NAK));
+    }
+
+    /// Has a message that another may hold delivered again, if it is pending. The server ignores a NAK
+    /// whose consumer sequence is not above its ack floor, so it gets the latest of its `deliveries`.
+    pub(super) fn recall(&mut self, sequence: u64, deliveries: u64) {
+        self.hand_back(format!("{}1.{sequence}.{deliveries}.0.0", self.prefix).into());
+    }
+
+    /// Whether the message has an acknowledgement that may not have arrived.
+    pub(super) fn has_acknowledged(&mut self, sequence: u64) -> bool {
+        if !std::mem::replace(&mut self.are_acks_sorted, true) {
+            self.acks.iter_mut().for_each(|it| it.sort());
+        }
+        self.acks
+            .iter()
+            .any(|it| it.binary_search(&sequence).is_ok())
     }
 
     pub(super) fn renew(&mut self, subject: Subject) {
@@ -201,6 +220,7 @@ impl Settlements {
             .chain(newer)
             .filter(|it| *it > floor)
             .collect();
+        self.are_acks_sorted = false;
         for sequence in &self.acks[0] {
             self.ready
                 .push((ack_subject(&self.prefix, *sequence), Bytes::new()));

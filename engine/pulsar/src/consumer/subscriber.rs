@@ -19,6 +19,7 @@ pub(super) struct Subscriber {
     /// Links of the subscription's own, since it stops reading them when its mailbox is full.
     pub(super) pool: Pool,
     pub(super) source: PulsarSubscription,
+    pub(super) kind: SubscriptionType,
 }
 
 impl Subscriber {
@@ -28,7 +29,7 @@ impl Subscriber {
         topic: &str,
         start: InitialPosition,
     ) -> Result<Attachment, Fault> {
-        let sub_type = match self.source.subscription_type {
+        let sub_type = match self.kind {
             SubscriptionType::Shared => SubType::Shared,
             SubscriptionType::KeyShared => SubType::KeyShared,
             SubscriptionType::Failover => SubType::Failover,

@@ -27,7 +27,7 @@ pub struct PulsarSubscription {
     pub(crate) topics: Topics,
     pub(crate) name: String,
     pub(crate) ack_timeout: Option<Duration>,
-    pub(crate) subscription_type: SubscriptionType,
+    subscription_type: Option<SubscriptionType>,
     pub(crate) starts_at_latest: bool,
     pub(crate) max_message_bytes: usize,
 }
@@ -88,7 +88,7 @@ impl PulsarSubscription {
             topics,
             name,
             ack_timeout: None,
-            subscription_type: SubscriptionType::default(),
+            subscription_type: None,
             starts_at_latest: false,
             max_message_bytes: 64 << 20,
         }
@@ -102,11 +102,20 @@ impl PulsarSubscription {
         self
     }
 
-    /// [`Shared`](SubscriptionType::Shared) unless set.
+    /// Unless set, it is [`Failover`](SubscriptionType::Failover) on a mount that keeps keys in order,
+    /// and otherwise [`Shared`](SubscriptionType::Shared).
     #[must_use]
     pub fn subscription_type(mut self, subscription_type: SubscriptionType) -> Self {
-        self.subscription_type = subscription_type;
+        self.subscription_type = Some(subscription_type);
         self
+    }
+
+    /// Its type on the mount of `plan`.
+    pub fn type_for(&self, plan: &Plan) -> SubscriptionType {
+        self.subscription_type.unwrap_or(match plan.is_keyed {
+            true => SubscriptionType::Failover,
+            false => SubscriptionType::Shared,
+        })
     }
 
     /// Skips what the topics already hold, if start-up has to make the subscription. One that

@@ -167,6 +167,7 @@ impl Run<'_> {
             spec,
             feed,
             letters: errors,
+            membership: None,
             is_listed: false,
         };
         let ids = self

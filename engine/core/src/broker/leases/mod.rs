@@ -149,6 +149,11 @@ impl Leases {
         other.map(|it| it.partitions)
     }
 
+    /// Whether another replica would take what this one gives up.
+    pub fn has_willing_peer(&self) -> bool {
+        self.peers.values().any(|it| it.last.is_willing)
+    }
+
     /// Says whether it wants partitions, which one that is paused or stopping does not.
     pub fn set_willing(&mut self, is_willing: bool, now: Instant) {
         if std::mem::replace(&mut self.is_willing, is_willing) != is_willing {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use callboard_core::broker::{Delivery, Dispatcher};
+use futures_util::FutureExt;
 use tokio::time::timeout;
 
 use super::{Response, StreamFeed};
@@ -26,19 +27,47 @@ impl StreamFeed {
                 // They are on their way to this inbox, and would wait out their leases.
                 return;
             }
-            // A pull cannot be called off, but the server drops one that nothing listens to.
-            self.link.quiesce([&mut self.inbox]).await;
-            self.receive(None, dispatcher, batch);
-            let old = self.pulls.subscription();
-            self.pulls.move_to(self.link.client.new_inbox());
-            self.link.resubscribed(&old, self.pulls.subscription());
-            // It fails only on a closed client.
-            if let Ok(inbox) = self.link.client.subscribe(self.pulls.subscription()).await {
-                self.inbox = inbox;
-            }
+            self.drop_pulls(dispatcher, batch).await;
         }
         dispatcher.intake().hand_back_queue(false);
         self.hand_backs = HandBacks::Unconfirmed;
+        self.make_way(dispatcher).await;
+    }
+
+    /// A pull cannot be called off, but the server drops one that nothing listens to.
+    pub(super) async fn drop_pulls(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        batch: &mut Vec<Delivery>,
+    ) {
+        self.link.quiesce([&mut self.inbox]).await;
+        self.receive(None, dispatcher, batch);
+        let old = self.pulls.subscription();
+        self.pulls.move_to(self.link.client.new_inbox());
+        self.link.resubscribed(&old, self.pulls.subscription());
+        // It fails only on a closed client.
+        if let Ok(inbox) = self.link.client.subscribe(self.pulls.subscription()).await {
+            self.inbox = inbox;
+        }
+    }
+
+    /// Sends all settlements. The future that it returns ends once the server has processed them.
+    pub(super) async fn flushed(&mut self) -> impl Future<Output = ()> + use<> {
+        let outgoing = self.settlements.take_all();
+        self.send(outgoing).await;
+        // The renewal of a message that does not exist is answered from the same queue.
+        let subject = ack_subject(&self.settlements.prefix, 1 << 59);
+        let link = self.link.clone();
+        let answer = timeout(ANSWER_TIME, async move {
+            let mut inbox = link.answers.inbox().await.ok()?;
+            let reply = inbox.reply_subject(0);
+            let sent = link
+                .client
+                .publish_with_reply(subject, reply, "+WPI".into());
+            sent.await.ok()?;
+            inbox.arrivals.recv().await
+        });
+        answer.map(drop)
     }
 
     /// Whether the server has processed them; if not, this asks it to say so. It queues NAKs apart
@@ -47,24 +76,8 @@ impl StreamFeed {
         // The last of them may be among the instructions.
         if self.hand_backs == HandBacks::Unconfirmed && !dispatcher.has_instructions() {
             self.hand_backs = HandBacks::Asked;
-            let outgoing = self.settlements.take_all();
-            self.send(outgoing).await;
-            // The renewal of a message that does not exist is answered from the same queue.
-            let subject = ack_subject(&self.settlements.prefix, 1 << 59);
-            let link = self.link.clone();
-            let answer = timeout(ANSWER_TIME, async move {
-                let mut inbox = link.answers.inbox().await.ok()?;
-                let reply = inbox.reply_subject(0);
-                let sent = link
-                    .client
-                    .publish_with_reply(subject, reply, "+WPI".into());
-                sent.await.ok()?;
-                inbox.arrivals.recv().await
-            });
-            self.request(async {
-                let _ = answer.await;
-                Response::HandedBack
-            });
+            let flushed = self.flushed().await;
+            self.request(flushed.map(|()| Response::HandedBack));
         }
         self.hand_backs == HandBacks::Confirmed
     }

@@ -16,6 +16,7 @@ use crate::{
     jetstream::{
         inquiry::Answer,
         leases::{Place, place},
+        order::Order,
         settlements::ack_subject,
         unparsable::{Findings, Suspicion},
     },
@@ -71,6 +72,7 @@ impl Recovery {
 impl StreamFeed {
     pub(super) fn doubt(&mut self) {
         self.pulls.abandon();
+        self.order().into_iter().for_each(Order::disturbed);
         (self.recovery.is_disturbed, self.recovery.awaits_inquiry) = (true, true);
         self.inquiry.is_urgent = true;
     }
@@ -126,6 +128,10 @@ impl StreamFeed {
             self.doubt();
         }
         if self.inquiry_due().is_some_and(|due| due <= Instant::now()) {
+            let is_still = !self.pulls.is_open() && self.pulls.owed() == 0;
+            self.order()
+                .into_iter()
+                .for_each(|it| it.is_still = is_still);
             let inquiry = (self.inquiry).begin(&self.consumer, self.retention.look_for());
             self.request(inquiry.map(Response::Inquired));
             if self.recovery.is_denied {
@@ -144,7 +150,8 @@ impl StreamFeed {
         let fault = match answer.consumer {
             Ok(Some(info)) => match self.learn(info) {
                 true => {
-                    return self.review(answer.stream, answer.missing, has_delivered, dispatcher);
+                    self.review(answer.stream, answer.missing, has_delivered, dispatcher);
+                    return self.review_order(dispatcher).await;
                 }
                 false => {
                     self.recovery.awaits_inquiry |= !self.pulls.is_open() && !has_delivered;
@@ -200,6 +207,8 @@ impl StreamFeed {
         self.settlements.forget();
         self.retention.forget(&self.consumer);
         self.received = self.consumer.ack_floor;
+        let floor = self.received;
+        self.order().into_iter().for_each(|it| it.restart(floor));
     }
 
     /// Acts on an inquiry that found the consumer able to deliver.
@@ -220,9 +229,17 @@ impl StreamFeed {
             intake.report(Concern::Subscription, cause);
         }
         self.retention.count(self.consumer.deliveries(), 0);
-        self.histories.trim(self.consumer.ack_floor);
+        let order = self.keyed.as_ref().map(|it| &it.order);
+        (self.histories).trim(self.consumer.ack_floor, |place| {
+            order.is_some_and(|it| it.awaits(place))
+        });
         self.retention.learn(stream, &self.consumer, &*intake);
         let dropped = self.retention.take_dropped(&self.consumer, missing);
+        if let Some(order) = self.order() {
+            dropped
+                .iter()
+                .for_each(|it| order.dropped(place(it.message.position)));
+        }
         if !self.is_stopping {
             dispatcher.deliver(dropped);
         }
@@ -278,13 +295,16 @@ impl StreamFeed {
         let are_elsewhere = unacknowledged > self.leases.len() as u64;
         let limit = self.consumer.limit("max_ack_pending");
         let full = limit.filter(|limit| is_starved && are_elsewhere && unacknowledged >= *limit);
-        self.consumer.pause().or(full.map(|limit| {
-            format!(
-                "max_ack_pending({limit}) is full of messages that wait for a retry or another \
+        self.consumer
+            .pause()
+            .or(self.long_doubt())
+            .or(full.map(|limit| {
+                format!(
+                    "max_ack_pending({limit}) is full of messages that wait for a retry or another \
                  replica, so {} new ones are held back; raise it",
-                self.consumer.backlog()
-            )
-        }))
+                    self.consumer.backlog()
+                )
+            }))
     }
 
     pub(super) fn searched(&mut self, findings: Findings, dispatcher: &mut Dispatcher) {

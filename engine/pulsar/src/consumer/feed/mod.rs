@@ -92,6 +92,7 @@ impl PulsarFeed {
                 connection: connection.clone(),
                 pool: Pool::new(connection.lookup.pool.dialer.clone(), Some(sender)),
                 source: source.clone(),
+                kind: source.type_for(plan),
             }),
             readers: Slab::new(),
             by_consumer: HashMap::default(),
@@ -306,7 +307,7 @@ impl PulsarFeed {
 }
 
 fn rules(plan: &Plan, source: &PulsarSubscription) -> Rules {
-    let kind = source.subscription_type;
+    let kind = source.type_for(plan);
     // On the other types the broker would send all that is unacknowledged, and count nothing.
     let is_shared = matches!(kind, SubscriptionType::Shared | SubscriptionType::KeyShared);
     let longest_wait = if kind == SubscriptionType::Failover {

@@ -135,7 +135,7 @@ impl PulsarFeed {
     }
 
     pub(super) fn subscribed(&mut self, number: usize, consumer: Result<Attachment, Fault>) {
-        let is_failover = self.subscriber.source.subscription_type == SubscriptionType::Failover;
+        let is_failover = self.subscriber.kind == SubscriptionType::Failover;
         let reader = &mut self.readers[number];
         reader.is_subscribing = false;
         match consumer {
@@ -190,7 +190,7 @@ impl PulsarFeed {
 
     /// Whether a consumer with no permits holds nothing up, so that one can stay to read the backlog.
     pub(super) fn stays_while_paused(&self) -> bool {
-        self.subscriber.source.subscription_type == SubscriptionType::Shared
+        self.subscriber.kind == SubscriptionType::Shared
     }
 
     /// Replaces the consumers that have ended, and forgets the topics that are gone.
@@ -203,7 +203,7 @@ impl PulsarFeed {
             self.by_consumer.remove(&id);
         }
         if matches!(
-            self.subscriber.source.subscription_type,
+            self.subscriber.kind,
             SubscriptionType::Exclusive | SubscriptionType::Failover
         ) {
             self.find_standbys();

@@ -1,24 +1,23 @@
 //! Order within a key. Only one message of a key is ever ready, running or out for a retry.
 
+mod waits;
+
 use std::{
     collections::{VecDeque, hash_map::Entry},
     num::NonZeroU64,
     sync::Arc,
-    time::Duration,
 };
 
-use callboard_core::{Message, Outcome, TimerQueue, after, broker::Delivery};
+use callboard_core::{Message, Outcome, TimerQueue, broker::Delivery};
 use foldhash::HashMap;
-use tokio::time::Instant;
 
-use crate::health::HeldKey;
-
-/// How often a retry that is due and has not come is asked for.
-const ASK_EVERY: Duration = Duration::from_millis(200);
+pub(crate) use self::waits::Retry;
+use self::waits::{BlockedCall, Hold};
 
 /// The hash of a message's key if it has one, or why that cannot be read.
 pub(crate) type FoundKey = Result<Option<NonZeroU64>, String>;
 
+#[derive(Default)]
 pub(super) struct Keys {
     /// A key may come from users' code, so it is the consumer that works it out.
     pub(super) unkeyed: VecDeque<Delivery>,
@@ -26,11 +25,13 @@ pub(super) struct Keys {
     queues: HashMap<NonZeroU64, KeyQueue>,
     /// Of those, the keys whose message has needed a retry.
     holds: HashMap<NonZeroU64, Hold>,
+    /// When to ask for each retry, by its key and number.
     checks: TimerQueue<(NonZeroU64, u64)>,
-    grace: Duration,
     waits_begun: u64,
-    pub(super) is_disconnected: bool,
+    blocked_calls: Vec<BlockedCall>,
     pub(super) parked: usize,
+    /// Of the parked, those whose key has been held up. They leave the mailbox's length to the others.
+    pub(super) set_aside: usize,
     pub(super) awaited: usize,
     pub(super) overdue: usize,
     pub(super) breaks: u64,
@@ -40,39 +41,15 @@ pub(super) struct Keys {
 struct KeyQueue {
     parked: VecDeque<Delivery>,
     retry: Option<Box<Retry>>,
-}
-
-/// One message's hold on its key, over all its retries.
-struct Hold {
-    since: Instant,
-    message: String,
-    attempts: u32,
-}
-
-struct Retry {
-    identity: u64,
-    /// Tells this wait from an earlier one, whose check may still be queued.
-    number: u64,
-    give_up_at: Instant,
+    /// It has waited for a retry or a long call since it was last empty.
+    is_set_aside: bool,
+    /// A call of it blocks its thread past its timeout.
+    is_blocked: bool,
+    /// That call is all that it still waits for.
+    is_next_due: bool,
 }
 
 impl Keys {
-    pub(super) fn new(grace: Duration) -> Self {
-        Self {
-            unkeyed: VecDeque::new(),
-            queues: HashMap::default(),
-            holds: HashMap::default(),
-            checks: TimerQueue::default(),
-            grace,
-            waits_begun: 0,
-            is_disconnected: false,
-            parked: 0,
-            awaited: 0,
-            overdue: 0,
-            breaks: 0,
-        }
-    }
-
     pub(super) fn without_keys(&self) -> Option<Vec<Arc<Message>>> {
         let first = self.unkeyed.iter();
         (!self.unkeyed.is_empty()).then(|| first.map(|it| it.message.clone()).collect())
@@ -121,15 +98,17 @@ impl Keys {
             }
             Some(Entry::Occupied(queue)) => {
                 let queue = queue.into_mut();
-                let is_awaited = |retry: &mut Box<Retry>| {
-                    queued.attempt > 1 && retry.identity == queued.message.identity()
-                };
-                if queue.retry.take_if(is_awaited).is_some() {
-                    self.awaited -= 1;
-                    ready.push_back(queued);
-                } else {
-                    self.parked += 1;
-                    queue.parked.push_back(queued);
+                let is_awaited = queue.retry.take_if(|it| it.is(&queued)).is_some();
+                self.awaited -= usize::from(is_awaited);
+                if is_awaited && !queue.is_blocked {
+                    return ready.push_back(queued);
+                }
+                self.parked += 1;
+                self.set_aside += usize::from(queue.is_set_aside);
+                queue.is_next_due |= is_awaited;
+                match is_awaited {
+                    true => queue.parked.push_front(queued),
+                    false => queue.parked.push_back(queued),
                 }
             }
         }
@@ -137,16 +116,15 @@ impl Keys {
 
     /// Stops waiting for a key's retry, and takes what is parked behind it.
     pub(super) fn take_key(&mut self, key: NonZeroU64) -> VecDeque<Delivery> {
-        let Entry::Occupied(queue) = self.queues.entry(key) else {
+        let Some(queue) = self.queues.get_mut(&key).filter(|it| it.retry.is_some()) else {
             return VecDeque::new();
         };
-        if queue.get().retry.is_none() {
-            return VecDeque::new();
-        }
-        let parked = queue.remove().parked;
-        self.holds.remove(&key);
+        let parked = std::mem::take(&mut queue.parked);
+        queue.retry = None;
         self.awaited -= 1;
         self.parked -= parked.len();
+        self.set_aside -= parked.len() * usize::from(queue.is_set_aside);
+        self.release(key, &mut VecDeque::new());
         parked
     }
 
@@ -159,9 +137,14 @@ impl Keys {
         let Entry::Occupied(mut queue) = self.queues.entry(key) else {
             return;
         };
+        if queue.get().is_blocked {
+            queue.get_mut().is_next_due = true;
+            return;
+        }
         match queue.get_mut().parked.pop_front() {
             Some(next) => {
                 self.parked -= 1;
+                self.set_aside -= usize::from(queue.get().is_set_aside);
                 match ready
                     .front()
                     .is_some_and(|head| head.arrived < next.arrived)
@@ -174,42 +157,15 @@ impl Keys {
         }
     }
 
-    pub(super) fn await_retry(&mut self, key: NonZeroU64, delivery: &Delivery, due: Instant) {
-        let hold = self.holds.entry(key).or_insert_with(|| Hold {
-            since: Instant::now(),
-            message: delivery.message.label(),
-            attempts: 0,
-        });
-        hold.attempts = delivery.attempt;
-        self.waits_begun += 1;
-        self.awaited += 1;
-        let retry = Retry {
-            identity: delivery.message.identity(),
-            number: self.waits_begun,
-            give_up_at: after(due, self.grace),
-        };
-        self.queues.entry(key).or_default().retry = Some(Box::new(retry));
-        self.checks
-            .push(after(due, ASK_EVERY), (key, self.waits_begun));
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Delivery> {
+        self.queues
+            .values()
+            .flat_map(|it| &it.parked)
+            .chain(&self.unkeyed)
     }
 
     pub(super) fn parked_behind(&self, key: NonZeroU64) -> usize {
         self.queues.get(&key).map_or(0, |queue| queue.parked.len())
-    }
-
-    pub(super) fn longest_held(&self, now: Instant) -> Option<HeldKey> {
-        if self.parked == 0 {
-            return None;
-        }
-        let holds = self.holds.iter();
-        let holds = holds.map(|(key, hold)| (self.parked_behind(*key), hold));
-        let (parked, hold) = holds.filter(|it| it.0 > 0).min_by_key(|it| it.1.since)?;
-        Some(HeldKey {
-            message: hold.message.clone(),
-            attempts: hold.attempts,
-            time: now - hold.since,
-            parked,
-        })
     }
 
     /// Takes from `ready` the messages that nothing is parked behind.
@@ -227,50 +183,14 @@ impl Keys {
         taken
     }
 
-    pub(super) fn next_check(&self) -> Option<Instant> {
-        self.checks.next_due()
-    }
-
-    /// Gives up on retries that another replica must have taken. Says whether others are overdue.
-    pub(super) fn check_awaited(
-        &mut self,
-        ready: &mut VecDeque<Delivery>,
-        fetches_nothing: bool,
-    ) -> bool {
-        if self.checks.is_empty() {
-            return false;
-        }
-        let (now, overdue) = (Instant::now(), self.overdue);
-        while let Some((key, number)) = self.checks.pop_due(now) {
-            let Some(queue) = self.queues.get_mut(&key) else {
-                continue;
-            };
-            let Some(retry) = queue.retry.as_mut().filter(|retry| retry.number == number) else {
-                continue;
-            };
-            if self.is_disconnected || fetches_nothing {
-                retry.give_up_at = after(now, self.grace);
-            }
-            if now < retry.give_up_at {
-                self.overdue = (self.overdue + 1).min(self.awaited);
-                self.checks.push(now + ASK_EVERY, (key, number));
-            } else {
-                queue.retry = None;
-                self.awaited -= 1;
-                self.breaks += 1;
-                self.release(key, ready);
-            }
-        }
-        self.overdue > overdue
-    }
-
     pub(super) fn take_behind_retries(&mut self) -> Vec<Delivery> {
         let waiting = self
             .queues
             .values_mut()
-            .filter(|queue| queue.retry.is_some());
+            .filter(|queue| queue.retry.is_some() || queue.is_blocked);
         let taken: Vec<_> = waiting.flat_map(|queue| queue.parked.drain(..)).collect();
         self.parked -= taken.len();
+        self.set_aside -= taken.len();
         taken
     }
 
@@ -283,7 +203,7 @@ impl Keys {
                 .flat_map(|queue| queue.parked.drain(..)),
         );
         ready.append(&mut self.unkeyed);
-        self.parked = 0;
+        (self.parked, self.set_aside) = (0, 0);
         for key in keys {
             self.queues.remove(&key);
             self.holds.remove(&key);
