@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 
 use super::{PulsarFeed, TICK};
+use crate::consumer::session::session_in;
 
 /// How long closing may take. It does so only if the broker is there and slow.
 pub(crate) const CLOSING_TIME: Duration = Duration::from_secs(10);
@@ -25,7 +26,7 @@ impl PulsarFeed {
         // Calls that end soon are worth waiting for, since closing counts no attempt.
         let has_waited = is_paused && now - *self.paused_at.get_or_insert(now) >= TICK;
         let stays = self.stays_while_paused();
-        for (_, reader) in &mut self.readers {
+        for (number, reader) in &mut self.readers {
             let is_idle = || stays && reader.session.is_empty() && !reader.session.has_permits();
             if !(is_paused || (reader.stands_by && reader.reads_copies())) || is_idle() {
                 continue;
@@ -37,6 +38,7 @@ impl PulsarFeed {
                     && let Some(id) = reader.release(now)
                 {
                     self.by_consumer.remove(&id);
+                    (dispatcher.intake()).forget_retries(&|_, it| session_in(it) == number);
                 }
             } else if has_waited && self.rules.broker_redelivers && self.redeliveries_are_free {
                 reader.session.redeliver_handed_back(now);

@@ -5,11 +5,14 @@ use std::{rc::Rc, sync::Arc};
 use callboard_core::broker::{Backlog, Concern, Dispatcher};
 use foldhash::HashMap;
 use futures_util::{FutureExt, future::join_all};
-use pulsar::proto::CommandConsumerStatsResponse;
+use pulsar::proto::{CommandConsumerStatsResponse, ServerError};
 use tokio::time::{Instant, sleep};
 
 use super::{Done, PulsarFeed, TICK};
-use crate::{client::stats, consumer::notes::SubscriptionNotes, source::topic};
+use crate::{
+    SubscriptionType, client::stats, consumer::notes::SubscriptionNotes, protocol::fault::Fault,
+    source::topic,
+};
 
 /// The backlog is read every tick, or with more topics than this at the same cost, down to every fifth.
 const BACKLOGS_PER_TICK: usize = 16;
@@ -126,7 +129,7 @@ impl PulsarFeed {
         ] {
             let fault = faults(false)
                 .chain(&self.discovery.1)
-                .find(|it| it.concern == concern);
+                .find(|it| it.concern == concern && !self.is_other_type(it));
             intake.report(concern, fault.map(|it| it.text.clone()));
         }
         intake.report(Concern::Flow, self.hindrance());
@@ -154,8 +157,24 @@ impl PulsarFeed {
         );
     }
 
+    /// Whether consumers of another type keep this one out. It stays ready meanwhile, or a rolling
+    /// deploy would never stop them.
+    fn is_other_type(&self, fault: &Fault) -> bool {
+        self.rules.is_keyed()
+            && self.subscriber.kind == SubscriptionType::Failover
+            && fault.code == Some(ServerError::ConsumerBusy)
+    }
+
     /// What keeps fresh messages away although the broker serves the subscription.
     fn hindrance(&self) -> Option<String> {
+        let mut faults = self.readers.iter().filter_map(|(_, it)| it.fault.as_ref());
+        if let Some(fault) = faults.find(|it| self.is_other_type(it)) {
+            return Some(format!(
+                "this keyed mount is a Failover consumer, and begins once the subscription's \
+                 consumers of another type have left: {}",
+                fault.text
+            ));
+        }
         let waiting = self.sum(|reader| reader.session.waiting());
         if self.waiting_bytes() >= self.max_waiting_bytes {
             return Some(format!(

@@ -33,6 +33,7 @@ impl PulsarFeed {
         if let Some(notes) = &mut self.notes {
             notes.admit(&mut self.ready, dispatcher.intake());
         }
+        self.drop_lost(&**dispatcher.intake());
         dispatcher.deliver(&mut self.ready);
         let is_admitting = self.notes.as_ref().is_some_and(SubscriptionNotes::is_busy);
         if has_room_for_retries
@@ -61,7 +62,9 @@ impl PulsarFeed {
     fn unpack(&mut self, dispatcher: &Dispatcher) -> bool {
         let max_bytes = dispatcher.intake().demand().max_bytes;
         let (before, mut added) = (self.sum(|reader| reader.session.out_bytes), 0);
-        while before + added < max_bytes {
+        // A notice takes no memory, and may free much.
+        while before + added < max_bytes || matches!(self.inbox.front(), Some(Incoming::Active(..)))
+        {
             if added >= BYTES_PER_STEP {
                 return true;
             }
@@ -77,7 +80,7 @@ impl PulsarFeed {
                     }
                 }
                 Some(Incoming::Active(consumer, is_active)) => {
-                    self.set_active(consumer, is_active);
+                    self.set_active(consumer, is_active, dispatcher);
                     self.review(dispatcher);
                 }
                 None => break,

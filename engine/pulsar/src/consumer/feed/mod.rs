@@ -1,13 +1,16 @@
 //! One Pulsar subscription: moves entries and settlements between its readers and the engine.
 
 mod closing;
+mod handover;
 mod health;
 mod intake;
 mod readers;
 
 use std::{collections::VecDeque, pin::pin, rc::Rc, time::Duration};
 
-use callboard_core::broker::{Delivery, Dispatcher, Instruction, Plan, Settlement, Verdict};
+use callboard_core::broker::{
+    Delivery, Dispatcher, Instruction, Intake, Plan, Settlement, Verdict,
+};
 use foldhash::{HashMap, HashSet};
 use futures_util::{
     StreamExt,
@@ -57,6 +60,8 @@ pub(crate) struct PulsarFeed {
     inbox: VecDeque<Incoming>,
     ready: Vec<Delivery>,
     notes: Option<SubscriptionNotes>,
+    /// Whether deliveries of a topic that another consumer has taken may be waiting for notes.
+    admits_lost: bool,
     key_order: KeyOrder,
     retry_topics: RetryTopics,
     tasks: FuturesUnordered<LocalBoxFuture<'static, Done>>,
@@ -101,6 +106,7 @@ impl PulsarFeed {
             inbox: VecDeque::new(),
             ready: Vec::new(),
             notes: None,
+            admits_lost: false,
             key_order: KeyOrder::default(),
             retry_topics: RetryTopics::new(connection, &source.name),
             tasks: FuturesUnordered::new(),
@@ -125,6 +131,7 @@ impl PulsarFeed {
         loop {
             let now = Instant::now();
             if now >= next_tick {
+                self.renew_lease(next_tick, &dispatcher);
                 next_tick = now + TICK;
                 self.tick(&dispatcher);
             }
@@ -151,12 +158,7 @@ impl PulsarFeed {
                     self.take_notes(events, &mut dispatcher);
                 }
                 instruction = dispatcher.next_instruction() => match instruction {
-                    Instruction::Settle(mut settlements) => {
-                        if let Some(notes) = &mut self.notes {
-                            notes.settle(&mut settlements);
-                        }
-                        self.settle(settlements);
-                    }
+                    Instruction::Settle(settlements) => self.note_and_settle(settlements, &**dispatcher.intake()),
                     Instruction::Recheck => {}
                     Instruction::StopIntake(_done) => self.stop(&mut dispatcher),
                     Instruction::Close => return self.close().await,
@@ -175,6 +177,14 @@ impl PulsarFeed {
         }
     }
 
+    fn note_and_settle(&mut self, mut settlements: Vec<Settlement>, intake: &dyn Intake) {
+        if let Some(notes) = &mut self.notes {
+            notes.settle(&mut settlements);
+        }
+        self.forget_taken(&settlements, intake);
+        self.settle(settlements);
+    }
+
     fn settle(&mut self, settlements: impl IntoIterator<Item = Settlement>) {
         let now = Instant::now();
         for settlement in settlements {
@@ -185,6 +195,7 @@ impl PulsarFeed {
     }
 
     fn take_notes(&mut self, events: notes::Events, dispatcher: &mut Dispatcher) {
+        self.forget_taken(&events.settlements, &**dispatcher.intake());
         self.settle(events.settlements);
         dispatcher.deliver(events.suspects);
         if let Some(done) = events.flush {

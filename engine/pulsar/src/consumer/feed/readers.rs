@@ -14,6 +14,7 @@ use crate::{
     connection::link::Attachment,
     consumer::{
         discovery::{Partition, Partitions, discover},
+        notes::SubscriptionNotes,
         reader::Reader,
         session::{MAX_SESSIONS, Session},
     },
@@ -141,6 +142,7 @@ impl PulsarFeed {
         match consumer {
             Ok(consumer) => {
                 self.by_consumer.insert(consumer.id, number);
+                self.notes.iter_mut().for_each(SubscriptionNotes::take_over);
                 reader.stands_by = is_failover
                     && !reader.reads_copies()
                     && !self.early_actives.remove(&consumer.id);
@@ -155,16 +157,13 @@ impl PulsarFeed {
     }
 
     /// Takes a notice of Failover's.
-    pub(super) fn set_active(&mut self, consumer: u64, is_active: bool) {
-        match self
-            .by_consumer
-            .get(&consumer)
-            .map(|number| &mut self.readers[*number])
-        {
-            Some(reader) => {
-                reader.stands_by = !is_active;
+    pub(super) fn set_active(&mut self, consumer: u64, is_active: bool, dispatcher: &Dispatcher) {
+        match self.by_consumer.get(&consumer).copied() {
+            Some(number) => {
+                self.readers[number].stands_by = !is_active;
                 if !is_active {
-                    reader.session.stand_by();
+                    self.disown(&[number], &**dispatcher.intake());
+                    self.readers[number].session.stand_by();
                 }
             }
             None if is_active => _ = self.early_actives.insert(consumer),
@@ -195,13 +194,14 @@ impl PulsarFeed {
 
     /// Replaces the consumers that have ended, and forgets the topics that are gone.
     pub(super) fn replace_consumers(&mut self, dispatcher: &Dispatcher) {
-        for id in self
-            .readers
-            .iter_mut()
-            .filter_map(|(_, it)| it.take_ended())
-        {
-            self.by_consumer.remove(&id);
+        let mut ended = Vec::new();
+        for (number, reader) in &mut self.readers {
+            if let Some(id) = reader.take_ended() {
+                self.by_consumer.remove(&id);
+                ended.push(number);
+            }
         }
+        self.disown(&ended, &**dispatcher.intake());
         if matches!(
             self.subscriber.kind,
             SubscriptionType::Exclusive | SubscriptionType::Failover

@@ -10,10 +10,8 @@ mod watch;
 
 use std::{future::pending, rc::Rc, sync::Arc, time::Duration};
 
-use callboard_core::{
-    MAX_DELAY,
-    broker::{Admission, Delivery, Intake, NoteUse, Notes, Plan, Settlement, Verdict},
-    since_epoch,
+use callboard_core::broker::{
+    Admission, Delivery, Intake, NoteUse, Notes, Plan, Settlement, Verdict,
 };
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use tokio::{
@@ -28,7 +26,9 @@ use self::{
     table::Key,
     watch::Watch,
 };
-use crate::{PulsarSubscription, client::PulsarConnection, connection::link::Incoming};
+use crate::{
+    PulsarSubscription, SubscriptionType, client::PulsarConnection, connection::link::Incoming,
+};
 
 /// How long a table that has caught up counts as current. A replica that stops keeps its messages
 /// this long after its last note, so whoever gets them next has that note.
@@ -47,11 +47,13 @@ pub(super) struct SubscriptionNotes {
     /// Requests to make sure that the broker has every acknowledgement.
     flushes: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
     catching_up: Option<LocalBoxFuture<'static, ()>>,
-    /// When the latest catching up began.
+    /// When the latest catching up began, unless this replica has taken a topic over since.
     asked_at: Option<Instant>,
     removals: FuturesUnordered<LocalBoxFuture<'static, ()>>,
     watch: Watch,
     is_keyed: bool,
+    /// Whether no other replica gets a topic's messages while this one does.
+    reads_alone: bool,
 }
 
 #[derive(Default)]
@@ -93,6 +95,12 @@ impl SubscriptionNotes {
             removals: FuturesUnordered::new(),
             watch: Watch::default(),
             is_keyed: plan.is_keyed,
+            // Without key order, retries come back through a topic that replicas share.
+            reads_alone: plan.is_keyed
+                && matches!(
+                    source.type_for(plan),
+                    SubscriptionType::Failover | SubscriptionType::Exclusive
+                ),
         }
     }
 
@@ -101,16 +109,25 @@ impl SubscriptionNotes {
         self.store.fault.borrow().as_ref().map(ToString::to_string)
     }
 
+    /// Call it when this replica may get messages that another has had.
+    pub(super) fn take_over(&mut self) {
+        self.asked_at.take_if(|_| self.reads_alone);
+    }
+
     /// Call it when entries have come. Another replica may just have noted something about one.
     pub(super) fn catch_up(&mut self, arrivals: &[Incoming]) {
+        if arrivals.iter().any(|it| matches!(it, Incoming::Active(..))) {
+            self.take_over();
+        }
         let is_redelivery =
             |it: &Incoming| matches!(it, Incoming::Entry(it) if it.command.redelivery_count() > 0);
         let is_current = self.asked_at.is_some_and(|at| {
             // The note of a death is older than the death, and so has long come by itself.
-            let counts = self.is_keyed || self.admission.notes.has_failures;
+            let counts = !self.reads_alone && (self.is_keyed || self.admission.notes.has_failures);
             !counts || (at.elapsed() < CURRENT_FOR && !arrivals.iter().any(is_redelivery))
         });
-        if is_current || self.catching_up.is_some() || !self.store.is_usable() {
+        let has_entries = arrivals.iter().any(|it| matches!(it, Incoming::Entry(_)));
+        if is_current || !has_entries || self.catching_up.is_some() || !self.store.is_usable() {
             return;
         }
         let ((question, answer), store) = (oneshot::channel(), self.store.clone());
@@ -141,7 +158,9 @@ impl SubscriptionNotes {
         {
             for mut delivery in std::mem::take(ready) {
                 let note = table.get(Key::of(delivery.message.position));
-                if let Some(note) = note.filter(|it| it.attempts >= delivery.attempt) {
+                if let Some(note) =
+                    note.filter(|it| it.attempts >= delivery.attempt || !it.wait_left().is_zero())
+                {
                     // Under its earlier number, it holds its key and waits out the rest of its delay.
                     delivery.attempt = note
                         .attempts
@@ -176,11 +195,7 @@ impl SubscriptionNotes {
             let Settlement { delivery, verdict } = &mut settlement;
             match *verdict {
                 Verdict::Retry(delay) | Verdict::Redeliver(delay) if self.is_keyed => {
-                    let history = delivery.history.get_or_insert_default();
-                    if history.attempts < delivery.attempt {
-                        let due = (since_epoch() + delay.min(MAX_DELAY)).as_millis() as u64 + 1;
-                        (history.attempts, history.due) = (delivery.attempt, Some(due));
-                    }
+                    delivery.note_wait(delay);
                 }
                 // Another replica may have written one meanwhile.
                 Verdict::Ack | Verdict::Terminate

@@ -11,7 +11,10 @@ use foldhash::HashMap;
 use pulsar::proto::MessageIdData;
 use tokio::time::Instant;
 
-use super::{Session, open::place};
+use super::{
+    Session,
+    open::{place, slot_in},
+};
 
 /// How many entries are remembered after they went back to the broker, maybe for another replica.
 const MAX_MEMOS: usize = 4096;
@@ -108,7 +111,8 @@ impl Session {
     pub(crate) fn release(&mut self, now: Instant) {
         for (due, delivery) in self.take_unfinished(now) {
             let open = &self.open[place(&delivery).0];
-            if delivery.attempt > open.stored_attempt {
+            // Under key order its note does this, and has it hold its key meanwhile.
+            if delivery.attempt > open.stored_attempt && !self.rules.is_keyed() {
                 let memo = self.memos.entry(open.id);
                 memo.or_insert_with(|| Memo::new(open.redeliveries, false))
                     .add(delivery, due);
@@ -126,7 +130,24 @@ impl Session {
         (self.permits, self.to_grant) = (0, 0);
     }
 
-    /// Another Failover consumer is active, and gets all that was not acknowledged.
+    /// Whether the broker may have given its entry to another consumer.
+    pub(crate) fn is_taken(&self, delivery: &Delivery) -> bool {
+        self.open[place(delivery).0].is_taken
+    }
+
+    /// Lets the entry of the delivery with this receipt count as new if it comes again.
+    pub(crate) fn forget_entry_of(&mut self, receipt: u64) {
+        if self.open.contains(slot_in(receipt)) {
+            self.forget(slot_in(receipt));
+        }
+    }
+
+    /// The same for all.
+    pub(crate) fn forget_entries(&mut self) {
+        self.slots.clear();
+    }
+
+    /// Another consumer is active, and gets all that was not acknowledged.
     pub(crate) fn stand_by(&mut self) {
         let now = Instant::now();
         self.chunks = Default::default();

@@ -25,7 +25,7 @@ use pulsar::proto::MessageIdData;
 use slab::Slab;
 use tokio::time::Instant;
 
-pub(crate) use self::open::{MAX_SESSIONS, session_of};
+pub(crate) use self::open::{MAX_SESSIONS, session_in, session_of};
 use self::{
     hand_back::Memo,
     open::{Open, place, receipt},
@@ -57,6 +57,10 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.longest_wait.is_none()
+    }
+
     pub(crate) fn moves(&self, wait: Duration) -> bool {
         self.longest_wait.is_some_and(|it| wait > it)
     }

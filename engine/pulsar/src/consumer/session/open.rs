@@ -63,13 +63,22 @@ pub(super) fn receipt(session: usize, slot: usize) -> u64 {
 /// The number of the session that made a delivery.
 #[inline]
 pub(crate) fn session_of(delivery: &Delivery) -> usize {
-    (delivery.receipt >> (SLOT_BITS + MEMBER_BITS)) as usize
+    session_in(delivery.receipt)
+}
+
+#[inline]
+pub(crate) fn session_in(receipt: u64) -> usize {
+    (receipt >> (SLOT_BITS + MEMBER_BITS)) as usize
+}
+
+#[inline]
+pub(super) fn slot_in(receipt: u64) -> usize {
+    (receipt >> MEMBER_BITS & ((1 << SLOT_BITS) - 1)) as usize
 }
 
 /// A delivery's slot, and its index in that slot's entry.
 #[inline]
 pub(super) fn place(delivery: &Delivery) -> (usize, usize) {
-    let slot = delivery.receipt >> MEMBER_BITS & ((1 << SLOT_BITS) - 1);
     let index = delivery.receipt & ((1 << MEMBER_BITS) - 1);
-    (slot as usize, index as usize)
+    (slot_in(delivery.receipt), index as usize)
 }

@@ -187,7 +187,7 @@ impl Session {
 
     /// Marks for the retry topic every message whose attempts would be lost with the consumer.
     pub(crate) fn move_all(&mut self, now: Instant) {
-        if self.rules.longest_wait.is_none() {
+        if self.rules.is_keyed() {
             return;
         }
         let is_unsaved = |it: &mut Delivery| it.attempt > self.open[place(it).0].stored_attempt;
