@@ -65,6 +65,16 @@ fn pulsar_loses_nothing() {
 }
 
 #[test]
+fn keys_stay_in_order_when_their_owner_is_struck() {
+    let faults = "--kills 1 --restarts 1 --cuts 2 --silences 0";
+    let (passed, report) = soak(&format!("jetstream --keyed --messages 10000 {faults}"));
+    assert!(
+        passed && count_before(&report, " were handled in") > 9900,
+        "{report}"
+    );
+}
+
+#[test]
 fn a_run_that_is_out_of_time_fails() {
     let (passed, report) = soak("jetstream --seconds 1");
     assert!(!passed, "{report}");

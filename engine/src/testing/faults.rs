@@ -18,7 +18,8 @@ const CALL_ODDS: u32 = 50;
 #[non_exhaustive]
 pub enum Fault {
     /// The broker never hears that the message was handled, and delivers it again: JetStream after
-    /// `ack_wait`, Pulsar at once. Core has no acknowledgements.
+    /// `ack_wait`, Pulsar at once. Core has no acknowledgements, and a keyed JetStream mount sends
+    /// its own again, so neither is struck.
     LostAck,
     /// JetStream's lease is not renewed. If the message is unsettled when `ack_wait` runs out, it is
     /// delivered again, beside the first call.

@@ -216,7 +216,9 @@ impl ProxyIntake {
                         .strikes(Fault::LostAck, &delivery.message)
             };
             let verdict = match verdict {
-                Verdict::Ack if self.keeps && is_lost() => {
+                Verdict::Ack
+                    if self.keeps && !(self.is_keyed && self.ack_wait.is_some()) && is_lost() =>
+                {
                     Verdict::Retry(self.ack_wait.unwrap_or_default())
                 }
                 Verdict::Redeliver(wait) if !wait.is_zero() && !self.shared.has_ack_timeouts => {

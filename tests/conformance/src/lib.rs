@@ -82,6 +82,8 @@ macro_rules! worlds {
                 a_key_waits_for_its_retry_and_other_keys_do_not,
                 keys_stay_in_order_through_failures_at_full_concurrency,
                 a_full_park_does_not_block_the_retry_that_it_waits_for,
+                a_waiting_key_leaves_the_mailbox_s_length_to_other_keys,
+                health_names_the_message_that_a_full_mailbox_waits_for,
                 a_batch_larger_than_the_prefetch_fills,
                 a_batch_that_does_not_fill_runs_after_its_wait,
                 a_bad_element_is_isolated_and_the_rest_succeed,

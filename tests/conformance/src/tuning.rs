@@ -68,20 +68,47 @@ pub async fn keys_stay_in_order_through_failures_at_full_concurrency<W: World>()
 
 pub async fn a_full_park_does_not_block_the_retry_that_it_waits_for<W: World>() {
     let handler = Scripted::default();
-    let world = W::start(&handler, |mount| _ = mount.by_header("key").mailbox(5)).await;
+    let world = W::start(&handler, |mount| {
+        _ = mount.by_header("key").mailbox_bytes(4000)
+    })
+    .await;
     send_keyed(&world, "a", 0, &[RetryAfter(2000), RetryAfter(100), Ack]).await;
     world.until(|it| it.counts.retried == 1).await;
     for id in 1..40 {
         send_keyed(&world, "a", id, &[]).await;
     }
     let health = world
-        .until(|it| {
-            assert!(it.parked <= 12, "{it:?}");
-            it.counts.acked + it.counts.dropped == 40
-        })
+        .until(|it| it.counts.acked + it.counts.dropped == 40)
         .await;
     assert_eq!(handler.calls()[..4], [(0, 1), (0, 2), (0, 3), (1, 1)]);
     assert!(handler.ids().is_sorted() && health.counts.order_breaks == 0);
+}
+
+pub async fn a_waiting_key_leaves_the_mailbox_s_length_to_other_keys<W: World>() {
+    let handler = Scripted::default();
+    let world = W::start(&handler, |mount| _ = mount.by_header("key").mailbox(5)).await;
+    send_keyed(&world, "a", 0, &[RetryAfter(3_600_000)]).await;
+    world.until(|it| it.counts.retried == 1).await;
+    for id in 1..=30 {
+        send_keyed(&world, "a", id, &[]).await;
+        world.until(|it| it.parked as u64 == id).await;
+    }
+    send_keyed(&world, "b", 31, &[]).await;
+    world.until(|it| it.counts.acked == 1).await;
+    assert_eq!(handler.ids(), [0, 31]);
+}
+
+pub async fn health_names_the_message_that_a_full_mailbox_waits_for<W: World>() {
+    let handler = Scripted::default();
+    let world = W::start(&handler, |it| _ = it.by_header("key").mailbox_bytes(4000)).await;
+    send_keyed(&world, "a", 0, &[RetryAfter(3_600_000)]).await;
+    for id in 1..60 {
+        send_keyed(&world, "a", id, &[]).await;
+    }
+    let names =
+        |cause: &String| cause.contains("has been retried") && cause.contains("every other key");
+    let health = world.until(|it| it.causes.iter().any(names)).await;
+    assert!(health.parked < 59 && handler.ids() == [0], "{health:?}");
 }
 
 /// Notes the ids of each batch, and gives each element the outcome of its script.

@@ -51,6 +51,9 @@ fn app() -> impl App {
         if let Some(attempts) = setting("MAX_ATTEMPTS") {
             mount.max_attempts(attempts);
         }
+        if let Some(size) = setting::<u64>("IDS_PER_KEY") {
+            mount.by_key_of(move |job: &Job| job.id / size);
+        }
         if let Some(bytes) = setting("MAILBOX_BYTES") {
             mount.mailbox_bytes(bytes);
         }

@@ -21,6 +21,7 @@ mod letters;
 #[cfg(target_os = "linux")]
 mod memory;
 mod mounting;
+mod order;
 mod other_streams;
 mod outages;
 mod overload;

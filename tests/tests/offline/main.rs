@@ -11,6 +11,7 @@ mod faults;
 mod handlers;
 mod kinds;
 mod memory;
+mod order;
 mod pacing;
 mod panics;
 mod progress;

@@ -229,7 +229,13 @@ async fn good_messages_leave_the_batch_of_one_that_always_hangs() {
 
 #[tokio::test]
 async fn a_pause_hands_back_what_has_no_order_and_core_keeps_its_own() {
-    for (source, kept) in [(Source::from("jobs"), 4), (Server::jobs().into(), 3)] {
+    // A durable's owner keeps all, while no other replica wants it.
+    let unnamed = JetStreamSubject::new("jobs", "JOBS");
+    for (source, kept) in [
+        (Source::from("jobs"), 4),
+        (unnamed.into(), 3),
+        (Server::jobs().into(), 4),
+    ] {
         let keyed = |it: &mut Mount| _ = it.by_key_of(|job: &Job| job.id).workers(8);
         let app = start(source, |it| keyed(it.rate_limit(1, ms(10_000)))).await;
         send(&app, [1, 1, 2, 2, 3], &[Gate]).await;

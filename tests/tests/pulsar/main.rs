@@ -8,6 +8,7 @@ mod failover;
 mod failures;
 mod front;
 mod java;
+mod key_order;
 mod letter_stores;
 mod letters;
 mod logs;

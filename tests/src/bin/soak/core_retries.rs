@@ -44,6 +44,7 @@ pub async fn measure(options: &Options) -> Result<()> {
 async fn kill_after(load: Duration) -> Result<(usize, Vec<Duration>)> {
     let (server, folder) = (Server::start().await, TempDir::new()?);
     let orders = Orders {
+        is_keyed: false,
         mode: Mode::Core,
         url: server.url(),
         folder: folder.path().into(),

@@ -23,6 +23,7 @@ pub fn now() -> Duration {
 
 impl Journal {
     pub const HANDLED: &str = "handled";
+    pub const ORDER: &str = "order";
     pub const DEFERRED: &str = "deferred";
 
     pub fn open(folder: &Path, name: &str) -> io::Result<Self> {

@@ -8,6 +8,7 @@ mod faults;
 mod jetstream;
 mod journal;
 mod lateness;
+mod order;
 mod publisher;
 mod replica;
 mod service;
@@ -62,6 +63,9 @@ struct Options {
     /// How often both followers of a leader are frozen
     #[arg(long, default_value_t = 3)]
     freezes: usize,
+    /// Keeps keys in order, and fails if a key's messages are first handled out of order
+    #[arg(long)]
+    keyed: bool,
     /// Picks the faults and their places
     #[arg(long, default_value_t = 1)]
     seed: u64,

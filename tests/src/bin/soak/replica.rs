@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use test_brokers::Proxy;
 use tokio::time::sleep;
 
-use crate::{Result, broker::Broker, journal::Journal, service::Orders};
+use crate::{Options, Result, broker::Broker, journal::Journal, service::Orders};
 
 pub struct Replica {
     process: Process,
@@ -21,13 +21,14 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub async fn start(broker: &Broker, seed: u64) -> Result<Self> {
+    pub async fn start(broker: &Broker, options: &Options) -> Result<Self> {
         let (folder, (proxies, url)) = (TempDir::new()?, broker.proxies());
         let orders = Orders {
             mode: broker.mode(),
             url,
             folder: folder.path().into(),
-            seed,
+            seed: options.seed,
+            is_keyed: options.keyed,
         };
         Ok(Self {
             process: orders.start().await?,
@@ -70,6 +71,11 @@ impl Replica {
             self.last_progress = Instant::now();
         }
         Ok(numbers)
+    }
+
+    /// What it has noted for the check of key order.
+    pub fn order(&self) -> Result<Vec<(u64, Duration)>> {
+        Ok(Journal::open(&self.orders.folder, Journal::ORDER)?.news()?)
     }
 
     pub fn log(&self) -> String {

@@ -17,7 +17,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Mode, Result, journal::Journal};
+use crate::{Mode, Result, journal::Journal, order};
 
 pub const SUBJECT: &str = "jobs";
 pub const CORE_DELAY: Duration = Duration::from_secs(1);
@@ -30,6 +30,7 @@ pub struct Orders {
     pub url: String,
     pub folder: PathBuf,
     pub seed: u64,
+    pub is_keyed: bool,
 }
 
 impl Orders {
@@ -49,6 +50,7 @@ struct Desk {
     seed: u64,
     has_long_retries: bool,
     handled: Journal,
+    order: Option<Journal>,
     deferred: Journal,
 }
 
@@ -86,7 +88,14 @@ impl Handle<u64, (), (), (), Desk> for Unreliable {
             32..52 => Err(HandlerOutcome::retry_after(ms(dice.u64(..1500)))),
             // Long enough to wait in Pulsar's retry topic.
             52 if desk.has_long_retries => Err(HandlerOutcome::retry_after(ms(10_500))),
-            _ => desk.handled.note(number).map_err(HandlerOutcome::fail),
+            _ => {
+                if let Some(journal) = &desk.order {
+                    journal
+                        .note(order::entry(ctx.message(), number))
+                        .map_err(HandlerOutcome::fail)?;
+                }
+                desk.handled.note(number).map_err(HandlerOutcome::fail)
+            }
         }
     }
 }
@@ -110,6 +119,10 @@ pub async fn serve(orders: Orders) -> Result<()> {
         seed: orders.seed,
         has_long_retries: matches!(orders.mode, Mode::Pulsar),
         handled: Journal::open(&orders.folder, Journal::HANDLED)?,
+        order: orders
+            .is_keyed
+            .then(|| Journal::open(&orders.folder, Journal::ORDER))
+            .transpose()?,
         deferred: Journal::open(&orders.folder, Journal::DEFERRED)?,
     };
     let engine = Engine::new(AppInfo::new("test", "1"))
@@ -117,7 +130,11 @@ pub async fn serve(orders: Orders) -> Result<()> {
         .on_startup(async |()| Ok::<_, std::io::Error>(desk));
     let unreliable = |source: callboard::Source| {
         |b: &mut Mounts<Desk>| {
-            b.include(subscriber(source, Unreliable).build())
+            let mount = b.include(subscriber(source, Unreliable).build());
+            if orders.is_keyed {
+                mount.by_key_of(|number: &u64| number % order::KEYS);
+            }
+            mount
                 .workers(128)
                 .timeout(ms(1000))
                 .backoff(ms(100))

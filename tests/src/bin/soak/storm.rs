@@ -1,7 +1,8 @@
 //! Strikes with one fault after another while the traffic goes on, and balances the books.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -14,6 +15,7 @@ use crate::{
     books::{Books, Fate},
     broker::Broker,
     faults::{self, Fault},
+    order::Order,
     replica::Replica,
     traffic::Traffic,
 };
@@ -25,6 +27,8 @@ struct Storm<'a> {
     replicas: Vec<Replica>,
     traffic: Traffic,
     books: Books,
+    /// Whether one replica works, and the others stand by.
+    has_owner: bool,
 }
 
 impl Storm<'_> {
@@ -58,12 +62,24 @@ impl Storm<'_> {
         .into())
     }
 
+    /// The replicas that should be working: all, or the last that did.
+    fn working(&self) -> Range<usize> {
+        let all = 0..self.replicas.len();
+        let owner = all
+            .clone()
+            .max_by_key(|it| self.replicas[*it].last_progress);
+        owner
+            .filter(|_| self.has_owner)
+            .map_or(all, |it| it..it + 1)
+    }
+
     /// Follows until `is_done`. Each replica must work, since the others would hide one that is stuck.
     async fn follow_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
         let since = Instant::now();
         while !is_done(self) {
             self.follow(ms(2)).await?;
-            (self.replicas.iter()).try_for_each(|replica| self.check(replica, since))?;
+            (self.replicas[self.working()].iter())
+                .try_for_each(|replica| self.check(replica, since))?;
         }
         Ok(())
     }
@@ -77,16 +93,24 @@ impl Storm<'_> {
         self.follow_until(|it| it.books.accounted >= place).await?;
 
         let before = self.traffic.confirmed();
-        fault.strike(self.broker, &mut self.replicas, dice).await?;
+        let victims = self.working();
+        fault
+            .strike(self.broker, &mut self.replicas[victims], dice)
+            .await?;
         // An older message proves nothing: it may have been in the mailbox already.
         let fresh = Some(self.traffic.offered());
-        self.follow_until(|it| it.replicas.iter().all(|replica| replica.newest >= fresh))
-            .await?;
+        self.follow_until(|it| {
+            it.replicas[it.working()]
+                .iter()
+                .all(|replica| replica.newest >= fresh)
+        })
+        .await?;
         Ok(self.traffic.confirmed() - before)
     }
 
-    /// Sends the rest, and closes the books once the broker has nothing left to deliver.
-    async fn finish(mut self, total: u64) -> Result<Books> {
+    /// Sends the rest, and closes the books once the broker has nothing left to deliver. Also
+    /// returns how many messages were found in their keys' order.
+    async fn finish(mut self, total: u64) -> Result<(Books, u64)> {
         self.traffic.finish(total);
         self.follow_until(|it| it.traffic.is_finished()).await?;
         let (sent, since) = (self.traffic.confirmed(), Instant::now());
@@ -106,13 +130,18 @@ impl Storm<'_> {
             }
         }
         self.follow(Duration::ZERO).await?;
+        let (mut order, mut letters) = (Order::default(), HashSet::new());
+        for replica in &self.replicas {
+            order.0.extend(replica.order()?);
+        }
         // Nothing may write to the dead letters while they are read.
         self.replicas.clear();
         for payload in self.broker.letters().await {
             let number = serde_json::from_slice(&payload)?;
             self.books.enter(number, Fate::DeadLettered)?;
+            letters.insert(number);
         }
-        Ok(self.books)
+        Ok((self.books, order.check(letters)?))
     }
 }
 
@@ -120,13 +149,14 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
     let (start, mut dice) = (Instant::now(), Rng::with_seed(options.seed));
     let mut replicas = Vec::new();
     for _ in 0..REPLICAS {
-        replicas.push(Replica::start(&broker, options.seed).await?);
+        replicas.push(Replica::start(&broker, options).await?);
     }
     let mut storm = Storm {
         broker: &broker,
         replicas,
         traffic: Traffic::start(broker.publisher(dice.fork())),
         books: Books::default(),
+        has_owner: options.keyed,
     };
 
     let plan = faults::plan(&broker, options, &mut dice);
@@ -141,9 +171,12 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         sent_meanwhile += storm.strike(fault, burst, &mut dice).await?;
         *struck.entry(fault).or_default() += 1;
     }
-    let books = storm.finish(options.messages).await?;
+    let (books, in_order) = storm.finish(options.messages).await?;
 
     println!("{books}; {:.0?}", start.elapsed());
+    if options.keyed {
+        println!("{in_order} were handled in their keys' order, and none out of it");
+    }
     println!("{sent_meanwhile} were sent during the faults and the recovery from them");
     for (fault, count) in struck {
         println!("{}: {count}", fault.name());
