@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use callboard_core::{HandlerOutcome, Message, Outcome, broker::Delivery, settle::Capabilities};
+use callboard_core::{HandlerOutcome, Message, Outcome, broker::Delivery};
 use tokio::time::Instant;
 
 use super::{
@@ -31,7 +31,7 @@ fn mailbox(workers: usize) -> Mailbox {
         workers: Some(Workers::Fixed(workers)),
         ..Settings::default()
     };
-    let mut mailbox = Mailbox::new(&settings, &Capabilities::FORGETS, Consumers::new(1, 1));
+    let mut mailbox = Mailbox::new(&settings, Consumers::new(1, 1));
     let deliveries = (0..MESSAGES).map(|receipt| {
         let mut delivery = Delivery::new(Message::new("jobs", ""), receipt, 1);
         delivery.weight = 10;
@@ -180,7 +180,7 @@ async fn payloads_are_copied_only_until_a_mailbox_that_overflowed_is_empty() {
         mailbox_bytes: Some(1),
         ..Settings::default()
     };
-    let mailbox = SharedMailbox::new(&settings, &Capabilities::FORGETS, Consumers::new(1, 1));
+    let mailbox = SharedMailbox::new(&settings, Consumers::new(1, 1));
     let message = Message::new("jobs", "payload");
     let place = message.payload.as_ptr();
     let admit = || mailbox.admit(vec![Delivery::new(message.clone(), 0, 1)].into(), 0);

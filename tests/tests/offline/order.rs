@@ -142,7 +142,7 @@ async fn a_refused_reply_is_overtaken_by_other_keys_only() {
     test.inject(Fault::RefusedPublish, "out");
     tuner.resume();
     test.advance(ms(60_000)).await;
-    assert_eq!(test.published("out").decode::<u64>(), [20, 10, 11, 12]);
+    assert_eq!(test.published("out").payloads::<u64>(), [20, 10, 11, 12]);
     assert_eq!(tuner.snapshot().counts.order_breaks, 0);
 }
 

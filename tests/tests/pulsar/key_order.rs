@@ -1,5 +1,6 @@
 //! Key order through a change of owner.
 
+use callboard::Mount;
 use callboard_tests::{Job, Step::*, assert_mentions, cause};
 use futures_util::future::join_all;
 use test_brokers::Proxy;

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use callboard::{Position, prelude::*};
+use callboard::{Message, Position};
 
 /// Few enough that most retries have messages parked behind them.
 pub const KEYS: u64 = 2048;
