@@ -9,6 +9,7 @@ mod leases;
 mod order;
 mod pull;
 mod retention;
+pub(crate) mod seek;
 mod settlements;
 mod unparsable;
 
