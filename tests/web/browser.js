@@ -88,7 +88,7 @@ export async function fitsAPhone() {
     const all = (/** @type {string} */ selector) => [...document.querySelectorAll(selector)];
     const box = (/** @type {Element} */ element) => element.getBoundingClientRect();
     return [
-      ...all("html, dialog").filter((it) => it.scrollWidth > it.clientWidth),
+      ...all("html, dialog, button").filter((it) => it.scrollWidth > it.clientWidth),
       ...all("button, input, select").filter((it) => box(it).height < 44 || box(it).width < 44),
       ...all("h3, .text > b").filter((it) => box(it).height > 30),
     ].map((it) => it.outerHTML.slice(0, 100));

@@ -44,13 +44,15 @@ function fleetFindings({ fleet, replica }) {
     return it.trouble && status === "silent" ? [{ status, name, text: "does not answer", advice }] : [];
   });
   const where = (/** @type {string[]} */ ids) => {
-    const others = fleet.replicas.filter(({ id }) => id !== replica.id && ids.includes(id));
-    return others.length > 2 ? `${others.length} other replicas` : others.map(nameOf).join(" and ");
+    const named = fleet.replicas.filter(({ id }) => ids.includes(id));
+    return named.length > 2 ? `${named.length} replicas` : named.map(nameOf).join(" and ");
   };
   const troubles = fleet.subscriptions.flatMap(({ name, status, causes, replicas }) => {
+    // This replica's own causes are told in full.
+    const others = causes.map((it) => ({ ...it, replicas: it.replicas.filter((id) => id !== replica.id) }));
     const paused = replicas.filter((it) => it.paused).map((it) => it.id);
-    return [...causes, { cause: PAUSED, advice: "resume it to go on", replicas: paused }]
-      .filter((it) => where(it.replicas))
+    return [...others, { cause: PAUSED, advice: "it is paused; resume it to go on", replicas: paused }]
+      .filter((it) => it.replicas.length)
       .map((it) => ({ status, name: `${name} on ${where(it.replicas)}`, text: it.cause, advice: it.advice }));
   });
   return [...own, ...peers, ...troubles];
@@ -58,8 +60,14 @@ function fleetFindings({ fleet, replica }) {
 
 /** @param {Status} status */
 export function attention(status) {
+  const fleetTellsOfPauses = status.fleet?.stale === false;
   const own = status.subscriptions.flatMap((it) =>
-    findings(it).map(([text, advice]) => ({ status: it.status, name: it.name, text, advice })),
+    findings({ ...it, paused: it.paused && !fleetTellsOfPauses }).map(([text, advice]) => ({
+      status: it.status,
+      name: it.name,
+      text,
+      advice,
+    })),
   );
   const rank = (/** @type {Finding} */ { status }) => WORST_FIRST.indexOf(status);
   /** @type {Map<string, {status: string, names: string[], advice?: string}>} An outage is told once for all. */

@@ -5,7 +5,7 @@ import { Action, button } from "./controls.js";
 import { h, showDialog } from "./dom.js";
 import { isFleetStale, service, steer } from "./service.js";
 import { tune } from "./tune.js";
-import { clock, number, replicas, tally } from "./words.js";
+import { clock, number, rate, replicas, tally } from "./words.js";
 
 const SETTINGS = { paused: "Pause", workers: "Workers", mailbox: "Mailbox", rate: "Rate limit" };
 
@@ -16,7 +16,7 @@ const actions = new Map();
 const totalsOf = (name) => service.status?.fleet?.subscriptions.find((it) => it.name === name);
 
 /** @param {Override} override */
-const describe = ({ text, since }) => `${text} since ${clock(since)}`;
+const describe = ({ text, since }) => `${rate(text)} since ${clock(since)}`;
 
 /**
  * Gives what to add to its result.

@@ -14,8 +14,9 @@ export function replicaList(status, fleet) {
   const rows = [...fleet.replicas].sort((a, b) => Number(b.trouble) - Number(a.trouble)).map((it) => row(it, status));
   const silent = fleet.replicas.filter((it) => it.status === "silent").length;
   const counts = `${fleet.replicas.length - silent} answering${silent ? `, ${silent} silent` : ""}`;
+  const scrolls = rows.length > 3 ? "; the list scrolls" : "";
   const age = `out of date, from ${ago(Date.now() - 1000 * fleet.age_seconds)}`;
-  return panel("replicas", `Replicas (${fleet.stale ? age : counts})`, rows, "None has reported yet.");
+  return panel("replicas", `Replicas (${fleet.stale ? age : counts}${scrolls})`, rows, "None has reported yet.");
 }
 
 /**
