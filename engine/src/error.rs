@@ -22,6 +22,9 @@ pub enum Error {
     /// not save something as it stopped.
     #[error("the app stopped with a failure: {0}")]
     Stopped(String),
+    /// An entity could not be read, asked or imported.
+    #[error("{0}")]
+    Entity(callboard_core::BrokerError),
 }
 
 /// The same as `Display`, since that is what a `main` that returns this error prints.

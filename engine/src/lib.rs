@@ -41,16 +41,18 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `mount`, `dead_letters`, `app`,
+// Each folder imports only those before it: `state`, `partitions`, `mount`, `entity`, `dead_letters`, `app`,
 // `memory`, `testing`, `ops`.
 
 mod app;
 mod dead_letters;
+mod entity;
 mod environment;
 mod error;
 mod memory;
 mod mount;
 mod ops;
+mod partitions;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -99,6 +101,7 @@ pub use self::{
         DeadLetters, LetterCount, LetterError, Letters, Replay, ReplayOptions, ReplayReport,
         Selection, StoredLetter,
     },
+    entity::{Entities, Entity, Output, StoredEntity, StoredReminder},
     error::Error,
     memory::MemoryBroker,
     mount::{
@@ -132,9 +135,9 @@ pub mod prelude {
     pub use crate::PulsarBroker;
     pub use crate::{
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
-        Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
-        Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
-        RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State, StreamSettings,
-        SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
+        Destination, Engine, Entity, FromRef, Handle, HandlerOutcome, Headers, Incoming,
+        JetStreamSubject, Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher,
+        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State,
+        StreamSettings, SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
     };
 }

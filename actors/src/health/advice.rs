@@ -61,7 +61,10 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
         }
         Concern::Budget => "mend the cause of the crashes",
         Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
-        Concern::HeldKey => {
+        Concern::State => {
+            "deploy a type that reads it, as with `#[serde(default)]`; `entity show` prints it"
+        }
+        Concern::HeldKey | Concern::WaitingKey => {
             "mend what that message waits for, or set `give_up_after` or `max_attempts`"
         }
         Concern::Standstill => {

@@ -224,13 +224,17 @@ impl Mailbox {
     }
 
     /// See [`Intake::take_keys`](callboard_core::broker::Intake::take_keys).
-    pub(crate) fn take_keys(&mut self, wanted: &[NonZeroU64]) -> Vec<Delivery> {
+    pub(crate) fn take_keys(&mut self, wanted: &[NonZeroU64], are_retried: bool) -> Vec<Delivery> {
         let Some(keys) = &mut self.keys else {
             return Vec::new();
         };
         self.arrivals.unpack(usize::MAX, &mut keys.unkeyed);
         keys.sort_keyed(&mut self.ready);
-        let taken = Vec::from_iter(wanted.iter().flat_map(|key| keys.take_key(*key)));
+        let taken = Vec::from_iter(
+            wanted
+                .iter()
+                .flat_map(|key| keys.take_key(*key, are_retried)),
+        );
         self.queued_bytes -= taken.iter().map(|it| it.weight).sum::<usize>();
         taken
     }

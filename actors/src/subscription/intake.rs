@@ -83,8 +83,11 @@ impl Intake for SubscriptionIntake {
         hand_back(&self.0, self.0.mailbox.with(|it| it.take_queued(is_lost)));
     }
 
-    fn take_keys(&self, keys: &[NonZeroU64]) {
-        hand_back(&self.0, self.0.mailbox.with(|it| it.take_keys(keys)));
+    fn take_keys(&self, keys: &[NonZeroU64], are_retried: bool) {
+        hand_back(
+            &self.0,
+            self.0.mailbox.with(|it| it.take_keys(keys, are_retried)),
+        );
     }
 
     fn forget_retries(&self, is_gone: &dyn Fn(Position, u64) -> bool) {

@@ -84,7 +84,12 @@ fn sample(subscription: &Subscription, now: Instant) -> Sample {
     sample.is_halted |= !causes.is_served() || causes.has_any(&[Budget, Concern::Lease]);
     sample.is_explained =
         causes.has_any(&[Flow, Failures, DeadLetters, Copies, Stall, Target, Replies])
-            || causes.has_any(&[Concern::BackPressure]);
+            || causes.has_any(&[
+                Concern::BackPressure,
+                Concern::Lease,
+                Concern::Log,
+                Concern::Outputs,
+            ]);
     sample
 }
 

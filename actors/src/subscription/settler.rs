@@ -170,7 +170,7 @@ impl<'a> Settler<'a> {
         // Before the retry is asked for, so that it cannot come back unexpected.
         let key = delivery
             .key
-            .take_if(|_| !matches!(action, Action::DeadLetter(_)));
+            .filter(|_| !matches!(action, Action::DeadLetter(_)));
         let behind = key.map(|key| {
             let due = action
                 .returns_within()

@@ -122,8 +122,9 @@ pub(crate) async fn boot(
 
     // An app that fails to start has nothing to clean up.
     let (set_cleanup, cleanup) = oneshot::channel::<LocalBoxFuture<_>>();
+    let is_virtual = observer.is_some();
     let children = supervise(Config {
-        threads: if observer.is_some() {
+        threads: if is_virtual {
             Threads::local()
         } else {
             Threads::real()
@@ -145,6 +146,7 @@ pub(crate) async fn boot(
         writer,
         producers,
         state.clone(),
+        is_virtual,
     ));
     let (remote, remote_closed) = Remote::open(registry.clone());
     let view = View {

@@ -1,10 +1,11 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use callboard_actors::{Control, Events, Health, TuneError, Tuner};
+use serde::de::DeserializeOwned;
 
 use super::{AppInfo, endpoint::AdminPort};
 use crate::{
-    DeadLetters, Error, Mounts, Problem, Publisher,
+    DeadLetters, Entities, Error, Key, Mounts, Payload, Problem, Publish, Publisher,
     mount::{MountPlan, registry::Entries, remote::Remote},
 };
 
@@ -107,6 +108,35 @@ impl RunningApp {
     /// Its dead letters, to list, replay or purge. The handle does not keep the app running.
     pub fn dead_letters(&self) -> DeadLetters {
         self.view().letters.clone()
+    }
+
+    /// The committed state of one of a subscription's [entities](crate::Entity), on whichever replica
+    /// that runs. It has every change whose output or reply the caller has seen.
+    pub async fn entity<T: DeserializeOwned>(
+        &self,
+        subscription: &str,
+        key: impl Key,
+    ) -> Result<Option<T>, Error> {
+        self.entities(subscription).state(key).await
+    }
+
+    /// Publishes `message` to an entity of `subscription`, and returns its handler's
+    /// [`Reply`](crate::Reply) once that call has committed. A handler without one answers `()`.
+    ///
+    /// It fails if the message becomes a dead letter. After `timeout` it may still be applied, so
+    /// give it an [id](Publish::id) if you ask again.
+    pub async fn ask<R: Payload>(
+        &self,
+        subscription: &str,
+        message: Publish,
+        timeout: Duration,
+    ) -> Result<R, Error> {
+        self.entities(subscription).ask(message, timeout).await
+    }
+
+    /// A subscription's entities, to list, export or import. The handle does not keep the app running.
+    pub fn entities(&self, subscription: &str) -> Entities {
+        Entities::new(self.view().remote.clone(), subscription)
     }
 
     /// What the supervisor has seen lately, and then what it sees.

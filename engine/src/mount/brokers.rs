@@ -24,7 +24,7 @@ pub(crate) struct Brokers {
     /// The app's own middleware.
     pub(crate) layers: Layers,
     pub(crate) producers: Vec<ProducerHandle>,
-    settings: Vec<Box<dyn Connect>>,
+    pub(super) settings: Vec<Arc<dyn Connect>>,
     /// `None` only while start-up collects its problems.
     connections: Vec<Option<Box<dyn Connection>>>,
     producer_tasks: RefCell<JoinSet<()>>,
@@ -86,7 +86,7 @@ impl Brokers {
         let mut new = NewMounts::default();
         for (place, (Broker(broker), list)) in brokers.into_iter().enumerate() {
             this.producers.push(handle_of(&*broker, &list));
-            this.settings.push(broker);
+            this.settings.push(broker.into());
             this.prepare(place, list, &mut new);
         }
         problems.extend(this.mistakes(&[], &new.mounts));

@@ -39,6 +39,7 @@ pub(super) fn of(
     mistakes.extend(name_mistake(name));
     mistakes.extend(kinds::mistakes(mount));
     mistakes.extend(mount.settings.mistakes());
+    mistakes.extend(super::partitioned::mistake(mount));
     mistakes.extend(shape_mistake(mount).map(str::to_owned));
     if let Some(subject) = mount
         .out_retry
@@ -98,6 +99,7 @@ fn shape_mistake(plan: &MountPlan) -> Option<&'static str> {
         Some("reply_to(..) is set, and the handler returns no `Reply`; return one, or remove it")
     } else if plan.replies
         && !plan.has_envelope
+        && !plan.has_entities()
         && plan.reply_to.is_none()
         && !plan.source.has_requesters()
     {

@@ -8,6 +8,7 @@ pub(crate) mod kinds;
 pub(crate) mod mistakes;
 pub(crate) mod mounts;
 mod options;
+mod partitioned;
 pub(crate) mod registry;
 pub(crate) mod remote;
 #[cfg_attr(not(feature = "macros"), allow(dead_code))]

@@ -6,7 +6,7 @@ use callboard_actors::{ErasedHandler, Workers, erase};
 use callboard_core::{Answer, Extract, Handle, Input, Payload};
 
 use super::MountPlan;
-use crate::{IntoSubscriber, Mount};
+use crate::{IntoSubscriber, Mount, partitions::store::HandledType};
 
 /// A slice handler's batch, unless its mount sets one.
 const DEFAULT_BATCH: usize = 256;
@@ -71,6 +71,7 @@ impl<S: Send + Sync + 'static> Mounts<S> {
             has_envelope: R::HAS_ENVELOPE,
             decode: Some(|message, codec| In::Item::decode(message, codec).map(drop)),
             check_source: |source| H::check_source(source).and(O::check_source(source)),
+            handled: vec![HandledType::of::<In::Item>()],
             schemas: subscriber.schemas,
             ..self.list.defaults.plan.clone()
         };

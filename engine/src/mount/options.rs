@@ -12,7 +12,7 @@ use callboard_core::{
 use super::{kinds::KindPlan, schema::Schema};
 use crate::{
     Backoff, CircuitBreaker, Codec, Dedupe, Destination, Message, Middleware, Payload, Rate,
-    Supervision,
+    Supervision, partitions::store::HandledType,
 };
 
 /// One subscription's settings, in any order. Start-up checks them.
@@ -36,6 +36,9 @@ pub(crate) struct MountPlan {
     /// Whether the handler's arguments can be taken from a source.
     pub(crate) check_source: fn(&Source) -> Result<(), String>,
     pub(crate) needs: Needs,
+    /// The types of payload that it takes.
+    pub(crate) handled: Vec<HandledType>,
+    pub(crate) partitions: Option<u32>,
     /// Its handlers, if they were included as kinds.
     pub(crate) kinds: Option<Arc<[KindPlan]>>,
     /// Of the payload, and of the reply.
@@ -62,6 +65,8 @@ impl Default for MountPlan {
             decode: None,
             check_source: |_| Ok(()),
             needs: Needs::default(),
+            handled: Vec::new(),
+            partitions: None,
             kinds: None,
             schemas: Default::default(),
             settings: Settings::default(),
@@ -85,6 +90,7 @@ impl MountPlan {
         plan.out_retry.clone_from(&self.out_retry);
         plan.policy = self.settings.policy;
         plan.retry_bytes = self.settings.retry_bytes;
+        (plan.has_log, plan.partitions) = (self.has_log(), self.partitions);
         plan.is_keyed = self.settings.key.is_some();
         plan
     }
@@ -173,6 +179,16 @@ impl Mount {
     ) -> &mut Self {
         let write = Arc::new(write);
         self.plan.settings.key = Some(KeyOf { write, is_users });
+        self
+    }
+
+    /// Shares the keys of a JetStream mount out over the replicas, in this many parts: at most
+    /// 4,096. Choose several times the most replicas that you will run, since it is hard to change.
+    ///
+    /// Each part's owner keeps its position in a log of its own, so the stream needs limits
+    /// retention. Without it one replica works, and the others stand by. Pulsar uses its topic's.
+    pub fn partitions(&mut self, partitions: u32) -> &mut Self {
+        self.plan.partitions = Some(partitions);
         self
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::HashMap,
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
@@ -9,7 +10,7 @@ use std::{
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
     BrokerError,
-    broker::{AT_ONCE, Depth, Feed, Membership, Problem},
+    broker::{AT_ONCE, DeadLetterStore, Depth, Feed, Membership, Problem},
     one_line,
     publish::{Producers, Router},
 };
@@ -24,6 +25,7 @@ use super::{
 };
 use crate::{
     Error,
+    partitions::Client,
     state::{CopyWriter, SectionNumber},
 };
 
@@ -35,6 +37,10 @@ pub(crate) struct Registry {
     /// Turns true once every subscription has stopped.
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
+    /// Whether all runs on one thread, on a test's clock.
+    pub(crate) is_virtual: bool,
+    /// By subscription.
+    pub(super) clients: RefCell<HashMap<Arc<str>, Rc<Client>>>,
     producers: Producers,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
@@ -59,10 +65,9 @@ pub(crate) struct Entry {
 }
 
 /// Subscriptions that are open at their brokers, and not yet running.
-pub(crate) struct Opened(Vec<(Arc<Entry>, OpenFeed)>);
+pub(crate) struct Opened(Vec<(Arc<Entry>, Open)>);
 
-/// A feed, and its place among the replicas if it needs an owner.
-type OpenFeed = (Box<dyn Feed>, Option<Membership>);
+type Open = (Box<dyn Feed>, Rc<dyn DeadLetterStore>, Option<Membership>);
 
 impl Registry {
     pub(crate) fn new(
@@ -71,6 +76,7 @@ impl Registry {
         writer: CopyWriter,
         producers: Producers,
         state: Option<AnyState>,
+        is_virtual: bool,
     ) -> Self {
         Self {
             brokers: Rc::new(brokers),
@@ -78,6 +84,8 @@ impl Registry {
             entries: Entries::default(),
             closing: watch::Sender::new(false),
             writer,
+            is_virtual,
+            clients: RefCell::default(),
             producers,
             state,
             mounting: Default::default(),
@@ -129,7 +137,7 @@ impl Registry {
             replies: ReplyRoute {
                 address: mount.reply_address.clone(),
                 broker,
-                has_requesters: source.has_requesters(),
+                has_requesters: source.has_requesters() || mount.has_entities(),
                 id_prefix: one_line(&format!("{app} {} {source} ", mount.name), 1024),
             },
         }
@@ -147,12 +155,16 @@ impl Registry {
         for group in <[Vec<_>; 2]>::from(new.into_iter().partition::<Vec<_>, _>(keeps)) {
             let feeds = stream::iter(&group).map(async |entry| {
                 let Placed { broker, mount } = &entry.placed;
-                let connection = self.brokers.connection(*broker);
-                let feed = connection
-                    .subscribe(&mount.for_broker(), &plans[*broker])
-                    .await?;
+                if mount.has_log() {
+                    let router = entry.spec.as_ref().map(|it| it.router.clone());
+                    let open =
+                        self.open_partitions(&entry.placed, router.unwrap_or_default(), &plans);
+                    return open.await.map(|(feed, letters)| (feed, letters, None));
+                }
+                let (connection, plan) = (self.brokers.connection(*broker), mount.for_broker());
+                let feed = connection.subscribe(&plan, &plans[*broker]).await?;
                 let membership = self.join_replicas(&entry.placed, &*feed).await?;
-                Ok::<_, BrokerError>((feed, membership))
+                Ok((feed, connection.dead_letters(&plan), membership))
             });
             let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
             for (entry, feed) in group.into_iter().zip(feeds) {
@@ -190,7 +202,7 @@ impl Registry {
     /// Has the supervisor run them. Says whether it does, which it does not during shutdown.
     pub(crate) async fn start(&self, Opened(opened): Opened) -> bool {
         let (mut mounts, mut entries) = (Vec::new(), Vec::new());
-        for (entry, (feed, membership)) in opened {
+        for (entry, (feed, letters, membership)) in opened {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
@@ -203,11 +215,6 @@ impl Registry {
                 (store, section) = self.writer.store(&spec.name, copies.broker());
                 spec.store = Some(store);
             }
-            let Placed { broker, mount } = &entry.placed;
-            let letters = self
-                .brokers
-                .connection(*broker)
-                .dead_letters(&mount.for_broker());
             mounts.push(Mounted {
                 spec,
                 feed,
@@ -287,6 +294,7 @@ impl Registry {
             Some(section) => self.writer.release(section).await,
             None => Ok(()),
         };
+        self.clients.borrow_mut().remove(name);
         self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
         stopped.and(saved).map_err(|error| Error::Stopped(error.0))
     }

@@ -107,6 +107,10 @@ impl Connection for Proxy<Box<dyn Connection>> {
         self.0.check_reply_to(destination, plans)
     }
 
+    fn is_stored<'a>(&'a self, name: &'a str) -> BrokerFuture<'a, bool> {
+        self.0.is_stored(name)
+    }
+
     fn subscribe<'a>(
         &'a self,
         plan: &'a Plan,

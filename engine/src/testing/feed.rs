@@ -311,8 +311,8 @@ impl Intake for ProxyIntake {
         self.intake.revoke(is_lost);
     }
 
-    fn take_keys(&self, keys: &[NonZeroU64]) {
-        self.intake.take_keys(keys);
+    fn take_keys(&self, keys: &[NonZeroU64], are_retried: bool) {
+        self.intake.take_keys(keys, are_retried);
     }
 
     fn forget_retries(&self, is_gone: &dyn Fn(Position, u64) -> bool) {

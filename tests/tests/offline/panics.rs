@@ -1,6 +1,10 @@
 //! Where a caught panic is reported. A process has one panic hook, so each test runs in its own.
 
-use std::{env, panic, thread};
+use std::{
+    env, panic,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    thread,
+};
 
 use callboard::{Mount, prelude::*};
 use callboard_tests::{Job, Process, Scripted, Step::*, assert_mentions, health};
@@ -62,7 +66,11 @@ async fn a_backlog_of_panics_keeps_to_the_log_limit() {
     let (_, lines) = output_of("0", async || {
         log();
         crash(5000, |it| {
-            _ = it.by_key_of(|_: &Job| -> u8 { panic!("no key") })
+            let calls = AtomicU32::new(0);
+            it.by_key_of(move |_: &Job| match calls.fetch_add(1, Relaxed) {
+                odd if odd % 2 == 1 => panic!("no key"),
+                even => even,
+            });
         })
         .await;
     })

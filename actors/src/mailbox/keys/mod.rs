@@ -114,17 +114,20 @@ impl Keys {
         }
     }
 
-    /// Stops waiting for a key's retry, and takes what is parked behind it.
-    pub(super) fn take_key(&mut self, key: NonZeroU64) -> VecDeque<Delivery> {
-        let Some(queue) = self.queues.get_mut(&key).filter(|it| it.retry.is_some()) else {
+    /// Takes what is parked of a key, if it waits for a retry exactly when it `is_retried`. That
+    /// wait then ends.
+    pub(super) fn take_key(&mut self, key: NonZeroU64, is_retried: bool) -> VecDeque<Delivery> {
+        let queue = self.queues.get_mut(&key);
+        let Some(queue) = queue.filter(|it| it.retry.is_some() == is_retried) else {
             return VecDeque::new();
         };
         let parked = std::mem::take(&mut queue.parked);
-        queue.retry = None;
-        self.awaited -= 1;
         self.parked -= parked.len();
         self.set_aside -= parked.len() * usize::from(queue.is_set_aside);
-        self.release(key, &mut VecDeque::new());
+        if queue.retry.take().is_some() {
+            self.awaited -= 1;
+            self.release(key, &mut VecDeque::new());
+        }
         parked
     }
 

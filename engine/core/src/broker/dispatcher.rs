@@ -83,9 +83,9 @@ pub trait Intake: Send + Sync {
     /// that have not started are handed back at once. Running calls finish.
     fn revoke(&self, _is_lost: &dyn Fn(&Delivery) -> bool) {}
 
-    /// Hands back what is queued of these keys, and stops waiting for their retries. The feed then
-    /// answers for their order.
-    fn take_keys(&self, _keys: &[NonZeroU64]) {}
+    /// Hands back what is parked of these keys, and leaves their order to the feed. If they
+    /// `are_retried`, the feed has had a retry's settlement for each, and the wait for that ends.
+    fn take_keys(&self, _keys: &[NonZeroU64], _are_retried: bool) {}
 
     /// Lets keys go on whose retries will not come here. `is_gone` gets the position and the receipt
     /// of the delivery that asked for each. Nothing else ends such a wait, so a feed that drops a

@@ -201,6 +201,10 @@ pub enum Concern {
     Log,
     /// What entities have committed cannot be published.
     Outputs,
+    /// An entity's state cannot be read.
+    State,
+    /// Messages of a partition wait behind a long retry.
+    WaitingKey,
     /// The crash budget is spent.
     Budget,
     /// Calls run far longer than usual, and hold up most workers or a key.

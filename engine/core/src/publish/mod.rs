@@ -1,5 +1,6 @@
 //! Sending messages: from a handler, from a hook, or from outside the app.
 
+mod deferred;
 mod destination;
 mod producer;
 mod router;

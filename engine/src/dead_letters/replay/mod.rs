@@ -1,5 +1,6 @@
 //! Replay: a second subscription with the mount's handler and settings, fed from its letters.
 
+mod entities;
 mod feed;
 mod run;
 

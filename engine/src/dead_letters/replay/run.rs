@@ -122,6 +122,9 @@ impl Run<'_> {
     }
 
     async fn place(&self, cursor: &mut Cursor<'_>) -> Result<(), LetterError> {
+        if cursor.entry.placed.mount.has_entities() {
+            return self.through_owners(cursor).await;
+        }
         let Some(first) = cursor.next().await? else {
             return Ok(());
         };

@@ -28,6 +28,7 @@ pub(super) fn of_kinds(
         replies: each().any(|it| it.replies),
         has_envelope: each().all(|it| it.has_envelope || !it.replies),
         kinds: Some(kinds.clone()),
+        handled: each().flat_map(|it| it.handled.clone()).collect(),
         ..defaults.clone()
     };
     plan.settings.spreads &= each().all(|it| it.settings.spreads);

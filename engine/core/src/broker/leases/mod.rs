@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub use self::membership::Membership;
+use super::PartitionHealth;
 
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 /// From sending a heartbeat that came back, how long its sender may start calls.
@@ -137,6 +138,24 @@ impl Leases {
         others.chain(own.map(|(partition, it)| (*partition, &*self.replica, it.1)))
     }
 
+    /// Every partition, for health.
+    pub fn health(&self) -> Vec<PartitionHealth> {
+        let unowned = |partition| PartitionHealth {
+            partition,
+            owner: None,
+            is_here: false,
+            lag: 0,
+        };
+        let mut all = Vec::from_iter((0..self.partitions).map(unowned));
+        for (partition, owner, lag) in self.owners() {
+            if let Some(it) = all.get_mut(partition as usize) {
+                (it.owner, it.is_here, it.lag) =
+                    (Some(owner.to_owned()), owner == self.replica, lag);
+            }
+        }
+        all
+    }
+
     /// This replica's name.
     pub fn replica(&self) -> &str {
         &self.replica
@@ -154,12 +173,15 @@ impl Leases {
         self.peers.values().any(|it| it.last.is_willing)
     }
 
-    /// Says whether it wants partitions, which one that is paused or stopping does not.
-    pub fn set_willing(&mut self, is_willing: bool, now: Instant) {
-        if std::mem::replace(&mut self.is_willing, is_willing) != is_willing {
+    /// Says whether it wants partitions, which one that is paused or stopping does not. Returns
+    /// whether that is news.
+    pub fn set_willing(&mut self, is_willing: bool, now: Instant) -> bool {
+        let is_news = std::mem::replace(&mut self.is_willing, is_willing) != is_willing;
+        if is_news {
             self.next_heartbeat = Some(now);
             self.rebalance(now);
         }
+        is_news
     }
 
     /// Notes a partition's lag, for the next heartbeat.

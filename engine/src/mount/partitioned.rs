@@ -1,0 +1,187 @@
+//! Mounts whose position is in a log: their checks, and what their feed is made of.
+
+use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+
+use callboard_core::{
+    BrokerError,
+    broker::{DeadLetterStore, Feed, Plan},
+    publish::Router,
+};
+use tokio::time::Instant;
+
+use super::{
+    MountPlan,
+    brokers::{Brokers, Placed},
+    registry::Registry,
+};
+use crate::partitions::{
+    Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup,
+    store::{CheckOutput, Rules},
+};
+
+/// What the messages of held keys may take, unless the mount sets `mailbox_bytes`.
+const HELD_BYTES: usize = 64 << 20;
+/// For how many subjects, and how long, it remembers whether a stream stores them.
+const KNOWN_SUBJECTS: usize = 64 * 1024;
+const KNOWN_FOR: Duration = Duration::from_secs(60);
+
+impl MountPlan {
+    pub(crate) fn has_entities(&self) -> bool {
+        !self.needs.entities.is_empty()
+    }
+
+    pub(super) fn has_log(&self) -> bool {
+        self.partitions.is_some() || self.has_entities()
+    }
+}
+
+pub(super) fn mistake(mount: &MountPlan) -> Option<String> {
+    let what = if mount.has_entities() {
+        "an `Entity`"
+    } else {
+        "partitions(..)"
+    };
+    let text = if let Some(count) = mount
+        .partitions
+        .filter(|it| !(1..=MAX_PARTITIONS).contains(it))
+    {
+        format!("partitions({count}) is out of range; use 1 to {MAX_PARTITIONS}")
+    } else if !mount.has_log() {
+        return None;
+    } else if mount.settings.key.is_none() {
+        format!(
+            "{what} needs a key; add `by_key()`, `by_token(..)`, `by_header(..)` or `by_key_of(..)`"
+        )
+    } else if !mount.source.capabilities().keeps {
+        format!(
+            "{what} needs messages that can be read again; use a `JetStreamSubject` or a Pulsar topic"
+        )
+    } else if mount.has_entities() && mount.is_batch {
+        "a batch has many keys, so its handler cannot take an `Entity`; take one message".to_owned()
+    } else if let [(first, _), (second, _), ..] = mount.needs.entities[..] {
+        format!(
+            "a key has one state, and this takes an `Entity` of `{first}` and one of `{second}`; keep one"
+        )
+    } else {
+        return None;
+    };
+    Some(text)
+}
+
+impl Registry {
+    /// Also returns where its dead letters must go.
+    pub(super) async fn open_partitions(
+        &self,
+        Placed { broker, mount }: &Placed,
+        router: Arc<Router>,
+        plans: &[Vec<Plan>],
+    ) -> Result<(Box<dyn Feed>, Rc<dyn DeadLetterStore>), BrokerError> {
+        let (connection, plan) = (self.brokers.connection(*broker), mount.for_broker());
+        let setup = Setup {
+            layout: Layout::open(connection, &plan, &plans[*broker]).await?,
+            subscription: mount.name.clone(),
+            replica: self.brokers.instance.id.clone(),
+            key: mount.settings.key.clone(),
+            has_entities: mount.has_entities(),
+            rules: Arc::new(Rules {
+                codec: mount.codec(),
+                handled: mount.handled.clone(),
+                broker: *broker,
+                check_output: check_output(&self.brokers),
+            }),
+            capabilities: mount.source.capabilities(),
+            held_bytes: mount.settings.mailbox_bytes.unwrap_or(HELD_BYTES),
+            letters: connection.dead_letters(&plan),
+            router,
+            is_stored: is_stored(self.brokers.clone(), plans.to_vec()),
+            is_virtual: self.is_virtual,
+        };
+        let (feed, letters) = PartitionFeed::open(setup).await?;
+        Ok((Box::new(feed), letters))
+    }
+
+    /// The way to a subscription's entities, whether or not this process runs it.
+    pub(crate) async fn entity_client(
+        &self,
+        name: &str,
+    ) -> Result<(Rc<Client>, MountPlan), BrokerError> {
+        let entries = self.entries.lock().clone();
+        let with_entities = || {
+            entries
+                .iter()
+                .map(|it| &it.placed)
+                .filter(|it| it.mount.has_entities())
+        };
+        let Some(Placed { broker, mount }) = with_entities().find(|it| *it.mount.name == *name)
+        else {
+            let names = Vec::from_iter(with_entities().map(|it| &it.mount.name));
+            return Err(BrokerError::invalid(format!(
+                "no subscription of this name takes an `Entity`; those that do are {names:?}"
+            )));
+        };
+        if let Some(client) = self.clients.borrow().get(name) {
+            return Ok((client.clone(), mount.clone()));
+        }
+        let plans = self.brokers.plans(entries.iter().map(|it| &it.placed));
+        let layout = Layout::open(
+            self.brokers.connection(*broker),
+            &mount.for_broker(),
+            &plans[*broker],
+        )
+        .await?;
+        let mut clients = self.clients.borrow_mut();
+        let client = clients
+            .entry(mount.name.clone())
+            .or_insert_with(|| Rc::new(Client::new(layout)));
+        Ok((client.clone(), mount.clone()))
+    }
+}
+
+fn check_output(brokers: &Brokers) -> CheckOutput {
+    let limits = brokers
+        .connections()
+        .map(|it| it.logs().map_or(usize::MAX, |it| it.max_record()));
+    let brokers = Vec::from_iter(brokers.settings.iter().cloned().zip(limits));
+    Box::new(move |outgoing, bytes| {
+        let (broker, limit) = &brokers[outgoing.broker];
+        if bytes > *limit {
+            let text =
+                format!("it has {bytes} bytes with its headers, and the broker takes {limit}");
+            return Err(BrokerError::invalid(text));
+        }
+        broker.check_outgoing(outgoing)
+    })
+}
+
+fn is_stored(brokers: Rc<Brokers>, plans: Vec<Vec<Plan>>) -> IsStored {
+    let known = Rc::new(RefCell::new((Instant::now(), HashMap::new())));
+    Box::new(move |broker, subject| {
+        let is_read = |it: &Plan| it.source.stream().is_some() && it.source.reads(&subject);
+        let is_read = plans.get(broker).map(|plans| plans.iter().any(is_read));
+        let (brokers, known) = (brokers.clone(), known.clone());
+        Box::pin(async move {
+            if is_read.ok_or_else(|| BrokerError::invalid("the app no longer has its broker"))? {
+                return Ok(true);
+            }
+            let name = (broker, subject);
+            if let (since, known) = &*known.borrow()
+                && let Some(answer) = known
+                    .get(&name)
+                    .filter(|it| **it || since.elapsed() < KNOWN_FOR)
+            {
+                return Ok(*answer);
+            }
+            let answer = brokers.connection(broker).is_stored(&name.1).await?;
+            let (since, known) = &mut *known.borrow_mut();
+            if known.len() >= KNOWN_SUBJECTS {
+                known.clear();
+            }
+            if since.elapsed() >= KNOWN_FOR {
+                known.retain(|_, is_stored| *is_stored);
+                *since = Instant::now();
+            }
+            known.insert(name, answer);
+            Ok(answer)
+        })
+    })
+}

@@ -1,0 +1,145 @@
+//! A subscription's logs, and which of them has a key.
+
+use std::rc::Rc;
+
+use callboard_core::{
+    BrokerError,
+    broker::{Connection, LogStore, Plan, Seekable},
+    key_hash,
+};
+
+use super::log::{Restored, Writer, damaged, partitions_of};
+
+pub(crate) const MAX_KEY_BYTES: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) struct Layout {
+    pub(crate) logs: Rc<dyn LogStore>,
+    pub(crate) source: Rc<dyn Seekable>,
+    pub(crate) name: Rc<str>,
+    pub(crate) partitions: u32,
+}
+
+impl Layout {
+    /// Refuses a count of partitions that the source or the logs do not have.
+    pub(crate) async fn open(
+        connection: &dyn Connection,
+        plan: &Plan,
+        siblings: &[Plan],
+    ) -> Result<Self, BrokerError> {
+        let source = connection.seekable(plan, siblings).await?;
+        let no_logs = || BrokerError::invalid("this broker cannot keep logs");
+        let this = Self {
+            logs: connection.logs().ok_or_else(no_logs)?,
+            name: source.name().into(),
+            partitions: source.partitions().or(plan.partitions).unwrap_or(1),
+            source,
+        };
+        if let Some(asked) = plan.partitions.filter(|it| *it != this.partitions) {
+            return Err(BrokerError::invalid(format!(
+                "partitions({asked}) is set, and the source has {} of its own; remove it",
+                this.partitions
+            )));
+        }
+        if this.partitions > super::MAX_PARTITIONS {
+            let (has, most) = (this.partitions, super::MAX_PARTITIONS);
+            return Err(BrokerError::invalid(format!(
+                "it has {has} partitions, and the most is {most}"
+            )));
+        }
+        match partitions_of(&*this.logs, &this.log(0)).await {
+            // Damage keeps only its own partition from working.
+            Err(error) if error.kind() == callboard_core::ErrorKind::Invalid => {}
+            stored => this.check_count(stored?)?,
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn log(&self, partition: u32) -> String {
+        format!("{} {partition}", self.name)
+    }
+
+    /// Has a record once every partition's log has one, after which none can rightly be empty.
+    fn marker(&self) -> String {
+        format!("{} begun", self.name)
+    }
+
+    #[inline]
+    pub(crate) fn partition_of(&self, key: &[u8]) -> u32 {
+        let by_hash = || (key_hash(key).get() % u64::from(self.partitions)) as u32;
+        self.source.partition_of(key).unwrap_or_else(by_hash)
+    }
+
+    fn check_count(&self, stored: Option<u32>) -> Result<(), BrokerError> {
+        match stored.filter(|it| *it != self.partitions) {
+            None => Ok(()),
+            Some(stored) => Err(BrokerError::invalid(format!(
+                "its logs have {stored} partitions, and it now has {}. Keep {stored}, or move: stop \
+                 the producers until the lag is 0, run `entity export` if it has entities, give the \
+                 source a new durable or subscription name that starts at the latest message, and \
+                 run `entity import`",
+                self.partitions
+            ))),
+        }
+    }
+
+    async fn has_begun(&self) -> Result<bool, BrokerError> {
+        Ok(!self
+            .logs
+            .read(&self.marker())
+            .await?
+            .next()
+            .await?
+            .is_empty())
+    }
+
+    /// Writes the marker if it is time, and says whether it is there.
+    pub(super) async fn mark_begun(&self) -> Result<bool, BrokerError> {
+        if self.has_begun().await? {
+            return Ok(true);
+        }
+        for partition in 0..self.partitions {
+            if partitions_of(&*self.logs, &self.log(partition))
+                .await?
+                .is_none()
+            {
+                return Ok(false);
+            }
+        }
+        let mut marker = self.logs.claim(&self.marker()).await?;
+        marker.append("1".into()).await.map(|_| true)
+    }
+
+    async fn check(&self, restored: &Restored) -> Result<(), BrokerError> {
+        self.check_count(restored.partitions)?;
+        match restored.partitions.is_none() && self.has_begun().await? {
+            true => Err(damaged("all its records are gone")),
+            false => Ok(()),
+        }
+    }
+
+    /// Becomes a partition's writer, and restores it.
+    pub(crate) async fn claim(&self, partition: u32) -> Result<(Writer, Restored), BrokerError> {
+        let (writer, restored) = Writer::claim(&*self.logs, &self.log(partition)).await?;
+        self.check(&restored).await?;
+        Ok((writer, restored))
+    }
+
+    /// Reads what is committed of the wanted entries, while its owner goes on.
+    pub(crate) async fn read(
+        &self,
+        partition: u32,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<Restored, BrokerError> {
+        let log = self.log(partition);
+        let mut result = Restored::read(&*self.logs, &log, &is_wanted).await;
+        // A compaction may have removed records while they were read.
+        for _ in 0..3 {
+            if result.is_err() {
+                result = Restored::read(&*self.logs, &log, &is_wanted).await;
+            }
+        }
+        let restored = result?;
+        self.check(&restored).await.map(|()| restored)
+    }
+}
