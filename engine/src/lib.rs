@@ -41,14 +41,15 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `partitions`, `mount`, `entity`, `dead_letters`, `app`,
-// `memory`, `testing`, `ops`.
+// Each folder imports only those before it: `state`, `fleet`, `partitions`, `mount`, `entity`,
+// `dead_letters`, `app`, `memory`, `testing`, `ops`.
 
 mod app;
 mod dead_letters;
 mod entity;
 mod environment;
 mod error;
+mod fleet;
 mod memory;
 mod mount;
 mod ops;
@@ -56,6 +57,7 @@ mod partitions;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod words;
 
 /// The actor library that the engine runs on, for actors that are [handlers](actor()).
 pub use actix;

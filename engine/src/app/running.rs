@@ -2,10 +2,12 @@ use std::{sync::Arc, time::Duration};
 
 use callboard_actors::{Control, Events, Health, TuneError, Tuner};
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 use super::{AppInfo, endpoint::AdminPort};
 use crate::{
     DeadLetters, Entities, Error, Key, Mounts, Payload, Problem, Publish, Publisher,
+    fleet::{Known, Replica},
     mount::{MountPlan, registry::Entries, remote::Remote},
 };
 
@@ -21,7 +23,7 @@ struct Owner(View, Publisher);
 pub(crate) struct View {
     pub(crate) control: Control,
     pub(crate) letters: DeadLetters,
-    pub(super) remote: Remote,
+    pub(crate) remote: Remote,
     #[cfg_attr(not(feature = "testing"), allow(dead_code))]
     pub(crate) entries: Entries,
     /// Each broker's name, and what mounts on it start from.
@@ -29,6 +31,10 @@ pub(crate) struct View {
     #[cfg_attr(not(feature = "admin"), allow(dead_code))]
     pub(crate) info: AppInfo,
     pub(crate) admin: Option<AdminPort>,
+    #[cfg_attr(not(feature = "admin"), allow(dead_code))]
+    pub(crate) replica: Replica,
+    #[cfg_attr(not(feature = "admin"), allow(dead_code))]
+    pub(crate) fleet: Option<watch::Receiver<Known>>,
 }
 
 impl Drop for Owner {

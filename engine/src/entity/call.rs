@@ -1,6 +1,11 @@
 //! One call's transaction: it reads the state, and puts all the call's effects into the store at once.
 
-use std::{any::type_name, cell::Cell, future::ready, sync::Arc};
+use std::{
+    any::type_name,
+    cell::Cell,
+    future::ready,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use callboard_core::{
     Transaction,
@@ -14,7 +19,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{MAX_CALL_BYTES, MAX_NAME_BYTES, MAX_STATE_BYTES, read_state, write_state};
 use crate::{
-    Context, HandlerOutcome, Message,
+    Context, HandlerOutcome, Message, Outcome,
     partitions::{Unsent, entries, requests::ASK_HEADER, store::Target},
 };
 
@@ -93,7 +98,8 @@ fn unreadable<T>(target: &Target, delivery: &Delivery, cause: &str) -> HandlerOu
         type_name::<T>()
     );
     target.store.data.lock().unreadable = Some(text);
-    HandlerOutcome::fail(format!("its entity's state cannot be read: {cause}"))
+    target.was_unreadable.store(true, Relaxed);
+    Outcome::UnreadableState(cause.to_owned()).into()
 }
 
 impl<T: Serialize + Send + 'static> Transaction for Call<T> {

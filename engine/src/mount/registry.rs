@@ -1,7 +1,7 @@
 //! The app's subscriptions. Start-up and a running app add them in the same way.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
@@ -25,6 +25,7 @@ use super::{
 };
 use crate::{
     Error,
+    fleet::Fleet,
     partitions::Client,
     state::{CopyWriter, SectionNumber},
 };
@@ -41,6 +42,9 @@ pub(crate) struct Registry {
     pub(crate) is_virtual: bool,
     /// By subscription.
     pub(super) clients: RefCell<HashMap<Arc<str>, Rc<Client>>>,
+    /// Whether new mounts are listed and not run, as for a subcommand.
+    pub(crate) only_lists: Cell<bool>,
+    pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
@@ -86,6 +90,8 @@ impl Registry {
             writer,
             is_virtual,
             clients: RefCell::default(),
+            only_lists: Cell::new(false),
+            fleet: OnceCell::new(),
             producers,
             state,
             mounting: Default::default(),
@@ -206,6 +212,7 @@ impl Registry {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
+            self.fleet.get().inspect(|it| it.admit(&mut spec));
             let (copies, mut section) = (feed.copies(), None);
             if let Some(handler) = copies.as_ref().and_then(|it| it.retry_handler()) {
                 entry.retry_handler.get_or_init(|| handler);
@@ -227,6 +234,7 @@ impl Registry {
         let Some(ids) = self.children.add(mounts).await else {
             return false;
         };
+        self.fleet.get().inspect(|it| it.steer());
         self.writer.start();
         self.warn_of(entries.iter().map(|(it, _)| it.placed.clone()).collect());
         for ((entry, section), id) in entries.into_iter().zip(ids) {
@@ -258,7 +266,12 @@ impl Registry {
         self.brokers.prepare(broker, list, &mut new);
         let mut problems = self.brokers.mistakes(&old, &new.mounts);
         problems.extend(self.brokers.check(&old, &mut new.mounts).await);
-        let opened = self.open(self.bind(unless(problems, new)?)?).await?;
+        let mut entries = self.bind(unless(problems, new)?)?;
+        if self.only_lists.get() {
+            self.entries.lock().append(&mut entries);
+            return Ok(());
+        }
+        let opened = self.open(entries).await?;
         match self.start(opened).await {
             true => Ok(()),
             false => Err(vec![Problem::general("the app is shutting down")]),
@@ -295,6 +308,7 @@ impl Registry {
             None => Ok(()),
         };
         self.clients.borrow_mut().remove(name);
+        self.fleet.get().inspect(|it| it.forget(name));
         self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
         stopped.and(saved).map_err(|error| Error::Stopped(error.0))
     }

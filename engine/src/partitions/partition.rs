@@ -1,6 +1,11 @@
 //! One partition that this replica owns: its inputs, their outcomes and its next commit, without I/O.
 
-use std::{mem::take, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    mem::take,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use callboard_core::{
@@ -246,6 +251,7 @@ impl Partition {
     ) {
         self.is_stale = true;
         let target = Target::of(&delivery).filter(|it| Arc::ptr_eq(&it.store, &self.store));
+        let mut was_attempt = true;
         let mut is_done = matches!(verdict, Verdict::Ack | Verdict::Terminate);
         if let Some(target) = target.filter(|it| !it.is_done()) {
             let mut data = self.store.data.lock();
@@ -265,6 +271,7 @@ impl Partition {
                 .for_each(|it| target.finish(&mut data, it));
             is_done = target.is_done();
             if !is_done {
+                was_attempt = !target.was_unreadable.load(Relaxed);
                 delivery.attachment = Some(Arc::new(target.successor()));
             }
         } else {
@@ -277,6 +284,7 @@ impl Partition {
                 callboard_core::spares::keep(delivery.message);
             }
             Verdict::Retry(wait) | Verdict::Redeliver(wait) => {
+                delivery.attempt = delivery.attempt.saturating_add(was_attempt.into());
                 self.progress.retry(delivery, entries::in_future(wait))
             }
             _ => self.progress.take_back(delivery),

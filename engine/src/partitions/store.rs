@@ -90,6 +90,8 @@ pub(crate) struct Target {
     pub(crate) cause: Option<Box<Cause>>,
     /// Whether the input has had its effect, or can no longer have one. Changed under the store's lock.
     is_done: AtomicBool,
+    /// Its state could not be read, which costs the input no attempt.
+    pub(crate) was_unreadable: AtomicBool,
 }
 
 /// Why an input is more than a message of the source.
@@ -117,6 +119,7 @@ impl Target {
             hash,
             cause: cause.map(Box::new),
             is_done: AtomicBool::new(false),
+            was_unreadable: AtomicBool::new(false),
         }
     }
 
@@ -134,6 +137,7 @@ impl Target {
             hash: self.hash,
             cause: self.cause.clone(),
             is_done: AtomicBool::new(false),
+            was_unreadable: AtomicBool::new(false),
         }
     }
 

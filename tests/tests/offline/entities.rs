@@ -82,7 +82,10 @@ fn bank() -> impl App {
 }
 
 async fn cents(test: &TestApp, account: u32) -> Option<i64> {
-    let account: Option<Account> = test.running().entity("book", &account).await.unwrap();
+    let account: Option<Account> = test
+        .run(test.running().entity("book", &account))
+        .await
+        .unwrap();
     account.map(|it| it.cents)
 }
 
@@ -181,10 +184,8 @@ async fn a_replayed_letter_goes_through_its_owner_and_stays_if_it_fails_again() 
     }
     let letters = test.running().dead_letters();
     let replay = async || {
-        let report = letters
-            .replay(Selection::default(), ReplayOptions::default())
-            .finished()
-            .await;
+        let replay = letters.replay(Selection::default(), ReplayOptions::default());
+        let report = test.run(replay.finished()).await;
         (report.succeeded, report.failed)
     };
     assert_eq!(replay().await, (0, 6));
@@ -209,7 +210,7 @@ async fn any_replica_can_ask_an_entity() {
         let message = running
             .publisher()
             .publish(format!("ledger.{account}"), &change);
-        running.ask::<i64>("book", message, HOUR).await
+        test.run(running.ask::<i64>("book", message, HOUR)).await
     };
     for account in 0..8 {
         assert_eq!(ask(account, Change::Add(3)).await.unwrap(), 3);
@@ -265,8 +266,7 @@ async fn a_state_that_cannot_be_read_holds_up_its_key_until_a_type_can() {
         &["cannot be read", "Renamed", "ledger.1"],
     );
     assert!(
-        test.running()
-            .entity::<Renamed>("book", 2)
+        test.run(test.running().entity::<Renamed>("book", 2))
             .await
             .unwrap()
             .is_some()
@@ -282,7 +282,11 @@ async fn a_state_that_cannot_be_read_holds_up_its_key_until_a_type_can() {
     });
     test.restart(right).await.unwrap();
     test.advance(HOUR).await;
-    let account: Grown = test.running().entity("book", "1").await.unwrap().unwrap();
+    let account: Grown = test
+        .run(test.running().entity("book", "1"))
+        .await
+        .unwrap()
+        .unwrap();
     assert!(account.cents == 42 && account.rates[&(1, 2)].is_nan());
 }
 
@@ -296,8 +300,8 @@ async fn what_is_listed_can_be_imported_under_another_count_of_partitions() {
     test.publish("ledger.3", &Change::Later("fee".into(), 1, 100))
         .await;
     let (entities, mut all) = (test.running().entities("book"), Vec::new());
-    for partition in 0..entities.partitions().await.unwrap() {
-        all.extend(entities.list(partition).await.unwrap());
+    for partition in 0..test.run(entities.partitions()).await.unwrap() {
+        all.extend(test.run(entities.list(partition)).await.unwrap());
     }
 
     let with = |source: JetStreamSubject| {
@@ -312,9 +316,15 @@ async fn what_is_listed_can_be_imported_under_another_count_of_partitions() {
     let entities = other.running().entities("book");
     let mut bad = all.clone();
     bad[19].state = Some(vec![0xc1]);
-    assert!(entities.import(bad, false).await.is_err());
-    assert_eq!(entities.import(all.clone(), false).await.unwrap(), 20);
-    assert_eq!(entities.import(all, false).await.unwrap(), 0);
+    assert!(other.run(entities.import(bad, false)).await.is_err());
+    assert_eq!(
+        other
+            .run(entities.import(all.clone(), false))
+            .await
+            .unwrap(),
+        20
+    );
+    assert_eq!(other.run(entities.import(all, false)).await.unwrap(), 0);
     other.advance(HOUR * 2).await;
     assert_eq!(
         (cents(&other, 19).await, cents(&other, 3).await),

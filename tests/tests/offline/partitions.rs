@@ -69,7 +69,11 @@ fn numbers(handled: &Handled, key: u32) -> Vec<u32> {
 
 async fn publish_all(test: &TestApp, jobs: impl Iterator<Item = Job>) {
     let publisher = test.running().publisher();
-    let sent = callboard::Publish::all(jobs.map(|it| publisher.publish("jobs", &it))).await;
+    let sent = test
+        .run(callboard::Publish::all(
+            jobs.map(|it| publisher.publish("jobs", &it)),
+        ))
+        .await;
     assert!(sent.iter().all(Result::is_ok));
 }
 

@@ -27,6 +27,9 @@ pub enum Outcome {
     KilledProcess(u32),
     /// Its stream dropped it while it waited for a retry. The handler was not called again.
     Expired,
+    /// Its entity's stored state could not be read, for this reason. The handler was not called, and
+    /// no cap ends the wait for a type that can read it.
+    UnreadableState(String),
 }
 
 impl Outcome {
@@ -36,6 +39,9 @@ impl Outcome {
             Self::Ack | Self::RetryAfter(_) | Self::Retry | Self::Dropped => None,
             Self::Failed(text) | Self::Rejected(text) | Self::Undecodable(text) => {
                 Some(text.clone())
+            }
+            Self::UnreadableState(text) => {
+                Some(format!("its entity's state cannot be read: {text}"))
             }
             Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
             Self::TimedOut(limit) => Some(format!("the handler timed out after {limit:?}")),

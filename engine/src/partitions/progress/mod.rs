@@ -200,14 +200,13 @@ impl Progress {
         overtaken
     }
 
-    /// Holds the input's key until `due`.
-    pub(super) fn retry(&mut self, mut delivery: Delivery, due: u64) {
+    /// Holds the input's key until `due`. The delivery has the number of its next attempt.
+    pub(super) fn retry(&mut self, delivery: Delivery, due: u64) {
         let Some(input) = self.end(delivery.receipt) else {
             return;
         };
         // The position must pass it, or a new owner would take it for one that has expired.
         self.furthest = self.furthest.max(input.place.offset);
-        delivery.attempt = delivery.attempt.saturating_add(1);
         let retry = Retry {
             place: input.place,
             attempt: delivery.attempt,
