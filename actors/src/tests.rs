@@ -116,6 +116,7 @@ async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> V
     let run = async {
         let cleanup = Box::pin(async { Ok(()) });
         let config = Config {
+            tasks: Default::default(),
             threads: Threads::local(),
             shutdown_timeout: Duration::ZERO,
             observer: None,
@@ -123,6 +124,7 @@ async fn replaced(handler: Arc<dyn ErasedHandler>, broker: Rc<FlakyBroker>) -> V
         };
         let feed = Box::new(FiveMessages(broker.clone()));
         let spec = Spec {
+            tasks: Default::default(),
             app: "test".into(),
             name: "jobs".into(),
             source: "jobs".into(),

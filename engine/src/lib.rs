@@ -37,6 +37,7 @@
 //! |---|---|
 //! | `nats`, `json`, `macros` | On by default. `macros` includes `settings`: a TOML file and the environment |
 //! | `pulsar`, `pulsar-oauth2` | `PulsarBroker`, which needs `protoc` to build |
+//! | `postgres` | `Tx`: write to PostgreSQL and publish, exactly once |
 //! | `testing` | `testing::TestApp`: the real actors with no server, on virtual time |
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
@@ -70,12 +71,13 @@ pub use callboard_core::Proto;
 pub use callboard_core::{
     Answer, Backoff, BrokerError, Cause, Codec, Context, DeadLetter, Dedupe, Details, Encode,
     Envelope, ErrorKind, Extract, FromRef, Handle, HandlerOutcome, Headers, Input, IntoOutcome,
-    Key, KeyValue, MESSAGE_ID_HEADER, Message, Middleware, Needs, Next, Outcome, Path, Payload,
-    Position, RETRY_COUNT_HEADER, Raw, Reply, Response, Schema, SchemaKind, State, Supervision,
-    Transaction, Transactions, TypedHeaders,
-    broker::{Broker, CheckReport, Delivery, PartitionHealth, Problem, Source},
+    Key, KeyValue, MESSAGE_ID_HEADER, Message, Metric, Middleware, Needs, Next, Outcome, Path,
+    Payload, Position, RETRY_COUNT_HEADER, Raw, Reply, Response, Schema, SchemaKind, State,
+    Supervision, Task, TaskHealth, Transaction, Transactions, TypedHeaders,
+    broker::{Broker, CheckReport, Delivery, Depth, PartitionHealth, Problem, Source},
     pace::{CircuitBreaker, Rate},
     publish::{Destination, Outgoing, Publish, PublishError, Publisher, Receipt},
+    untimed,
 };
 #[cfg(feature = "macros")]
 pub use callboard_macros::{FromRef, app, subscriber};
@@ -87,6 +89,9 @@ pub use callboard_nats::async_nats;
 pub use callboard_nats::{
     CoreSubject, CoreWildcard, JetStreamSubject, Retention, Storage, StreamSettings,
 };
+/// A transactional inbox and outbox on PostgreSQL.
+#[cfg(feature = "postgres")]
+pub use callboard_postgres as postgres;
 #[cfg(feature = "pulsar-oauth2")]
 pub use callboard_pulsar::OAuth2;
 #[cfg(feature = "pulsar")]
@@ -130,6 +135,8 @@ pub mod prelude {
     pub use crate::Proto;
     #[cfg(feature = "pulsar")]
     pub use crate::PulsarBroker;
+    #[cfg(feature = "postgres")]
+    pub use crate::postgres::{Database, Tx};
     pub use crate::{
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use callboard_core::{HandlerOutcome, Message, Outcome, broker::Instruction};
-use tokio::time::Instant;
+use callboard_core::{
+    HandlerOutcome, Message, Outcome, broker::Instruction, one_line, settle::UNAVAILABLE_PAUSE,
+};
+use tokio::time::{Instant, timeout};
 
 use super::slice::TimeSlice;
 use crate::{
@@ -69,6 +71,22 @@ impl WorkerContext {
             .with(|it| it.grant_time(call.id()));
         *since += more;
         !more.is_zero()
+    }
+
+    /// Waits after [`Outcome::Unavailable`]. Says whether the call is to be made again.
+    pub(super) async fn pause(&self, cause: &str) -> bool {
+        let Subscription { info, monitor, .. } = &*self.subscription;
+        if monitor.may_log() {
+            tracing::warn!(
+                subscription = &*info.name,
+                "a call waits: {}",
+                one_line(cause, 512)
+            );
+        }
+        let mut stopping = info.stopping.clone();
+        timeout(UNAVAILABLE_PAUSE, stopping.wait_for(|it| *it))
+            .await
+            .is_err()
     }
 
     /// Ends `call` and makes it the next one, leaving `result` empty for that. Says whether there is one.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use callboard_core::{HandlerOutcome, Outcome};
+use callboard_core::{HandlerOutcome, Outcome, was_untimed};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::panics::{Panic, catch};
@@ -37,7 +37,11 @@ impl CallGuard {
         since: &mut Option<Instant>,
         cx: &mut Context<'_>,
     ) -> Poll<HandlerOutcome> {
+        was_untimed();
         match catch(|| call.poll(cx)) {
+            Ok(Poll::Pending) if was_untimed() => {
+                self.poll_limit(*since.insert(Instant::now()), cx)
+            }
             Ok(Poll::Pending) => self.poll_limit(*since.get_or_insert_with(Instant::now), cx),
             Ok(ready) => ready,
             Err(panic) => {

@@ -1,8 +1,8 @@
 //! The only code that knows a handler's types. Plain, replying and batch handlers all run here.
 
 use std::{
-    future::poll_fn, marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc, task::Poll,
-    thread::ThreadId,
+    collections::BTreeMap, future::poll_fn, marker::PhantomData, mem, pin::pin, rc::Rc, sync::Arc,
+    task::Poll, thread::ThreadId,
 };
 
 use callboard_core::{
@@ -123,7 +123,17 @@ where
                             H::begin_transactions(&ctx, &mut transactions).await?;
                             O::begin(&ctx, &mut transactions).await
                         };
-                        let mut outcome = match begun.await {
+                        let begun = begun.await;
+                        let rest: Vec<_>;
+                        if begun.is_ok() && !transactions.left_out().is_empty() {
+                            leave_out(subscription, transactions.left_out(), &mut items, early);
+                            rest = reached(call.deliveries(), early).cloned().collect();
+                            received = &rest;
+                            if items.is_empty() {
+                                return HandlerOutcome::ack();
+                            }
+                        }
+                        let mut outcome = match begun {
                             Err(outcome) => outcome,
                             Ok(()) => {
                                 let open = Some(&transactions);
@@ -145,10 +155,13 @@ where
                                     }
                                 });
                                 match &subscription.settings.layers {
-                                    layers if layers.is_empty() => handling.await,
+                                    layers if layers.is_empty() => {
+                                        transactions.watch(handling).await
+                                    }
                                     layers => {
-                                        layers
-                                            .handle(&info.context(received, &(), open), handling)
+                                        let ctx = info.context(received, &(), open);
+                                        transactions
+                                            .watch(pin!(layers.handle(&ctx, handling)))
                                             .await
                                     }
                                 }
@@ -184,6 +197,13 @@ where
                     })
                     .await
                 };
+                if let [Outcome::Unavailable(cause)] = outcome.outcomes()
+                    && Box::pin(worker.pause(cause)).await
+                {
+                    early.clear();
+                    (*reply, *since) = (None, None);
+                    continue;
+                }
                 if outcome.outcomes().iter().any(Outcome::is_crash) {
                     cached.discard();
                     if let Some(mut panic) = guard.panic.take() {
@@ -255,6 +275,25 @@ fn decode<T: Payload>(
             }
         }
     }
+}
+
+/// Moves to `early` what an argument has left out, by its place among `items`.
+#[cold]
+fn leave_out<T>(
+    subscription: &Subscription,
+    left_out: &[(usize, Outcome)],
+    items: &mut Vec<T>,
+    early: &mut Vec<(usize, Outcome)>,
+) {
+    let left_out: BTreeMap<_, _> = left_out.iter().cloned().collect();
+    let is_reached = |index: &usize| early.binary_search_by_key(index, |it| it.0).is_err();
+    let indexes = Vec::from_iter((0..).filter(is_reached).take(items.len()));
+    for (place, outcome) in left_out.into_iter().rev() {
+        subscription.monitor.stats.lock().counts.duplicates += u64::from(outcome == Outcome::Ack);
+        items.remove(place);
+        early.push((indexes[place], outcome));
+    }
+    early.sort_by_key(|it| it.0);
 }
 
 /// The outcome of a handler that succeeded, once its reply, if it has one, is ready to send.

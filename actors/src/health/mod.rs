@@ -10,7 +10,7 @@ mod summary;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use callboard_core::{Cause, broker::PartitionHealth, pace::Rate};
+use callboard_core::{Cause, TaskHealth, broker::PartitionHealth, pace::Rate};
 
 pub(crate) use self::{
     advice::{advice, news},
@@ -31,6 +31,8 @@ pub use self::{
 pub struct Health {
     /// Sorted by name.
     pub subscriptions: Vec<SubscriptionHealth>,
+    /// Its background tasks, such as the outbox's relay.
+    pub tasks: Vec<TaskHealth>,
 }
 
 /// How one subscription is doing.
@@ -161,7 +163,7 @@ pub struct Counts {
     pub crashes: u64,
     /// Calls that timed out.
     pub timeouts: u64,
-    /// Of `acked`, the repeats that `dedupe` skipped.
+    /// Of `acked`, the repeats that `dedupe` or an inbox skipped.
     pub duplicates: u64,
     /// Times that a key went on without the retry that it waited for.
     pub order_breaks: u64,
@@ -184,9 +186,9 @@ impl Counts {
 }
 
 impl Health {
-    /// Whether every subscription is served by its broker, and the app is not stopping.
+    /// Whether every subscription is served by its broker, every task is ready, and the app is not stopping.
     pub fn is_ready(&self) -> bool {
-        self.subscriptions.iter().all(|it| it.is_ready)
+        self.subscriptions.iter().all(|it| it.is_ready) && self.tasks.iter().all(|it| it.is_ready)
     }
 
     /// Whether a restart would not help. A pause or an outage of the broker leaves this true.
@@ -196,7 +198,9 @@ impl Health {
 
     /// Whether the app is ready and nothing at all is wrong.
     pub fn is_healthy(&self) -> bool {
-        self.is_ready() && self.subscriptions.iter().all(|it| it.causes.is_empty())
+        self.is_ready()
+            && self.subscriptions.iter().all(|it| it.causes.is_empty())
+            && self.tasks.iter().all(|it| it.causes.is_empty())
     }
 
     /// The subscription with this name.
@@ -211,6 +215,9 @@ impl fmt::Display for Health {
             write!(f, "{}: {:?}", it.name, it.status)?;
             (it.causes.iter().chain(&it.news)).try_for_each(|cause| write!(f, "; {cause}"))?;
             writeln!(f)?;
+        }
+        for it in self.tasks.iter().filter(|it| !it.causes.is_empty()) {
+            writeln!(f, "{}: {}", it.name, it.causes.join("; "))?;
         }
         Ok(())
     }

@@ -121,6 +121,7 @@ impl Child {
                 name: spec.name.clone(),
                 stream: spec.stream,
                 parameters: spec.parameters,
+                tasks: spec.tasks,
                 stopping: stopping.subscribe(),
                 publisher: spec.router.clone().into(),
             },

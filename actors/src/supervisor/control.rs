@@ -19,6 +19,7 @@ pub struct Control {
     pub(super) supervisor: Addr<Supervisor>,
     pub(super) subscriptions: Arc<DashMap<Arc<str>, Arc<Subscription>>>,
     pub(super) siblings: Siblings,
+    pub(super) tasks: callboard_core::Tasks,
     pub(super) events: Arc<EventLog>,
     pub(super) result: watch::Receiver<Option<Result<(), StopError>>>,
 }
@@ -28,7 +29,10 @@ impl Control {
     pub fn health(&self) -> Health {
         let mut subscriptions: Vec<_> = self.subscriptions.iter().map(|it| snapshot(&it)).collect();
         subscriptions.sort_by(|a, b| a.name.cmp(&b.name));
-        Health { subscriptions }
+        Health {
+            subscriptions,
+            tasks: self.tasks.health(),
+        }
     }
 
     /// Recent events, then new ones.

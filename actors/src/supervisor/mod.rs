@@ -55,6 +55,7 @@ pub fn supervise(config: Config) -> Children {
         subscriptions,
         events: Arc::new(EventLog::new()),
         result: result_sender.subscribe(),
+        tasks: config.tasks.clone(),
     };
     // A feed is not `Send`, so it cannot come through the address.
     let (additions, mut added) = mpsc::unbounded_channel::<Add>();

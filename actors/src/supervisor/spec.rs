@@ -3,6 +3,7 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
+    Tasks,
     broker::{DeadLetterStore, Feed, Parameters},
     publish::Router,
 };
@@ -36,6 +37,8 @@ pub struct Config {
     pub shutdown_timeout: Duration,
     /// Told of each attempt.
     pub observer: Option<Observer>,
+    /// For health.
+    pub tasks: Tasks,
     /// The last step of shutdown, once every feed is closed.
     pub cleanup: LocalBoxFuture<'static, Result<(), StopError>>,
 }
@@ -45,6 +48,8 @@ pub struct Config {
 pub struct Spec {
     /// The app's name.
     pub app: Arc<str>,
+    /// The app's.
+    pub tasks: Tasks,
     /// Unique within the app.
     pub name: Arc<str>,
     /// What it reads, for people.

@@ -4,7 +4,7 @@
 //! crate implements the contract in [`broker`].
 //!
 //! Each folder imports only those before it: `message`, `settle`, `pace`, `publish`, `broker`,
-//! `handler`.
+//! `task`, `handler`.
 
 pub mod broker;
 mod clock;
@@ -15,6 +15,7 @@ pub mod pace;
 pub mod publish;
 pub mod settle;
 pub mod spares;
+mod task;
 mod text;
 mod timer_queue;
 
@@ -30,7 +31,7 @@ pub use self::{
     handler::{
         Answer, Context, Dedupe, Envelope, Extract, FromRef, Handle, Handled, HandlerOutcome,
         IntoOutcome, Layers, Middleware, Needs, Next, Path, Reply, Response, State, StateCheck,
-        SubscriptionInfo, Transaction, Transactions, TypedHeaders,
+        SubscriptionInfo, Transaction, Transactions, TypedHeaders, untimed, was_untimed,
     },
     message::{
         Cause, Codec, DeadLetter, Details, Encode, Headers, History, Input, Key, KeyValue,
@@ -39,6 +40,7 @@ pub use self::{
     },
     publish::Publisher,
     settle::{Backoff, CrashBudget, Escalation, Outcome, Supervision},
+    task::{Metric, Supervised, Task, TaskHealth, Tasks},
     text::one_line,
     timer_queue::{MAX_DELAY, TimerQueue, after, until},
 };

@@ -5,10 +5,11 @@ use std::{rc::Rc, sync::Arc, time::Duration};
 use callboard_actors::{
     Config, Control, Observer, StopError, Threads, panics, spawn_system, supervise,
 };
+use callboard_core::{Tasks, broker::Depth};
 use futures_util::future::LocalBoxFuture;
 use tokio::{runtime::Handle, sync::oneshot};
 
-use super::{Blueprint, Engine, RunningApp, hooks::Hooks, publisher, running::View};
+use super::{Blueprint, Engine, RunningApp, hooks::Hooks, publisher, running::View, tasks};
 use crate::{
     DeadLetters, Error, Problem,
     mount::{brokers::Brokers, mounts::AnyState, registry::Registry, remote::Remote, trace},
@@ -89,6 +90,7 @@ pub(crate) async fn boot(
         shutdown_timeout,
         layers,
         producers,
+        tasks,
         after_start,
         mut on_shutdown,
         purpose,
@@ -112,6 +114,9 @@ pub(crate) async fn boot(
         brokers.producers.clone(),
         trace::publishing(&brokers.layers),
     ));
+    for it in tasks.all() {
+        it.task.attach(&info.name, publisher(&producers));
+    }
     let state = match purpose {
         Purpose::Inspect => {
             on_shutdown = Hooks::default();
@@ -119,6 +124,15 @@ pub(crate) async fn boot(
         }
         Purpose::Serve | Purpose::Replay => Some(state.await?),
     };
+
+    let (all_tasks, tasks) = match purpose {
+        Purpose::Inspect => (tasks, Tasks::default()),
+        Purpose::Serve | Purpose::Replay => (tasks.clone(), tasks),
+    };
+    let problems = tasks::check(&tasks, Depth::Start).await.problems;
+    if !problems.is_empty() {
+        return Err(Error::Startup(problems));
+    }
 
     // An app that fails to start has nothing to clean up.
     let (set_cleanup, cleanup) = oneshot::channel::<LocalBoxFuture<_>>();
@@ -130,6 +144,7 @@ pub(crate) async fn boot(
         },
         shutdown_timeout,
         observer,
+        tasks: tasks.clone(),
         cleanup: Box::pin(async {
             cleanup
                 .await
@@ -144,6 +159,7 @@ pub(crate) async fn boot(
         children,
         writer,
         producers,
+        all_tasks,
         state.clone(),
     ));
     let (remote, remote_closed) = Remote::open(registry.clone());
@@ -170,12 +186,13 @@ pub(crate) async fn boot(
     let state = state.unwrap_or_else(|| Arc::new(()));
     let limit = shutdown_timeout.max(Duration::from_secs(1));
     let farewell = on_shutdown.run(host.clone(), state.clone(), publisher, limit);
-    let closing = registry.clone();
+    let (closing, stop_tasks) = (registry.clone(), tasks::start(tasks));
     let _ = set_cleanup.send(Box::pin(async move {
         closing.end_reviews();
         let saved = closing.writer.close().await;
         remote_closed.await;
         let farewell = farewell.await;
+        stop_tasks.await;
         closing.brokers.close().await;
         saved.and(farewell.map_err(|error| StopError(format!("on_shutdown failed: {error}"))))
     }));

@@ -30,10 +30,16 @@ async fn check(blueprint: Blueprint) -> CheckReport {
     report
         .problems
         .extend(blueprint.admin.as_ref().and_then(|it| it.problem()));
+    report.add(super::tasks::check(&blueprint.tasks, Depth::Check).await);
     let instance = blueprint.instance();
     instance.wait.end();
     match Brokers::connect(blueprint.brokers, blueprint.layers, instance).await {
         Ok((brokers, new)) => {
+            let missing = new
+                .mounts
+                .iter()
+                .filter_map(|it| it.missing_tasks(&blueprint.tasks));
+            report.problems.extend(missing);
             report.add(brokers.review(&new.mounts, Depth::Check).await);
             brokers.close().await;
         }

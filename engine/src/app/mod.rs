@@ -7,11 +7,12 @@ mod hooks;
 mod run;
 pub(crate) mod running;
 pub(crate) mod signals;
+mod tasks;
 
 use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Layers,
+    Layers, Task, Tasks,
     broker::{AppInstance, BrokerWait},
     publish::{Producers, Router},
 };
@@ -69,6 +70,7 @@ pub(crate) struct Blueprint {
     pub(crate) keeps_copies: bool,
     pub(crate) layers: Layers,
     pub(crate) producers: Producers,
+    tasks: Tasks,
     after_start: Hooks<RunningApp>,
     on_shutdown: Hooks<Publisher>,
     pub(crate) purpose: Purpose,
@@ -108,6 +110,7 @@ impl Engine {
             keeps_copies: true,
             layers: Layers::default(),
             producers: Producers::default(),
+            tasks: Tasks::default(),
             after_start: Hooks::default(),
             on_shutdown: Hooks::default(),
             purpose: Purpose::Serve,
@@ -154,6 +157,19 @@ impl<S: Send + Sync + 'static> Engine<S> {
         mount(&mut mounts);
         self.blueprint.brokers.push((broker.into(), mounts.list));
         self
+    }
+
+    /// Adds background work that runs for as long as the app does, under supervision.
+    pub fn with_task(mut self, task: impl Task) -> Self {
+        self.blueprint.tasks.push(task);
+        self
+    }
+
+    /// Adds the database that handlers reach with [`Tx`](crate::postgres::Tx), and the relay of its
+    /// outbox.
+    #[cfg(feature = "postgres")]
+    pub fn with_database(self, database: crate::postgres::Database) -> Self {
+        self.with_task(database)
     }
 
     /// Adds middleware around every handler and every publish, outside that of any mount.

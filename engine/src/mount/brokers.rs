@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashSet, rc::Rc, sync::Arc};
 
 use callboard_actors::run_producer;
 use callboard_core::{
-    BrokerError, Layers,
+    BrokerError, Layers, Tasks,
     broker::{
         AT_ONCE, AppInstance, Broker, CheckReport, Connect, Connection, Depth, Plan, Problem,
     },
@@ -37,6 +37,15 @@ pub(crate) struct Placed {
     pub(crate) mount: MountPlan,
 }
 
+impl Placed {
+    /// The tasks that its handler uses, and that are not among `tasks`.
+    pub(crate) fn missing_tasks(&self, tasks: &Tasks) -> Option<Problem> {
+        let mut needed = self.mount.needs.tasks.iter();
+        let (_, text) = needed.find(|(of, _)| tasks.find(*of).is_none())?;
+        Some(Problem::of(&self.mount.name, text))
+    }
+}
+
 /// Mounts that are not yet in the app, and their handlers in the same order.
 #[derive(Default)]
 pub(crate) struct NewMounts {
@@ -53,6 +62,7 @@ pub(crate) fn handle_of(broker: &dyn Connect, list: &MountList) -> ProducerHandl
         codec: list.defaults.plan.codec(),
         requests: mpsc::unbounded_channel().0,
         hindrances: None,
+        precheck: None,
     }
 }
 
@@ -100,6 +110,7 @@ impl Brokers {
                     let (requests, inbox) = mpsc::unbounded_channel();
                     handle.requests = requests;
                     handle.hindrances = connection.producer().hindrances();
+                    handle.precheck = connection.producer().precheck();
                     (this.producer_tasks.get_mut())
                         .spawn_local(run_producer(connection.producer(), inbox));
                     this.connections.push(Some(connection));

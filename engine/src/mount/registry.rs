@@ -8,6 +8,7 @@ use std::{
 
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
+    Tasks,
     broker::{AT_ONCE, Depth, Feed, Problem},
     one_line,
     publish::{Producers, Router},
@@ -35,6 +36,7 @@ pub(crate) struct Registry {
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
     producers: Producers,
+    tasks: Tasks,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
     /// Held from checking new mounts until they run, so that the checks still hold.
@@ -66,6 +68,7 @@ impl Registry {
         children: Children,
         writer: CopyWriter,
         producers: Producers,
+        tasks: Tasks,
         state: Option<AnyState>,
     ) -> Self {
         Self {
@@ -75,6 +78,7 @@ impl Registry {
             closing: watch::Sender::new(false),
             writer,
             producers,
+            tasks,
             state,
             mounting: Default::default(),
             reviews: RefCell::default(),
@@ -85,6 +89,7 @@ impl Registry {
     pub(crate) fn bind(&self, new: NewMounts) -> Result<Vec<Arc<Entry>>, Vec<Problem>> {
         let (mut entries, mut problems) = (Vec::new(), Vec::new());
         for (placed, bind) in new.mounts.into_iter().zip(new.binds) {
+            problems.extend(placed.missing_tasks(&self.tasks));
             let handler = self.state.clone().map(bind);
             if matches!(handler, Some(None)) {
                 let text = "it takes another state than the app has; call every `on_startup` before `with_broker`";
@@ -109,6 +114,7 @@ impl Registry {
         let (app, source) = (&*self.brokers.instance.app, &mount.source);
         Spec {
             app: app.into(),
+            tasks: self.tasks.clone(),
             name: mount.name.clone(),
             source: source.to_string().into(),
             stream: source.stream().map(str::to_owned),

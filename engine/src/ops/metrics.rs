@@ -1,6 +1,9 @@
 //! Health in Prometheus's text format. It is written when asked for, so a handler pays nothing.
 
-use std::fmt::{Display, Write};
+use std::{
+    collections::BTreeMap,
+    fmt::{Display, Write},
+};
 
 use super::status::{kind_outcomes, outcomes};
 use crate::{Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth};
@@ -145,6 +148,7 @@ pub(crate) fn render(health: &Health) -> String {
             }
         },
     );
+    page.tasks();
     page.text
 }
 
@@ -155,17 +159,55 @@ fn label(label: &str, name: &str) -> String {
 }
 
 impl Page<'_> {
-    fn family(&mut self, name: &str, help: &str, fill: impl Fn(&SubscriptionHealth, &mut Samples)) {
+    fn heading(&mut self, name: &str, help: &str) {
         let kind = match name {
             _ if name.ends_with("_total") => "counter",
             _ if name.ends_with("_duration_seconds") => "histogram",
             _ => "gauge",
         };
-        let text = &mut self.text;
         let _ = writeln!(
-            text,
+            self.text,
             "# HELP callboard_{name} {help}\n# TYPE callboard_{name} {kind}"
         );
+    }
+
+    fn tasks(&mut self) {
+        let mut families = BTreeMap::<_, (_, Vec<_>)>::new();
+        for it in &self.health.tasks {
+            let common = [
+                (
+                    "task_ready",
+                    "1 while the task can do its work.",
+                    u8::from(it.is_ready).into(),
+                ),
+                (
+                    "task_troubles",
+                    "Things that are wrong with it.",
+                    it.causes.len() as f64,
+                ),
+                (
+                    "task_restarts_total",
+                    "Times that it was run again.",
+                    it.restarts as f64,
+                ),
+            ];
+            let own = it.metrics.iter().map(|it| (it.name, it.help, it.value));
+            for (name, help, value) in common.into_iter().chain(own) {
+                let (_, samples) = families.entry(name).or_insert((help, Vec::new()));
+                samples.push((label("task", &it.name), value));
+            }
+        }
+        for (name, (help, samples)) in families {
+            self.heading(name, help);
+            for (task, value) in samples {
+                let _ = writeln!(self.text, "callboard_{name}{{{task}}} {value}");
+            }
+        }
+    }
+
+    fn family(&mut self, name: &str, help: &str, fill: impl Fn(&SubscriptionHealth, &mut Samples)) {
+        self.heading(name, help);
+        let text = &mut self.text;
         for it in &self.health.subscriptions {
             let labels = label("subscription", &it.name);
             fill(it, &mut Samples { text, name, labels });

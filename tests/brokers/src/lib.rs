@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | [`Nats`] | Go | `NATS_SERVER_BIN`, `NATS_OLDEST_SERVER_BIN`: `nats-server` executables |
 //! | [`Pulsar`] | Maven; it runs on Java 17 or later | `PULSAR_JARS`: a folder of the broker's jars |
+//! | [`Postgres`] | Nothing; it is the system's | `POSTGRES_BIN`: a folder with `postgres` and `initdb` |
 //!
 //! Downloads are kept in `${XDG_CACHE_HOME:-~/.cache}/callboard`.
 
@@ -17,11 +18,13 @@ mod cache;
 mod http;
 mod nats;
 mod ports;
+mod postgres;
 mod proxy;
 mod pulsar;
 mod server;
 
 pub use nats::Nats;
 pub use ports::free_port;
+pub use postgres::Postgres;
 pub use proxy::Proxy;
 pub use pulsar::Pulsar;

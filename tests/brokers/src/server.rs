@@ -1,10 +1,13 @@
 //! A broker's process and its folder, neither of which outlives the test.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::{self, File},
     io::Write,
-    os::unix::process::CommandExt,
+    os::unix::{
+        fs::{MetadataExt, chown},
+        process::CommandExt,
+    },
     process::{Child, Command, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
@@ -23,6 +26,8 @@ const WATCHDOG: &str = r#"read -r _ || { kill -KILL "$1"; sleep 1; rm -rf "$2"; 
 pub(crate) struct Server {
     program: OsString,
     args: Vec<String>,
+    /// The user and group to run as, if not this process's.
+    user: Option<u32>,
     running: Mutex<Option<Running>>,
     folder: TempDir,
 }
@@ -41,19 +46,39 @@ impl Server {
         Self {
             program: program.into(),
             args,
+            user: None,
             running: Mutex::default(),
             folder,
         }
+    }
+
+    /// For a program that refuses to run as root.
+    pub(crate) fn unprivileged(mut self) -> Self {
+        const NOBODY: u32 = 65_534;
+        if fs::metadata(&self.folder).expect("the folder exists").uid() == 0 {
+            self.user = Some(NOBODY);
+            chown(&self.folder, self.user, self.user).expect("root can give a folder away");
+        }
+        self
+    }
+
+    /// A command that runs as the program does, in its folder.
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.folder).stdin(Stdio::null());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
     }
 
     /// Starts the program with an empty log, killing any earlier run.
     pub(crate) fn spawn(&self) {
         self.kill();
         let log = File::create(self.folder.path().join("log")).expect("the folder is writable");
-        let broker = Command::new(&self.program)
+        let broker = self
+            .command(&self.program)
             .args(&self.args)
-            .current_dir(&self.folder)
-            .stdin(Stdio::null())
             .stdout(log.try_clone().expect("the log can be shared"))
             .stderr(log)
             .spawn()
@@ -148,7 +173,7 @@ impl Server {
         self.kill();
     }
 
-    fn has_exited(&self) -> bool {
+    pub(crate) fn has_exited(&self) -> bool {
         let mut running = self.running();
         let broker = running.as_mut().map(|running| &mut running.broker);
         broker.is_none_or(|broker| !matches!(broker.try_wait(), Ok(None)))

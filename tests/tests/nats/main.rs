@@ -25,6 +25,7 @@ mod other_streams;
 mod outages;
 mod overload;
 mod pauses;
+mod postgres;
 mod processes;
 mod publishing;
 mod replies;

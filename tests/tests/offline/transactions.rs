@@ -59,8 +59,11 @@ impl Transaction for Open {
         })
     }
 
-    fn abort(self: Box<Self>) -> LocalBoxFuture<'static, ()> {
-        Box::pin(async move { self.0.add("abort") })
+    fn abort(self: Box<Self>) -> LocalBoxFuture<'static, Option<HandlerOutcome>> {
+        Box::pin(async move {
+            self.0.add("abort");
+            None
+        })
     }
 }
 

@@ -1,9 +1,9 @@
-use std::{marker::PhantomData, sync::Arc, time::SystemTime};
+use std::{any::TypeId, marker::PhantomData, sync::Arc, time::SystemTime};
 
 use tokio::sync::watch;
 
 use crate::{
-    Headers, Message, Publisher, Transaction, Transactions,
+    Headers, Message, Publisher, Task, Tasks, Transaction, Transactions,
     broker::{Delivery, Parameters},
 };
 
@@ -30,6 +30,8 @@ pub struct SubscriptionInfo {
     pub stopping: watch::Receiver<bool>,
     /// What its handler publishes with.
     pub publisher: Publisher,
+    /// The app's.
+    pub tasks: Tasks,
 }
 
 impl SubscriptionInfo {
@@ -109,6 +111,11 @@ impl<'a, Cx, S> Context<'a, Cx, S> {
     /// The transaction of this type that an argument has [begun](crate::Extract::begin).
     pub fn transaction<T: Transaction>(&self) -> Option<&'a T> {
         self.transactions.get()
+    }
+
+    /// The app's task of this type.
+    pub fn task<T: Task>(&self) -> Option<&'a T> {
+        self.info.tasks.find(TypeId::of::<T>())?.downcast_ref()
     }
 
     /// Resolves when shutdown or an unmount begins, so that a long handler can stop early.

@@ -8,6 +8,7 @@ mod outcome;
 mod path;
 mod transaction;
 mod typed_headers;
+mod untimed;
 
 use std::{future::ready, ops::Deref};
 
@@ -20,6 +21,7 @@ pub use self::{
     path::Path,
     transaction::{Transaction, Transactions},
     typed_headers::TypedHeaders,
+    untimed::{untimed, was_untimed},
 };
 use crate::{Publisher, broker::Source};
 
@@ -69,6 +71,8 @@ pub type StateCheck = fn(&[u8]) -> Result<(), String>;
 pub struct Needs {
     /// The name of the type of each `Entity` among them, and its check.
     pub entities: Vec<(&'static str, StateCheck)>,
+    /// The type of each [`Task`](crate::Task) that they use, and the error if the app lacks it.
+    pub tasks: Vec<(std::any::TypeId, &'static str)>,
 }
 
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].

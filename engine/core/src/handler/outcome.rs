@@ -40,6 +40,12 @@ impl HandlerOutcome {
         Outcome::Failed(format!("{error:#}")).into()
     }
 
+    /// Something that every message needs is away. The call is made again in a moment, for as long
+    /// as that lasts. The message stays with its worker, and spends no attempt.
+    pub fn unavailable(cause: impl Display) -> Self {
+        Outcome::Unavailable(format!("{cause:#}")).into()
+    }
+
     /// No attempt can succeed: make the message a dead letter now.
     pub fn reject(reason: impl Display) -> Self {
         Outcome::Rejected(format!("{reason:#}")).into()
@@ -118,6 +124,13 @@ impl HandlerOutcome {
 impl From<Outcome> for HandlerOutcome {
     fn from(outcome: Outcome) -> Self {
         Self((outcome != Outcome::Ack).then(|| Box::new(Scope::All(outcome))))
+    }
+}
+
+/// So `?` on any error [fails](HandlerOutcome::fail) the attempt.
+impl<E: Display> From<E> for HandlerOutcome {
+    fn from(error: E) -> Self {
+        Self::fail(error)
     }
 }
 

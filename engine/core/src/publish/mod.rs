@@ -1,5 +1,6 @@
 //! Sending messages: from a handler, from a hook, or from outside the app.
 
+mod deferred;
 mod destination;
 mod producer;
 mod router;
@@ -15,7 +16,8 @@ use tokio::sync::oneshot;
 pub use self::{
     destination::{Address, Destination},
     producer::{
-        Hindrances, InFlight, Outgoing, ProduceRequest, Producer, ProducerHandle, Receipt, Receipts,
+        Hindrances, InFlight, Outgoing, Precheck, ProduceRequest, Producer, ProducerHandle,
+        Receipt, Receipts,
     },
     router::{Interceptor, Producers, Router, stopped},
 };
@@ -259,27 +261,10 @@ impl IntoFuture for Publish {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self {
-            publisher,
-            name,
-            draft,
-        } = self;
-        let receipt = async move {
-            let mut outgoing = draft?;
-            publisher
-                .router
-                .intercept(&mut outgoing.message, publisher.cause.as_deref())?;
-            outgoing.is_awaited = true;
-            let (confirm, confirmed) = oneshot::channel();
-            publisher
-                .router
-                .send(outgoing.broker, ProduceRequest::Publish(outgoing, confirm))?;
-            confirmed.await.map_err(|_| stopped())?
-        };
         Box::pin(async move {
-            receipt
-                .await
-                .map_err(|cause| PublishError::new(&name, cause))
+            let (publisher, name) = (self.publisher.clone(), self.name.clone());
+            let receipt = publisher.send_prepared(self.prepare()?).await;
+            receipt.map_err(|cause| PublishError::new(&name, cause))
         })
     }
 }

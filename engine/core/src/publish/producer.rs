@@ -54,6 +54,9 @@ pub struct InFlight(pub LocalBoxFuture<'static, Receipts>);
 /// Says why the messages for a destination wait, if they do.
 pub type Hindrances = Arc<dyn Fn(&str) -> Option<String> + Send + Sync>;
 
+/// Refuses a message that could never be sent, without sending it.
+pub type Precheck = Arc<dyn Fn(&Outgoing) -> Result<(), BrokerError> + Send + Sync>;
+
 /// A connection's sending side. It runs on the engine's thread, and checks every name that it sends.
 pub trait Producer {
     /// Sends the messages in order, after those of earlier calls.
@@ -68,6 +71,11 @@ pub trait Producer {
     /// For health, from a producer that waits out back-pressure or an outage. Such a one gives up
     /// on the messages of an [`InFlight`] that is dropped.
     fn hindrances(&self) -> Option<Hindrances> {
+        None
+    }
+
+    /// For messages that are kept before they are sent, when it would be too late to refuse them.
+    fn precheck(&self) -> Option<Precheck> {
         None
     }
 
@@ -108,6 +116,8 @@ pub struct ProducerHandle {
     pub requests: mpsc::UnboundedSender<ProduceRequest>,
     /// See [`Producer::hindrances`].
     pub hindrances: Option<Hindrances>,
+    /// See [`Producer::precheck`].
+    pub precheck: Option<Precheck>,
 }
 
 impl ProducerHandle {

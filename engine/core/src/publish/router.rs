@@ -92,7 +92,7 @@ impl Router {
         Ok(own.unwrap_or(&self.connected()?.0[broker].codec))
     }
 
-    fn connected(&self) -> Result<&(Vec<ProducerHandle>, Interceptor), BrokerError> {
+    pub(super) fn connected(&self) -> Result<&(Vec<ProducerHandle>, Interceptor), BrokerError> {
         (self.producers.get()).ok_or_else(|| BrokerError::unavailable("the app has not started"))
     }
 }

@@ -16,6 +16,9 @@ use crate::{Cause, MAX_DELAY};
 /// How long a handler may run when neither the mount nor the broker's own rules say otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// How long a call waits before it is made again, after [`Outcome::Unavailable`].
+pub const UNAVAILABLE_PAUSE: Duration = Duration::from_millis(250);
+
 /// What a broker can do for one subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
@@ -165,10 +168,15 @@ pub fn decide(
         Outcome::KilledProcess(_) => return Action::DeadLetter(Cause::KilledProcess),
         Outcome::Expired => return Action::DeadLetter(Cause::Expired),
         Outcome::RetryAfter(delay) => Some(*delay),
+        Outcome::Unavailable(_) => Some(UNAVAILABLE_PAUSE),
         Outcome::Retry | Outcome::Failed(_) | Outcome::Panicked(_) | Outcome::TimedOut(_) => None,
     };
     let standing = standing();
-    let caps = [policy.max_attempts, capabilities.max_deliveries];
+    let is_spent = !matches!(outcome, Outcome::Unavailable(_));
+    let caps = [
+        policy.max_attempts.filter(|_| is_spent),
+        capabilities.max_deliveries,
+    ];
     if caps
         .into_iter()
         .flatten()

@@ -12,6 +12,8 @@ pub enum Outcome {
     Retry,
     /// [`HandlerOutcome::fail`](crate::HandlerOutcome::fail), or an `Err`.
     Failed(String),
+    /// [`HandlerOutcome::unavailable`](crate::HandlerOutcome::unavailable).
+    Unavailable(String),
     /// [`HandlerOutcome::reject`](crate::HandlerOutcome::reject).
     Rejected(String),
     /// [`HandlerOutcome::drop`](crate::HandlerOutcome::drop).
@@ -34,9 +36,10 @@ impl Outcome {
     pub fn error(&self) -> Option<String> {
         match self {
             Self::Ack | Self::RetryAfter(_) | Self::Retry | Self::Dropped => None,
-            Self::Failed(text) | Self::Rejected(text) | Self::Undecodable(text) => {
-                Some(text.clone())
-            }
+            Self::Failed(text)
+            | Self::Unavailable(text)
+            | Self::Rejected(text)
+            | Self::Undecodable(text) => Some(text.clone()),
             Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
             Self::TimedOut(limit) => Some(format!("the handler timed out after {limit:?}")),
             Self::KilledProcess(runs) => Some(format!(

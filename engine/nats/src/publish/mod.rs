@@ -9,7 +9,7 @@ use std::{rc::Rc, sync::Arc, time::Duration};
 use async_nats::{StatusCode, client::traits::Publisher, message::OutboundMessage};
 use callboard_core::{
     BrokerError, Message, Position,
-    publish::{InFlight, Outgoing, Producer},
+    publish::{InFlight, Outgoing, Precheck, Producer},
 };
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{
@@ -27,6 +27,7 @@ use crate::{
         api::{Api, ApiError},
         link::PATIENCE,
         round_trips::RoundTrips,
+        wire,
         wire::{Reader, Writer},
     },
     subject,
@@ -164,6 +165,19 @@ impl Producer for NatsProducer {
             let trip = batch.needs_round_trip().then(|| round_trips.next());
             InFlight(batch.receipts(trip).boxed_local())
         })
+    }
+
+    fn precheck(&self) -> Option<Precheck> {
+        let max = self.shared.api.link.client.max_payload();
+        Some(Arc::new(move |it| {
+            checked(&mut Writer::default(), it.message.clone(), it.delay)?;
+            match wire::size(&it.message) {
+                size if size > max => Err(BrokerError::invalid(format!(
+                    "its {size} bytes are more than the server's max_payload of {max}"
+                ))),
+                _ => Ok(()),
+            }
+        }))
     }
 
     fn confirms_together(&self) -> bool {

@@ -69,6 +69,10 @@ impl publish::Producer for Producer {
         true
     }
 
+    fn precheck(&self) -> Option<publish::Precheck> {
+        Some(Arc::new(check))
+    }
+
     fn hindrances(&self) -> Option<Hindrances> {
         let topics = Arc::downgrade(&self.topics);
         Some(Arc::new(move |name| {

@@ -32,6 +32,9 @@ pub(super) fn of_kinds(
     };
     plan.settings.spreads &= each().all(|it| it.settings.spreads);
     // Handlers that take one type of entity share it, but one handler may not take it twice.
+    plan.needs
+        .tasks
+        .extend(each().flat_map(|it| &it.needs.tasks));
     for its in each().map(|it| &it.needs.entities) {
         let is_new = |new: &&(&str, _)| plan.needs.entities.iter().all(|it| it.0 != new.0);
         let new = Vec::from_iter(its.iter().filter(is_new).cloned());

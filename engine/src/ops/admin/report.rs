@@ -43,6 +43,12 @@ pub(super) fn app(admin: &Admin) -> Value {
         "ready": health.is_ready(),
         "healthy": health.is_healthy(),
         "subscriptions": health.subscriptions.iter().map(subscription).collect::<Vec<_>>(),
+        "tasks": Vec::from_iter(health.tasks.iter().map(|it| json!({
+            "name": it.name,
+            "ready": it.is_ready,
+            "causes": it.causes,
+            "metrics": Map::from_iter(it.metrics.iter().map(|it| (it.name.into(), it.value.into()))),
+        }))),
         "crashes": crashes.take(CRASHES).collect::<Vec<_>>(),
         "replay": admin.replay_report(REPLAY_FAILURES),
         "letter_causes": Vec::from_iter(Cause::ALL.iter().map(Cause::to_string)),

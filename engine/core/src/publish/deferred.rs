@@ -1,0 +1,70 @@
+//! Messages that are made now, kept somewhere, and sent later, perhaps by another process.
+
+use tokio::sync::oneshot;
+
+use super::{Outgoing, ProduceRequest, ProducerHandle, Publish, PublishError, Publisher, stopped};
+use crate::BrokerError;
+
+impl Publish {
+    /// The message as it would be sent, once the middleware has seen it.
+    pub fn prepare(self) -> Result<Outgoing, PublishError> {
+        let Publisher { router, cause } = &self.publisher;
+        let prepared = self.draft.and_then(|mut outgoing| {
+            router.intercept(&mut outgoing.message, cause.as_deref())?;
+            Ok(outgoing)
+        });
+        prepared.map_err(|cause| PublishError::new(&self.name, cause))
+    }
+}
+
+impl Publisher {
+    /// Refuses a prepared message that its broker could never take.
+    pub fn precheck(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
+        let check = &self.brokers()?[outgoing.broker].precheck;
+        check.as_ref().map_or(Ok(()), |check| check(outgoing))
+    }
+
+    /// Whether the broker of a prepared message carries keys.
+    pub fn carries_keys(&self, outgoing: &Outgoing) -> bool {
+        (self.brokers()).is_ok_and(|it| it[outgoing.broker].carries_details())
+    }
+
+    /// A name for [`Outgoing::broker`] that outlasts a change in the order of `with_broker`: the one
+    /// from `name_broker`, or else its protocol, with `#2` and so on for later ones of a kind.
+    pub fn broker_name(&self, place: usize) -> Result<String, BrokerError> {
+        let brokers = self.brokers()?;
+        let own = name(&brokers[place]);
+        Ok(
+            match brokers[..place].iter().filter(|it| name(it) == own).count() {
+                0 => own.to_owned(),
+                earlier => format!("{own}#{}", earlier + 1),
+            },
+        )
+    }
+
+    /// The reverse of [`broker_name`](Self::broker_name).
+    pub fn broker_place(&self, name: &str) -> Result<usize, BrokerError> {
+        (0..self.brokers()?.len())
+            .find(|place| self.broker_name(*place).is_ok_and(|it| it == name))
+            .ok_or_else(|| BrokerError::invalid(format!("the app has no broker named {name:?}")))
+    }
+
+    /// Sends a prepared message, and returns once its broker has confirmed it.
+    pub async fn send_prepared(
+        &self,
+        mut outgoing: Outgoing,
+    ) -> Result<super::Receipt, BrokerError> {
+        outgoing.is_awaited = true;
+        let (confirm, confirmed) = oneshot::channel();
+        (self.router).send(outgoing.broker, ProduceRequest::Publish(outgoing, confirm))?;
+        confirmed.await.map_err(|_| stopped())?
+    }
+
+    fn brokers(&self) -> Result<&[ProducerHandle], BrokerError> {
+        Ok(&self.router.connected()?.0)
+    }
+}
+
+fn name(broker: &ProducerHandle) -> &str {
+    broker.name.as_deref().unwrap_or(broker.protocol)
+}

@@ -1,0 +1,143 @@
+//! One subscription's connections.
+//!
+//! Each subscription has its own, so that one which waits for another cannot starve it. sqlx's pool
+//! would add a round trip to every release.
+
+use std::{
+    collections::HashMap,
+    mem,
+    sync::Arc,
+    thread::{self, ThreadId},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use sqlx::{Connection, Error, PgConnection, Row};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{
+    database::Shared,
+    inbox, row,
+    sql::{self, patiently},
+};
+
+/// After this, a connection is replaced, which follows a failover and frees the server's caches.
+const LIFETIME: Duration = Duration::from_secs(1800);
+
+pub(crate) struct Pool {
+    /// Prepares the statements that a transaction begins and ends with.
+    setup: String,
+    permits: Arc<Semaphore>,
+    /// The last one was used most recently.
+    idle: Mutex<Vec<Session>>,
+    /// The `backend` of each session that was lost.
+    abandoned: Mutex<Vec<String>>,
+    /// How often the calls of a message have lost their connection.
+    losses: Mutex<HashMap<String, u32>>,
+}
+
+pub(crate) struct Session {
+    pub(crate) connection: PgConnection,
+    /// A condition that picks its row in `pg_stat_activity`.
+    backend: String,
+    /// The thread whose runtime wakes it.
+    thread: ThreadId,
+    opened: Instant,
+    used: Instant,
+}
+
+impl Pool {
+    pub(crate) fn new(app: &str, subscription: &str, size: usize) -> Self {
+        Self {
+            setup: [inbox::prepare(app, subscription), row::prepare(app)].concat(),
+            permits: Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS))),
+            idle: Mutex::default(),
+            abandoned: Mutex::default(),
+            losses: Mutex::default(),
+        }
+    }
+
+    /// The right to hold one session.
+    pub(crate) async fn permit(&self) -> OwnedSemaphorePermit {
+        let permit = self.permits.clone().acquire_owned().await;
+        permit.expect("the semaphore is never closed")
+    }
+
+    pub(crate) fn take_idle(&self) -> Option<Session> {
+        let (mut idle, here) = (self.idle.lock(), thread::current().id());
+        let own = idle.iter().rposition(|it| it.thread == here);
+        let place = own.or(idle.len().checked_sub(1))?;
+        Some(idle.remove(place))
+    }
+
+    pub(crate) async fn connect(&self, shared: &Shared) -> Result<Session, Error> {
+        let mut connection = shared.connect().await?;
+        let backend = patiently(async {
+            // From now on sqlx takes the connection to be within a transaction. So a handler's own
+            // `begin` makes a savepoint, and its `commit` cannot end ours.
+            mem::forget(connection.begin().await?);
+            let sql = format!(
+                "{} SELECT format('pid = %s AND extract(epoch FROM backend_start) = %s', pid, \
+                 extract(epoch FROM backend_start)) FROM pg_stat_get_activity(pg_backend_pid()); COMMIT",
+                self.setup
+            );
+            let rows = sql::run(&mut connection, sql).await?;
+            rows.first().ok_or(Error::RowNotFound)?.try_get(0)
+        });
+        Ok(Session {
+            backend: backend.await?,
+            connection,
+            thread: thread::current().id(),
+            opened: Instant::now(),
+            used: Instant::now(),
+        })
+    }
+
+    /// Takes back a session whose transaction has ended.
+    pub(crate) fn put(&self, mut session: Session) {
+        session.used = Instant::now();
+        if session.used - session.opened < LIFETIME {
+            self.idle.lock().push(session);
+        }
+    }
+
+    /// Closes a session that has failed. The server may not hear of that, and then keeps its locks.
+    pub(crate) fn abandon(&self, session: Session) {
+        let mut abandoned = self.abandoned.lock();
+        if abandoned.len() < 1024 {
+            abandoned.push(session.backend);
+        }
+    }
+
+    /// Ends the transactions that abandoned sessions have left open.
+    pub(crate) async fn end_abandoned(&self, session: &mut Session) {
+        let backends = self.abandoned.lock().clone();
+        if backends.is_empty() {
+            return;
+        }
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+             WHERE state LIKE 'idle in%' AND ({})",
+            backends.join(" OR ")
+        );
+        // If the server refuses, its keepalives must do it.
+        if !(sql::run(&mut session.connection, sql).await).is_err_and(|it| sql::is_outage(&it)) {
+            self.abandoned.lock().retain(|it| !backends.contains(it));
+        }
+    }
+
+    pub(crate) fn close_idle(&self, time: Duration) {
+        self.idle.lock().retain(|it| it.used.elapsed() < time);
+    }
+
+    /// Counts one more lost connection against the message of this inbox row.
+    pub(crate) fn count_loss(&self, message: &str) -> u32 {
+        let mut losses = self.losses.lock();
+        if losses.len() >= 4096 {
+            losses.clear();
+        }
+        let count = losses.entry(message.to_owned()).or_default();
+        *count += 1;
+        *count
+    }
+}
