@@ -129,7 +129,7 @@ async fn a_batch_is_one_transaction_without_its_repeats() {
     let stored = world
         .nats
         .jetstream
-        .publish("jobs.new", "not JSON".into())
+        .publish("jobs", "not JSON".into())
         .await;
     stored.unwrap().await.unwrap();
     for (id, message_id) in (1..).zip(["a", "old", "b", "a", ""]) {

@@ -202,7 +202,7 @@ impl World {
             headers.insert("nats-msg-id", message_id);
         }
         let payload = serde_json::to_vec(&Order { id, act }).unwrap();
-        let sent = (self.nats.jetstream).publish_with_headers("jobs.new", headers, payload.into());
+        let sent = (self.nats.jetstream).publish_with_headers("jobs", headers, payload.into());
         assert!(!sent.await.unwrap().await.unwrap().duplicate);
     }
 

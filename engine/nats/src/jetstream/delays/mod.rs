@@ -11,7 +11,7 @@ use std::{cell::Cell, rc::Rc, time::Duration};
 use callboard_core::{
     BrokerError, Message,
     broker::BrokerFuture,
-    publish::{InFlight, Outgoing, Producer, Receipt, Receipts},
+    publish::{InFlight, Outgoing, Precheck, Producer, Receipt, Receipts},
 };
 use futures_util::{
     FutureExt,
@@ -94,6 +94,10 @@ impl Producer for DelayingProducer {
 
     fn confirms_together(&self) -> bool {
         self.direct.confirms_together()
+    }
+
+    fn precheck(&self) -> Option<Precheck> {
+        self.direct.precheck()
     }
 
     fn request(&self, request: Message) -> BrokerFuture<'static, Message> {
