@@ -5,7 +5,7 @@ use callboard_core::broker::Depth;
 use tokio::sync::oneshot;
 
 use super::{Blueprint, Engine};
-use crate::{CheckReport, mount::brokers::Brokers};
+use crate::{CheckReport, fleet, mount::brokers::Brokers};
 
 impl<S> Engine<S> {
     /// Finds all that can be learnt without writing about whether the app would start, and could
@@ -33,6 +33,7 @@ async fn check(blueprint: Blueprint) -> CheckReport {
     report.add(super::tasks::check(&blueprint.tasks, Depth::Check).await);
     let instance = blueprint.instance();
     instance.wait.end();
+    let fleet_home = fleet::home(&blueprint.brokers);
     match Brokers::connect(blueprint.brokers, blueprint.layers, instance).await {
         Ok((brokers, new)) => {
             let missing = new
@@ -41,6 +42,10 @@ async fn check(blueprint: Blueprint) -> CheckReport {
                 .filter_map(|it| it.missing_tasks(&blueprint.tasks));
             report.problems.extend(missing);
             report.add(brokers.review(&new.mounts, Depth::Check).await);
+            if blueprint.has_fleet {
+                let checked = fleet::check(brokers.connection(fleet_home).logs().as_deref()).await;
+                report.problems.extend(checked.err().map(fleet::problem));
+            }
             brokers.close().await;
         }
         Err(problems) => {

@@ -1,6 +1,19 @@
-//! Health in words that several outputs share.
+//! Times, rates and outcomes as every output spells them.
 
-use crate::{Counts, KindHealth};
+use std::time::SystemTime;
+
+use jiff::Timestamp;
+
+use crate::{Counts, KindHealth, Rate};
+
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    format!("{:.3}", Timestamp::try_from(time).unwrap_or_default())
+}
+
+/// As in `100/1s`.
+pub(crate) fn rate(Rate { messages, per }: Rate) -> String {
+    format!("{messages}/{per:?}")
+}
 
 /// The six ways in which a delivery ends.
 pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, u64); 6] {
