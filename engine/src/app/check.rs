@@ -30,11 +30,17 @@ async fn check(blueprint: Blueprint) -> CheckReport {
     report
         .problems
         .extend(blueprint.admin.as_ref().and_then(|it| it.problem()));
+    report.add(super::tasks::check(&blueprint.tasks, Depth::Check).await);
     let instance = blueprint.instance();
     instance.wait.end();
     let fleet_home = fleet::home(&blueprint.brokers);
     match Brokers::connect(blueprint.brokers, blueprint.layers, instance).await {
         Ok((brokers, new)) => {
+            let missing = new
+                .mounts
+                .iter()
+                .filter_map(|it| it.missing_tasks(&blueprint.tasks));
+            report.problems.extend(missing);
             report.add(brokers.review(&new.mounts, Depth::Check).await);
             if blueprint.has_fleet {
                 let checked = fleet::check(brokers.connection(fleet_home).logs().as_deref()).await;

@@ -19,12 +19,12 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{MAX_CALL_BYTES, MAX_NAME_BYTES, MAX_STATE_BYTES, read_state, write_state};
 use crate::{
-    Context, HandlerOutcome, Message, Outcome,
+    Context, HandlerOutcome, Message, Outcome, PublishError,
     partitions::{Unsent, entries, requests::ASK_HEADER, store::Target},
 };
 
-/// What our own headers add to an output.
-const HEADERS: usize = 256;
+/// A header that stands for those which an output gets as it is sent, and its length.
+const HEADROOM: (&str, usize) = ("x-callboard-headroom", 128);
 
 thread_local! {
     /// A state's bytes, so that users' serde code runs outside the store's lock.
@@ -108,7 +108,7 @@ impl<T: Serialize + Send + 'static> Transaction for Call<T> {
         ctx: &'a Context<'a>,
         reply: &'a mut Option<Box<Outgoing>>,
     ) -> LocalBoxFuture<'a, Result<(), HandlerOutcome>> {
-        Box::pin(ready(self.apply(&ctx.batch()[0], reply.take())))
+        Box::pin(ready(self.apply(ctx, reply.take())))
     }
 }
 
@@ -116,9 +116,10 @@ impl<T: Serialize> Call<T> {
     #[inline]
     fn apply(
         &self,
-        delivery: &Delivery,
-        reply: Option<Box<Outgoing>>,
+        ctx: &Context<'_>,
+        mut reply: Option<Box<Outgoing>>,
     ) -> Result<(), HandlerOutcome> {
+        let delivery = &ctx.batch()[0];
         let (target, draft) = (target(delivery)?, self.slot.lock().take());
         let draft = draft.ok_or_else(|| {
             HandlerOutcome::fail("its `Entity` has outlived the call; do not move it into a task")
@@ -131,7 +132,13 @@ impl<T: Serialize> Call<T> {
             write_state(&draft.state, &mut state).map_err(explain)?;
             within("its state", state.len(), MAX_STATE_BYTES)?;
         }
-        let outputs = outputs(target, draft.outputs, reply.as_deref(), &draft.reminders)?;
+        let outputs = outputs(
+            ctx,
+            target,
+            draft.outputs,
+            reply.as_deref_mut(),
+            &draft.reminders,
+        )?;
 
         let mut data = target.store.data.lock();
         if !target.is_wanted(&data) {
@@ -183,19 +190,26 @@ fn unsent(target: &Target, outgoing: Outgoing) -> Unsent {
 /// Refuses what could never be sent or stored, since after the commit it would hold up all that follows.
 #[inline]
 fn outputs(
+    ctx: &Context<'_>,
     target: &Target,
     published: Vec<Publish>,
-    reply: Option<&Outgoing>,
+    reply: Option<&mut Outgoing>,
     reminders: &[(String, ReminderChange)],
 ) -> Result<Vec<Unsent>, HandlerOutcome> {
-    let (rules, mut total) = (&target.store.rules, 0);
-    let mut check = |outgoing: &Outgoing| {
-        let message = &outgoing.message;
-        let headers = message.headers.iter().map(|it| it.0.len() + it.1.len() + 4);
-        let bytes = message.payload.len() + headers.sum::<usize>() + HEADERS;
-        total += bytes;
-        (rules.check_output)(outgoing, bytes).map_err(|cause| {
-            HandlerOutcome::fail(crate::PublishError::new(&message.subject, cause))
+    let mut total = 0;
+    let mut check = |outgoing: &mut Outgoing| {
+        total += outgoing.message.weight();
+        // Headers are added as it is sent, which matters only near its broker's limit.
+        let is_large = outgoing.message.weight() > HEADROOM.1 * 4;
+        if is_large {
+            (outgoing.message.headers).append(HEADROOM.0, "0".repeat(HEADROOM.1));
+        }
+        let checked = ctx.publisher().precheck(outgoing);
+        if is_large {
+            outgoing.message.headers.remove(HEADROOM.0);
+        }
+        checked.map_err(|cause| {
+            HandlerOutcome::fail(PublishError::new(&outgoing.message.subject, cause))
         })
     };
     reply
@@ -204,8 +218,8 @@ fn outputs(
         .transpose()?;
     let mut outputs = Vec::with_capacity(published.len());
     for publish in published {
-        let outgoing = publish.prepare().map_err(HandlerOutcome::fail)?;
-        check(&outgoing)?;
+        let mut outgoing = publish.prepare()?;
+        check(&mut outgoing)?;
         outputs.push(unsent(target, outgoing));
     }
     for (name, change) in reminders {

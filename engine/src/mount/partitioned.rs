@@ -15,8 +15,7 @@ use super::{
     registry::Registry,
 };
 use crate::partitions::{
-    Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup,
-    store::{CheckOutput, Rules},
+    Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules,
 };
 
 /// What the messages of held keys may take, unless the mount sets `mailbox_bytes`.
@@ -87,7 +86,6 @@ impl Registry {
                 codec: mount.codec(),
                 handled: mount.handled.clone(),
                 broker: *broker,
-                check_output: check_output(&self.brokers),
             }),
             capabilities: mount.source.capabilities(),
             held_bytes: mount.settings.mailbox_bytes.unwrap_or(HELD_BYTES),
@@ -135,22 +133,6 @@ impl Registry {
             .or_insert_with(|| Rc::new(Client::new(layout)));
         Ok((client.clone(), mount.clone()))
     }
-}
-
-fn check_output(brokers: &Brokers) -> CheckOutput {
-    let limits = brokers
-        .connections()
-        .map(|it| it.logs().map_or(usize::MAX, |it| it.max_record()));
-    let brokers = Vec::from_iter(brokers.settings.iter().cloned().zip(limits));
-    Box::new(move |outgoing, bytes| {
-        let (broker, limit) = &brokers[outgoing.broker];
-        if bytes > *limit {
-            let text =
-                format!("it has {bytes} bytes with its headers, and the broker takes {limit}");
-            return Err(BrokerError::invalid(text));
-        }
-        broker.check_outgoing(outgoing)
-    })
 }
 
 fn is_stored(brokers: Rc<Brokers>, plans: Vec<Vec<Plan>>) -> IsStored {

@@ -9,7 +9,7 @@ use std::{
 
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
-    BrokerError,
+    BrokerError, Tasks,
     broker::{AT_ONCE, DeadLetterStore, Depth, Feed, Membership, Problem},
     one_line,
     publish::{Producers, Router},
@@ -46,6 +46,7 @@ pub(crate) struct Registry {
     pub(crate) only_lists: Cell<bool>,
     pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
+    tasks: Tasks,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
     /// Held from checking new mounts until they run, so that the checks still hold.
@@ -79,6 +80,7 @@ impl Registry {
         children: Children,
         writer: CopyWriter,
         producers: Producers,
+        tasks: Tasks,
         state: Option<AnyState>,
         is_virtual: bool,
     ) -> Self {
@@ -93,6 +95,7 @@ impl Registry {
             only_lists: Cell::new(false),
             fleet: OnceCell::new(),
             producers,
+            tasks,
             state,
             mounting: Default::default(),
             reviews: RefCell::default(),
@@ -103,6 +106,7 @@ impl Registry {
     pub(crate) fn bind(&self, new: NewMounts) -> Result<Vec<Arc<Entry>>, Vec<Problem>> {
         let (mut entries, mut problems) = (Vec::new(), Vec::new());
         for (placed, bind) in new.mounts.into_iter().zip(new.binds) {
+            problems.extend(placed.missing_tasks(&self.tasks));
             let handler = self.state.clone().map(bind);
             if matches!(handler, Some(None)) {
                 let text = "it takes another state than the app has; call every `on_startup` before `with_broker`";
@@ -127,6 +131,7 @@ impl Registry {
         let (app, source) = (&*self.brokers.instance.app, &mount.source);
         Spec {
             app: app.into(),
+            tasks: self.tasks.clone(),
             name: mount.name.clone(),
             source: source.to_string().into(),
             stream: source.stream().map(str::to_owned),

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use callboard_core::{BrokerError, Codec, Headers, Message, broker::Delivery, publish::Outgoing};
+use callboard_core::{BrokerError, Codec, Headers, Message, broker::Delivery};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
@@ -27,17 +27,12 @@ pub(crate) struct Store {
     pub(crate) data: Mutex<Data>,
 }
 
-/// Refuses a message of this many bytes, if its broker would.
-pub(crate) type CheckOutput =
-    Box<dyn Fn(&Outgoing, usize) -> Result<(), BrokerError> + Send + Sync>;
-
 /// What is the same for all entities of a mount.
 pub(crate) struct Rules {
     pub(crate) codec: Codec,
     pub(crate) handled: Vec<HandledType>,
     /// The place of the mount's broker in the app.
     pub(crate) broker: usize,
-    pub(crate) check_output: CheckOutput,
 }
 
 /// A type of payload that a mount handles, and so that a reminder may have.
