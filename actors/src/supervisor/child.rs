@@ -122,6 +122,7 @@ impl Child {
                 name: spec.name.clone(),
                 stream: spec.stream,
                 parameters: spec.parameters,
+                tasks: spec.tasks,
                 stopping: stopping.subscribe(),
                 publisher: spec.router.clone().into(),
             },

@@ -408,7 +408,8 @@ impl TestApp {
         self.first().process().clients.clone()
     }
 
-    async fn run<T>(&self, future: impl Future<Output = T>) -> T {
+    /// Awaits what needs the app to act, such as a replay, and lets time pass as far as that needs.
+    pub async fn run<T>(&self, future: impl Future<Output = T>) -> T {
         let processes = self.processes.borrow().clone();
         self.environment.run(&processes, future).await
     }

@@ -28,10 +28,14 @@ pub(super) fn of_kinds(
         replies: each().any(|it| it.replies),
         has_envelope: each().all(|it| it.has_envelope || !it.replies),
         kinds: Some(kinds.clone()),
+        handled: each().flat_map(|it| it.handled.clone()).collect(),
         ..defaults.clone()
     };
     plan.settings.spreads &= each().all(|it| it.settings.spreads);
     // Handlers that take one type of entity share it, but one handler may not take it twice.
+    plan.needs
+        .tasks
+        .extend(each().flat_map(|it| &it.needs.tasks));
     for its in each().map(|it| &it.needs.entities) {
         let is_new = |new: &&(&str, _)| plan.needs.entities.iter().all(|it| it.0 != new.0);
         let new = Vec::from_iter(its.iter().filter(is_new).cloned());

@@ -62,6 +62,7 @@
  * @property {boolean} ready
  * @property {boolean} healthy
  * @property {Subscription[]} subscriptions
+ * @property {{name: string, ready: boolean, causes: string[]}[]} tasks
  * @property {{time: string, subscription: string, cause: string, message: string | null}[]} crashes
  * @property {Replay | null} replay
  * @property {string[]} letter_causes
