@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "{{ $labels.subscription }} on {{ $labels.instance }} handles nothing; `status` says why"
 
+      - alert: CallboardPartitionsWithoutOwner
+        expr: min by (job, subscription) (callboard_partitions_without_owner) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Partitions of {{ $labels.subscription }} have no owner, so their keys wait; `status` names them"
+
       - alert: CallboardDropping
         expr: sum by (job, subscription) (increase(callboard_settled_total{outcome="dropped"}[10m])) > 0
         labels: { severity: critical }

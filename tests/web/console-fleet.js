@@ -76,3 +76,32 @@ export async function fleet() {
   await see("0 of 3 workers busy · 30 acked", billing);
   assert(await button("Lift overrides of billing").isDisabled());
 }
+
+/** web-1 owns the one partition of `tally`, which has the entity 7. */
+export async function entities() {
+  await see("Standing by", card("tally"));
+  await see("tally: partition 0", replica("web-1"));
+  await see("tally: standing by", replica("web-2"));
+  await see("Nothing.", attention);
+  assert.equal(await button("Look up an entity of billing").count(), 0);
+
+  await press("Look up an entity of tally");
+  await page.keyboard.type("7");
+  await page.keyboard.press("Enter");
+  await see('"cents": 9007199254740993', dialog);
+  await see("Reminder dormant", dialog);
+  await fitsAPhone();
+  await dialog.getByLabel("Key").fill("<b>7&</b>");
+  await press("Look up");
+  await see('there is no entity with the key "<b>7&</b>"', dialog);
+  assert.equal(await dialog.locator("pre").count(), 0);
+  await press("Close");
+
+  await press("Partitions of tally");
+  await see(/^web-1/, dialog);
+  await fitsAPhone();
+  await onHost("stop web-1");
+  await see(/^web-2.*serves this page/, dialog);
+  await press("Close");
+  await see("1 of 1 partitions here", card("tally"));
+}

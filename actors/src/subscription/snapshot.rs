@@ -6,7 +6,9 @@ use super::Subscription;
 use crate::health::{Counts, Status, SubscriptionHealth, advice, news, plain_cause};
 
 pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
-    use Concern::{Breaker, Copies, DeadLetters, Flow, Lease, Replies, Stall, Standstill, Target};
+    use Concern::{
+        Breaker, Copies, DeadLetters, Flow, Lease, Log, Replies, Stall, Standstill, Target,
+    };
 
     let monitor = &subscription.monitor;
     let (causes, backlog) = (monitor.causes(), monitor.backlog());
@@ -19,7 +21,7 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
             (monitor.stats.lock(), &mailbox.gate, mailbox.oldest_call());
         let (queued, parked, running) = (mailbox.queued(), mailbox.parked(), mailbox.running());
         let is_stalled =
-            !causes.is_served() || causes.has_any(&[Flow, Lease, Stall, Target, Standstill]);
+            !causes.is_served() || causes.has_any(&[Flow, Lease, Log, Stall, Target, Standstill]);
         SubscriptionHealth {
             name: subscription.name().to_owned(),
             source: subscription.source.to_string(),

@@ -31,6 +31,9 @@ pub(crate) struct Report {
     /// Of the overrides that it follows.
     pub(crate) revision: u64,
     pub(crate) subscriptions: Vec<Summary>,
+    /// The names of its background tasks that are in trouble.
+    #[serde(default)]
+    pub(crate) troubled_tasks: Vec<String>,
     /// How many subscriptions did not fit.
     pub(crate) omitted: usize,
     /// The replicas that it no longer hears, and for how many seconds, since a newcomer cannot know.
@@ -95,12 +98,14 @@ impl Report {
             () => "healthy",
         };
         let mut subscriptions: Vec<_> = all.iter().map(Summary::of).collect();
+        let troubled = (health.tasks.iter()).filter(|it| !it.is_ready || !it.causes.is_empty());
         subscriptions.sort_by_key(|it| (it.causes.is_empty(), !it.paused));
         Self {
             replica,
             status: status.into(),
             revision,
             subscriptions,
+            troubled_tasks: troubled.map(|it| it.name.clone()).collect(),
             omitted: 0,
             silent: Vec::new(),
         }

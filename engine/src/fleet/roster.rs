@@ -106,6 +106,7 @@ mod tests {
             status: "healthy".into(),
             revision: 0,
             subscriptions: Vec::new(),
+            troubled_tasks: Vec::new(),
             omitted: 0,
             silent,
         }

@@ -5,6 +5,8 @@ use std::{
     fmt::{Display, Write},
 };
 
+use callboard_core::broker::PartitionHealth;
+
 use crate::{
     Cause, Health, Histogram, RunningApp, Status, SubscriptionHealth,
     words::{kind_outcomes, outcomes},
@@ -14,7 +16,7 @@ type Reading = fn(&SubscriptionHealth) -> Option<f64>;
 
 /// The metrics with one value for each subscription. A counter's name ends in `_total`.
 #[rustfmt::skip]
-const PLAIN: [(&str, &str, Reading); 18] = [
+const PLAIN: [(&str, &str, Reading); 20] = [
     ("received_total", "Deliveries, retries included.", |it| Some(it.counts.received as f64)),
     ("restarts_total", "Actors that died and were replaced.", |it| Some(it.counts.restarts as f64)),
     ("duplicates_total", "Repeats that dedupe skipped.", |it| Some(it.counts.duplicates as f64)),
@@ -30,10 +32,16 @@ const PLAIN: [(&str, &str, Reading); 18] = [
     ("backlog", "Messages that wait at the broker.", |it| Some(it.backlog? as f64)),
     ("falling_behind_per_second", "While it is falling behind, by how many messages.", |it| it.falling_behind),
     ("catch_up_seconds", "While it is catching up, how long that should still take.", |it| Some(it.catches_up_in?.as_secs_f64())),
+    ("partitions_here", "Partitions that this replica owns.", |it| partitions(it, |it| it.is_here)),
+    ("partitions_without_owner", "Partitions that no replica owns.", |it| partitions(it, |it| it.owner.is_none())),
     ("oldest_call_seconds", "How long the oldest call has run.", |it| Some(it.oldest_running.unwrap_or_default().as_secs_f64())),
     ("ready", "1 while the broker serves the subscription.", |it| Some(u8::from(it.is_ready).into())),
     ("live", "0 once only a restart would help.", |it| Some(u8::from(it.is_live).into())),
 ];
+
+fn partitions(it: &SubscriptionHealth, counts: fn(&&PartitionHealth) -> bool) -> Option<f64> {
+    (!it.partitions.is_empty()).then(|| it.partitions.iter().filter(counts).count() as f64)
+}
 
 struct Page<'a> {
     text: String,

@@ -6,6 +6,8 @@ mod admin;
 mod asyncapi;
 #[cfg(feature = "macros")]
 mod cli;
+#[cfg(any(feature = "admin", feature = "macros"))]
+mod entities;
 #[cfg(feature = "macros")]
 pub(crate) mod entry;
 #[cfg(any(feature = "admin", feature = "macros"))]

@@ -2,11 +2,11 @@
 //!
 //! `billing` rejects every order until FIXED is set. Settings give the broker's URL.
 
-use std::env;
+use std::{env, time::Duration};
 
 use callboard::{Broker, Source, prelude::*};
 
-#[derive(serde::Deserialize, schemars::JsonSchema)]
+#[derive(serde::Deserialize, serde::Serialize, schemars::JsonSchema)]
 struct Order {
     id: u64,
 }
@@ -44,6 +44,34 @@ async fn audit(order: &Raw) {
     eprintln!("audit of {} bytes", order.len());
 }
 
+#[derive(Clone, Default, serde::Deserialize, serde::Serialize)]
+struct Customer {
+    orders: u64,
+    cents: i64,
+}
+
+/// TALLY names its durable or subscription. One that ends in `2` skips what is stored.
+fn tally_source() -> Source {
+    let reader = env::var("TALLY").unwrap_or_default();
+    let skips = reader.ends_with('2');
+    let stream = JetStreamSubject::new("orders", "ORDERS").durable(&reader);
+    match env::var("TOPIC").map(|topic| PulsarSubscription::new(topic, reader)) {
+        Ok(topic) if skips => topic.start_at_latest().into(),
+        Ok(topic) => topic.into(),
+        Err(_) if skips => stream.start_at_latest().into(),
+        Err(_) => stream.into(),
+    }
+}
+
+#[subscriber(tally_source())]
+async fn tally(order: &Order, mut customer: Entity<Customer>) {
+    customer.orders += 1;
+    customer.cents += (1 << 53) + 1;
+    eprintln!("tally {} is at {}", order.id, customer.orders);
+    let again = Order { id: order.id };
+    customer.remind("dormant", Duration::from_hours(24 * 365), &again);
+}
+
 #[callboard::app]
 async fn app() -> std::io::Result<impl App> {
     assert!(env::var("PANICS").is_err(), "it was told to panic");
@@ -64,6 +92,12 @@ async fn app() -> std::io::Result<impl App> {
         })
         .with_broker(broker, |b| {
             b.include(audit);
+            if env::var("TALLY").is_ok() {
+                let mount = b.include(tally).by_key_of(|it: &Order| it.id);
+                if let Ok(count) = env::var("PARTITIONS") {
+                    mount.partitions(count.parse().unwrap());
+                }
+            }
             if env::var("MOUNTS_LATER").is_ok() {
                 return;
             }

@@ -94,3 +94,14 @@ tests:
         exp_alerts:
           - exp_labels: { job: shop, subscription: billing, cause: rejected, severity: warning }
             exp_annotations: { summary: "billing has new dead letters: rejected" }
+  - interval: 1m
+    input_series:
+      - { series: 'callboard_partitions_without_owner{job="shop", instance="a", subscription="book"}', values: 4x20 }
+      - { series: 'callboard_partitions_without_owner{job="shop", instance="b", subscription="book"}', values: 0x9 2x10 }
+    alert_rule_test:
+      - { alertname: CallboardPartitionsWithoutOwner, eval_time: 11m }
+      - alertname: CallboardPartitionsWithoutOwner
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { job: shop, subscription: book, severity: critical }
+            exp_annotations: { summary: "Partitions of book have no owner, so their keys wait; `status` names them" }

@@ -179,3 +179,19 @@ async fn nested_in_one_replica_it_shows_and_steers_them_all() {
     };
     node_with(&["console.js", "fleet", &nest(&app).await, TOKEN], host).await;
 }
+
+#[tokio::test]
+async fn partitions_are_listed_and_an_entity_is_looked_up_wherever_it_lives() {
+    let (server, shop) = on_jetstream().await;
+    let shop = shop.with("TALLY", "tally").with("PARTITIONS", "1");
+    let mut owner = shop.with("HOSTNAME", "web-1").serve().await;
+    server.send_with("orders", &[], order(7)).await;
+    eventually(async || {
+        let ran = shop.run("entity show tally 7").await;
+        (ran.code == 0).then_some(()).ok_or(ran.err)
+    })
+    .await;
+    let spare = shop.with("HOSTNAME", "web-2").serve().await;
+    let arguments = ["console.js", "entities", &console_of(&spare).await];
+    node_with(&arguments, async |_| owner.terminate().await).await;
+}

@@ -6,6 +6,7 @@ mod asyncapi;
 mod commands;
 mod console;
 mod credentials;
+mod entities;
 mod fleet;
 #[cfg(target_os = "linux")]
 mod limits;

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod connections;
+mod entities;
 mod fleet;
 mod groups;
 mod letters;
@@ -155,6 +156,7 @@ fn router(app: View, token: Option<Token>) -> Router {
     });
     let guard = |is_public| from_fn_with_state((token.clone(), is_public), access::guard);
     let private = api::routes()
+        .merge(entities::routes())
         .merge(fleet::routes())
         .merge(letters::routes())
         .route_layer(from_fn_with_state(admin.clone(), replica::guard))

@@ -19,7 +19,7 @@ macro_rules! files {
 
 #[rustfmt::skip]
 const FILES: &[(&str, &str, &str)] = files![
-    "api", "attention", "controls", "counts", "dom", "fleet", "groups", "letters", "main", 
+    "api", "attention", "controls", "counts", "dom", "entity", "fleet", "groups", "letters", "main", 
     "partitions", "plots", "purge", "question", "replay", "replicas", "service", "subscriptions", "tune", "words"
 ];
 

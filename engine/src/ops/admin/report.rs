@@ -50,6 +50,7 @@ pub(super) fn app(admin: &Admin) -> Value {
             "causes": it.causes,
             "metrics": Map::from_iter(it.metrics.iter().map(|it| (it.name.into(), it.value.into()))),
         }))),
+        "with_entities": super::entities::names(admin),
         "crashes": crashes.take(CRASHES).collect::<Vec<_>>(),
         "replay": admin.replay_report(REPLAY_FAILURES),
         "letter_causes": Vec::from_iter(Cause::ALL.iter().map(Cause::to_string)),

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::{
     Exit, Failure,
-    output::{Output, cell},
+    output::{Output, PAGE, cell},
     runner::Runner,
 };
 use crate::{
@@ -21,9 +21,6 @@ use crate::{
     app::{boot::Purpose, signals::Signals},
     ops::requests::{Filter, Pace},
 };
-
-/// Rows of a table, unless `--limit` says otherwise. Longer lists are laid out this many at a time.
-const PAGE: usize = 50;
 
 #[derive(Subcommand)]
 pub(super) enum Command {

@@ -135,6 +135,11 @@ fn show(fleet: &Value, name: Option<&str>, output: Output) -> io::Result<()> {
         } else if it["lacks_overrides"] == true {
             output.line(&format!("{id} does not have the latest overrides yet"))?;
         }
+        for task in items(&it["troubled_tasks"]).iter().map(cell) {
+            output.line(&format!(
+                "{task}: on {id}: this task is in trouble; that replica's log says why"
+            ))?;
+        }
         if omitted != 0 {
             output.line(&format!(
                 "{id} has {omitted} more subscriptions than its report can hold"

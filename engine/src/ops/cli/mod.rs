@@ -1,6 +1,7 @@
 //! The subcommands of a `#[callboard::app]` service.
 
 mod dead;
+mod entity;
 mod fleet;
 mod output;
 #[cfg(feature = "admin")]
@@ -15,7 +16,7 @@ use serde_json::json;
 
 use self::{
     output::{Output, escape},
-    runner::{Runner, Start},
+    runner::Start,
 };
 use super::logs::LogFormat;
 use crate::{
@@ -59,6 +60,13 @@ enum Command {
     Dead {
         #[command(subcommand)]
         command: dead::Command,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Show, list, export or import entities
+    Entity {
+        #[command(subcommand)]
+        command: entity::Command,
         #[command(flatten)]
         start: Start,
     },
@@ -164,13 +172,13 @@ impl Cli {
             Command::Run => self.configure(build().await?)?.run().await?,
             Command::Check => return check(self.configure(build().await?), output).await,
             Command::Dead { command, start } => {
-                let engine = self.configure(build().await?)?;
                 return command
-                    .run(Runner {
-                        engine,
-                        start,
-                        output,
-                    })
+                    .run(start.runner(self.configure(build().await?)?, output))
+                    .await;
+            }
+            Command::Entity { command, start } => {
+                return command
+                    .run(start.runner(self.configure(build().await?)?, output))
                     .await;
             }
             #[cfg(feature = "asyncapi")]

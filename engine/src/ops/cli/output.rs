@@ -5,6 +5,9 @@ use std::io::{self, Write, stdout};
 use serde::Serialize;
 use serde_json::Value;
 
+/// Rows of a table, unless `--limit` says otherwise.
+pub(super) const PAGE: usize = 50;
+
 #[derive(Clone, Copy)]
 pub(super) struct Output {
     pub(super) is_json: bool,

@@ -13,9 +13,19 @@ pub(super) struct Start {
 }
 
 pub(super) struct Runner<S> {
-    pub(super) engine: Engine<S>,
-    pub(super) start: Start,
-    pub(super) output: Output,
+    engine: Engine<S>,
+    start: Start,
+    output: Output,
+}
+
+impl Start {
+    pub(super) fn runner<S>(self, engine: Engine<S>, output: Output) -> Runner<S> {
+        Runner {
+            engine,
+            start: self,
+            output,
+        }
+    }
 }
 
 impl<S: Send + Sync + 'static> Runner<S> {

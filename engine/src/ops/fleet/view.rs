@@ -68,6 +68,7 @@ fn replica(peer: &Peer, known: &Known, since: Instant) -> Value {
     let subscriptions = report.into_iter().flat_map(|it| &it.subscriptions);
     let shared = subscriptions.filter(|it| !it.partitions.is_empty());
     json["partitions"] = json!(BTreeMap::from_iter(shared.map(|it| (&it.name, it.held()))));
+    json["troubled_tasks"] = json!(report.map_or(&[][..], |it| &it.troubled_tasks));
     json["omitted_subscriptions"] = report.map_or(0, |it| it.omitted).into();
     json
 }

@@ -28,7 +28,7 @@
  *
  * @typedef {{id: string, host: string | null, pid: number, version: string, since: string}} Replica
  * @typedef {Replica & {status: string, trouble: boolean, heard_seconds_ago: number, lacks_overrides: boolean,
- *   omitted_subscriptions: number, partitions: Record<string, number[]>}} Peer
+ *   omitted_subscriptions: number, troubled_tasks: string[], partitions: Record<string, number[]>}} Peer
  * @typedef {Pick<Subscription, "workers" | "mailbox" | "rate">} Limits
  * @typedef {{setting: string, text: string, since: string}} Override
  *
@@ -64,6 +64,8 @@
  * @property {Subscription[]} subscriptions
  * @property {{name: string, ready: boolean, causes: string[]}[]} tasks
  * @property {{time: string, subscription: string, cause: string, message: string | null}[]} crashes
+ * @property {string[]} with_entities
+ * @property {{name: string, ready: boolean, causes: string[]}[]} tasks
  * @property {Replay | null} replay
  * @property {string[]} letter_causes
  * @property {number} default_max_failures

@@ -55,7 +55,15 @@ function fleetFindings({ fleet, replica }) {
       .filter((it) => it.replicas.length)
       .map((it) => ({ status, name: `${name} on ${where(it.replicas)}`, text: it.cause, advice: it.advice }));
   });
-  return [...own, ...peers, ...troubles];
+  const tasks = fleet.replicas.flatMap((it) =>
+    (it.id === replica.id ? [] : it.troubled_tasks).map((task) => ({
+      status: it.status,
+      name: `${task} on ${nameOf(it)}`,
+      text: "this task is in trouble",
+      advice: "read that replica's log",
+    })),
+  );
+  return [...own, ...peers, ...troubles, ...tasks];
 }
 
 /** @param {Status} status */
@@ -68,6 +76,9 @@ export function attention(status) {
       text,
       advice,
     })),
+  );
+  const tasks = status.tasks.flatMap(({ name, ready, causes }) =>
+    causes.map((text) => ({ status: ready ? "degraded" : "unready", name, text })),
   );
   const tasks = status.tasks.flatMap(({ name, ready, causes }) =>
     causes.map((text) => ({ status: ready ? "degraded" : "unready", name, text })),

@@ -3,6 +3,7 @@
 /** @import { Partition, Subscription } from "./api.js" */
 import { button } from "./controls.js";
 import { h, showDialog } from "./dom.js";
+import { lookUp } from "./entity.js";
 import { isStale, service } from "./service.js";
 import { nameOf, number, tally } from "./words.js";
 
@@ -16,6 +17,8 @@ export function partitionLine({ name, partitions }) {
     "div.heading.totals",
     { key: "partitions" },
     button("Partitions…", () => showOwners(name), { "aria-label": `Partitions of ${name}` }),
+    service.status?.with_entities.includes(name) &&
+      button("Entity…", () => lookUp(name), { "aria-label": `Look up an entity of ${name}` }),
     h("span.dim", {}, [held, ...tally({ "without an owner": unowned, "not yet done": lag })].join(" · ")),
   );
 }
