@@ -65,7 +65,6 @@
  * @property {{name: string, ready: boolean, causes: string[]}[]} tasks
  * @property {{time: string, subscription: string, cause: string, message: string | null}[]} crashes
  * @property {string[]} with_entities
- * @property {{name: string, ready: boolean, causes: string[]}[]} tasks
  * @property {Replay | null} replay
  * @property {string[]} letter_causes
  * @property {number} default_max_failures

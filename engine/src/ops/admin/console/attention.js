@@ -80,9 +80,6 @@ export function attention(status) {
   const tasks = status.tasks.flatMap(({ name, ready, causes }) =>
     causes.map((text) => ({ status: ready ? "degraded" : "unready", name, text })),
   );
-  const tasks = status.tasks.flatMap(({ name, ready, causes }) =>
-    causes.map((text) => ({ status: ready ? "degraded" : "unready", name, text })),
-  );
   const rank = (/** @type {Finding} */ { status }) => WORST_FIRST.indexOf(status);
   /** @type {Map<string, {status: string, names: string[], advice?: string}>} An outage is told once for all. */
   const items = new Map();
