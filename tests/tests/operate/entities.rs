@@ -130,6 +130,7 @@ async fn an_import_with_a_mistake_adds_nothing_and_a_list_is_paged() {
         assert_mentions(ran.exits(1).err, &["nothing is imported", mistake]);
     }
     assert_eq!(export(&shop).await.len(), 0);
+    shop.answering("entity import tally -", "").await.exits(3);
 
     shop.answering("entity import tally -", &(good + &line("\x1b[2J".into())))
         .await

@@ -207,9 +207,11 @@ async fn import(
         output.line(&format!(
             "Added: {added}. Replaced: {replaced}. Skipped: {skipped}."
         ))?;
-        if skipped > 0 {
+        if count == 0 {
+            output.line("The file has no entities. A failed export leaves such a file too.")?;
+        } else if skipped > 0 {
             output.line("Those exist already. To overwrite them, add --replace.")?;
         }
     }
-    Ok(Exit::fine_if(skipped == 0))
+    Ok(Exit::fine_if(count > 0 && skipped == 0))
 }
