@@ -115,9 +115,9 @@ impl Scheduler {
                 Step::Wait {
                     is_drained,
                     alarm,
-                    has_overdue,
+                    needs_recheck,
                 } => {
-                    if has_overdue {
+                    if needs_recheck {
                         subscription.feed.instruct(Instruction::Recheck);
                     }
                     self.alarm.take_if(|set| Some(set.deadline()) != alarm);

@@ -55,7 +55,7 @@ impl Mailbox {
         let wait = Step::Wait {
             is_drained: true,
             alarm: None,
-            has_overdue: false,
+            needs_recheck: false,
         };
         self.start_assigned(consumer).map_or(wait, Step::Call)
     }

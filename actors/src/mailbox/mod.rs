@@ -79,7 +79,7 @@ pub(crate) enum Step {
         /// Whether that is for lack of messages that may start, and not for lack of workers.
         is_drained: bool,
         alarm: Option<Instant>,
-        has_overdue: bool,
+        needs_recheck: bool,
     },
 }
 
@@ -120,7 +120,7 @@ impl Mailbox {
         {
             return Step::Call(call);
         }
-        let mut has_overdue = false;
+        let mut needs_recheck = false;
         if let Some(keys) = &mut self.keys {
             loop {
                 let room = KEYS_AT_ONCE.saturating_sub(keys.unkeyed.len());
@@ -137,7 +137,7 @@ impl Mailbox {
                 self.consumers.begin_keys(consumer);
                 return Step::FindKeys(unkeyed);
             }
-            has_overdue = keys.check_awaited();
+            needs_recheck = keys.check_awaited();
         }
         if let Some(call) = self.start(consumer) {
             return Step::Call(call);
@@ -148,7 +148,11 @@ impl Mailbox {
         Step::Wait {
             is_drained: opening != Opening::Now && !self.consumers.is_finding_keys(),
             alarm,
-            has_overdue,
+            needs_recheck: needs_recheck
+                || self
+                    .keys
+                    .as_mut()
+                    .is_some_and(|it| mem::take(&mut it.has_parked)),
         }
     }
 

@@ -64,7 +64,7 @@ async fn book(
         }
         Change::Cancel(name) => account.cancel(name),
         Change::WrongReminder => account.remind("wrong", HOUR, &7_u8),
-        Change::Huge => _ = account.publish("audit", &"x".repeat(9 << 20)),
+        Change::Huge => _ = account.publish("audit", &Raw(vec![0; 9 << 20].into())),
         Change::Close => account.delete(),
     }
     Ok(Reply(account.cents))
@@ -170,8 +170,8 @@ async fn what_could_never_be_stored_or_sent_fails_its_call() {
     test.advance(HOUR).await;
     let mut errors = Vec::from_iter(test.dead_letters().into_iter().map(|it| it.error));
     errors.sort();
-    assert_mentions(&errors[0], &["audit", "bytes"]);
-    assert_mentions(&errors[1], &["\"wrong\"", "`u8`", "Change"]);
+    assert_mentions(&errors[0], &["\"wrong\"", "`u8`", "Change"]);
+    assert_mentions(&errors[1], &["what it sends", "the limit is"]);
 }
 
 #[tokio::test]

@@ -32,6 +32,8 @@ pub(super) struct Keys {
     pub(super) parked: usize,
     /// Of the parked, those whose key has been held up. They leave the mailbox's length to the others.
     pub(super) set_aside: usize,
+    /// It has parked deliveries that came with their keys, and the feed has not heard of that room.
+    pub(super) has_parked: bool,
     pub(super) awaited: usize,
     pub(super) overdue: usize,
     pub(super) breaks: u64,
@@ -83,9 +85,11 @@ impl Keys {
 
     /// Sorts in the first deliveries, as far as they have their keys already.
     pub(super) fn sort_keyed(&mut self, ready: &mut VecDeque<Delivery>) {
+        let parked = self.parked;
         while let Some(queued) = self.unkeyed.pop_front_if(|it| it.key.is_some()) {
             self.sort(queued, ready);
         }
+        self.has_parked |= self.parked > parked;
     }
 
     #[inline]

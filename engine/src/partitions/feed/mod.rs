@@ -265,7 +265,8 @@ impl Running {
             {
                 self.tick(now);
             }
-            if has_news || !rests {
+            let mut owned = self.slots.iter_mut().filter_map(Slot::owned);
+            if has_news || !rests || owned.any(|it| it.partition.progress.may_have_crowds()) {
                 tick.get_or_insert(now + TICK);
             }
             alarm.has_come(tick);

@@ -14,6 +14,8 @@ use crate::partitions::entries::{self, OpenKey, Retry};
 
 /// How many inputs of one key are kept. The rest are read again.
 const KEPT: usize = 2048;
+/// The least room for what is read again, since each such reading has a price.
+const REREAD_BYTES: usize = 4 << 20;
 
 pub(in crate::partitions) struct HeldKeys {
     keys: HashMap<NonZeroU64, Held>,
@@ -139,7 +141,11 @@ impl HeldKeys {
 
         // A key that may go on gets its share even when waiting ones have taken all the room.
         let (least, max_bytes) = match self.rereading.contains(&input.key) {
-            true => (1, self.max_bytes.saturating_mul(2)),
+            true => (
+                1,
+                self.max_bytes
+                    .saturating_add(self.max_bytes.max(REREAD_BYTES)),
+            ),
             false => (0, self.max_bytes),
         };
         while held.kept.len() > KEPT || (self.bytes > max_bytes && held.kept.len() > least) {

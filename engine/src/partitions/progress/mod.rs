@@ -224,10 +224,14 @@ impl Progress {
         }
     }
 
+    pub(super) fn may_have_crowds(&self) -> bool {
+        self.running >= CROWD
+    }
+
     /// The keys that fill the mailbox, if an input has been there since the last call.
     pub(super) fn crowds(&mut self) -> Vec<NonZeroU64> {
         let before = std::mem::replace(&mut self.looked_at, self.next_receipt);
-        if self.running < CROWD || self.out.front().is_none_or(|it| it.receipt >= before) {
+        if !self.may_have_crowds() || self.out.front().is_none_or(|it| it.receipt >= before) {
             return Vec::new();
         }
         let mut counts = HashMap::<_, usize>::default();
