@@ -41,7 +41,7 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `mount`, `dead_letters`, `app`,
+// Each folder imports only those before it: `state`, `schedule`, `mount`, `dead_letters`, `app`,
 // `memory`, `testing`, `ops`.
 
 mod app;
@@ -51,6 +51,7 @@ mod error;
 mod memory;
 mod mount;
 mod ops;
+mod schedule;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -107,6 +108,7 @@ pub use self::{
         kinds::{Kind, Kinds},
         subscriber::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
     },
+    schedule::{Missed, Schedule, Tick},
 };
 
 /// What the macros expand to.
@@ -134,7 +136,7 @@ pub mod prelude {
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
         Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
-        RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State, StreamSettings,
-        SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
+        RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, State, StreamSettings,
+        SubscriptionType, Supervision, Tick, TypedHeaders, subscriber, subscriber_from,
     };
 }

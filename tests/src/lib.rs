@@ -6,6 +6,7 @@ mod manual;
 mod nats;
 mod process;
 mod pulsar;
+pub mod ticks;
 
 pub use callboard_conformance::{
     Job, Letter, PATIENCE, Scripted, Seen, Step, assert_mentions, cause, eventually, health,

@@ -283,9 +283,21 @@ fn source_of(plan: &Plan) -> &PulsarSubscription {
     (plan.source.get()).expect("start-up refuses the sources of other brokers")
 }
 
+impl PulsarConnection {
+    /// The plan's source. A schedule has no topic, so its letters are named after one that is never made.
+    fn stand_in(&self, plan: &Plan) -> PulsarSubscription {
+        plan.source.get().cloned().unwrap_or_else(|| {
+            let LogSettings { app, namespace, .. } = &*self.logs;
+            let is_odd = |it: char| !it.is_ascii_alphanumeric() && it != '_';
+            let name = format!("{}-schedule", plan.name.replace(is_odd, "-"));
+            PulsarSubscription::new(format!("persistent://{namespace}/{name}"), app)
+        })
+    }
+}
+
 impl Connection for PulsarConnection {
     fn dead_letters(&self, plan: &Plan) -> Rc<dyn DeadLetterStore> {
-        Rc::new(TopicLetters::new(self, plan, source_of(plan)))
+        Rc::new(TopicLetters::new(self, plan, &self.stand_in(plan)))
     }
 
     fn seekable<'a>(&'a self, plan: &'a Plan, _: &'a [Plan]) -> BrokerFuture<'a, Rc<dyn Seekable>> {
@@ -314,8 +326,8 @@ impl Connection for PulsarConnection {
 
     fn check<'a>(&'a self, plan: &'a Plan) -> LocalBoxFuture<'a, Vec<BrokerError>> {
         Box::pin(async {
-            let faults =
-                discovery::check(&self.lookup, source_of(plan), plan.dead_letter.as_deref());
+            let source = self.stand_in(plan);
+            let faults = discovery::check(&self.lookup, &source, plan.dead_letter.as_deref());
             faults.await.into_iter().map(Into::into).collect()
         })
     }
@@ -329,7 +341,7 @@ impl Connection for PulsarConnection {
         Box::pin(async move {
             let mut report = CheckReport::default();
             for plan in plans {
-                report.add(review::mount(self, plan, source_of(plan), depth).await);
+                report.add(review::mount(self, plan, &self.stand_in(plan), depth).await);
             }
             for (mount, address) in replies {
                 report.add(review::replies(self, mount, &address.name, depth).await);

@@ -36,7 +36,9 @@ pub(crate) async fn mount(
     depth: Depth,
 ) -> CheckReport {
     let mut report = CheckReport::default();
+    let is_schedule = plan.source.get::<PulsarSubscription>().is_none();
     let named = match &source.topics {
+        _ if is_schedule => &[],
         Topics::Named(topics) => &topics[..],
         Topics::Matching(_) => &[],
     };
@@ -74,7 +76,7 @@ pub(crate) async fn mount(
             .then(|| (source.notes_topic(), Use::Keeps(Content::Notes))),
     );
     topics.extend(named.iter().map(|it| (it.clone(), Use::Source)));
-    if depth == Depth::Check && named.is_empty() {
+    if depth == Depth::Check && named.is_empty() && !is_schedule {
         report.of(&plan.name).unchecked(
             "the permissions on the topics that the pattern matches, and on their retry topics",
         );

@@ -3,6 +3,7 @@
 use callboard_core::broker::{Connect, Plan, Source};
 
 use super::{MountPlan, kinds};
+use crate::schedule::{self, Schedule};
 
 /// Gives a bare source its meaning on this broker, and the mount the defaults that depend on it.
 pub(crate) fn resolve(mount: &mut MountPlan, broker: &dyn Connect, app: &str) {
@@ -50,6 +51,13 @@ pub(super) fn of(
         ));
     }
     mistakes.extend(source.plan_mistakes(&plans[index], plans));
+    if source.get::<Schedule>().is_some() {
+        // Only the broker's own sources know which destinations it takes.
+        let own = broker.source(schedule::SUBJECT, &plans[index], "app");
+        let mut plan = Plan::new(mount.name.clone(), own.clone());
+        plan.dead_letter.clone_from(&mount.dead_letter);
+        mistakes.extend(own.plan_mistakes(&plan, &[]));
+    }
     if let Some(destination) = mount.dead_letter.as_ref().filter(|it| source.reads(it)) {
         mistakes.push(format!(
             "dead_letter({destination:?}) would be read again by this subscription, on {:?}; \
@@ -75,7 +83,8 @@ pub(super) fn name_mistake(name: &str) -> Option<String> {
 }
 
 fn wrong_broker(source: &Source, broker: &dyn Connect) -> Option<String> {
-    if broker.serves_any_protocol() || source.protocol() == broker.protocol() {
+    let fits_any = broker.serves_any_protocol() || source.get::<Schedule>().is_some();
+    if fits_any || source.protocol() == broker.protocol() {
         return None;
     }
     let [its, needed] = [broker.protocol(), source.protocol()].map(|protocol| {

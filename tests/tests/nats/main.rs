@@ -30,6 +30,7 @@ mod publishing;
 mod replies;
 mod retention;
 mod retry_after;
+mod schedules;
 mod server_limits;
 mod shutdown;
 mod startup;

@@ -194,7 +194,10 @@ async fn a_backlog_of_mixed_kinds_keeps_its_order_and_a_letter_is_replayed_to_it
 
     let app = start(|kinds| _ = kinds.on_subject("orders.new", noted)).await;
     let (letters, all) = (app.dead_letters(), Selection::default());
-    letters.replay(all, ReplayOptions::default()).finished().await;
+    letters
+        .replay(all, ReplayOptions::default())
+        .finished()
+        .await;
     assert!(broker.dead_letters().is_empty());
 }
 

@@ -15,6 +15,7 @@ mod pacing;
 mod panics;
 mod progress;
 mod replicas;
+mod schedules;
 mod simulation;
 mod sources;
 mod supervision;

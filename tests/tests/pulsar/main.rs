@@ -21,6 +21,7 @@ mod publishing;
 mod reading;
 mod recovery;
 mod retries;
+mod schedules;
 mod schemas;
 mod seekable;
 mod shutdown;

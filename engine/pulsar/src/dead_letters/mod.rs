@@ -158,8 +158,11 @@ impl DeadLetterStore for TopicLetters {
     fn store<'a>(&'a self, letter: &'a DeadLetter) -> BrokerFuture<'a, ()> {
         Box::pin(async {
             let mut message = Message::clone(&letter.message);
-            let default =
-                topic::full(topic::split(&message.subject).0) + &self.source.letter_suffix();
+            let origin = match self.plan.source.get::<PulsarSubscription>() {
+                Some(_) => topic::split(&message.subject).0,
+                None => self.source.addresses()[0],
+            };
+            let default = topic::full(origin) + &self.source.letter_suffix();
             for (name, value) in origin_properties(&message, &self.source.name) {
                 message.headers.insert(name, value);
             }
