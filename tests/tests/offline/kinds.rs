@@ -168,7 +168,7 @@ async fn a_backlog_of_mixed_kinds_keeps_its_order_and_a_letter_is_replayed_to_it
             *number,
             NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
         );
-        assert_eq!(ctx.subject().ends_with("third"), number % 3 == 0);
+        assert_eq!(ctx.subject().ends_with("third"), number.is_multiple_of(3));
     }
     let app = start(|kinds| {
         kinds.on_subject("orders.third", counted).name("thirds");
