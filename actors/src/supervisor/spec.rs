@@ -3,7 +3,8 @@
 use std::{rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    broker::{DeadLetterStore, Feed, Parameters},
+    Tasks,
+    broker::{DeadLetterStore, Feed, Membership, Parameters},
     publish::Router,
 };
 use futures_util::future::LocalBoxFuture;
@@ -23,6 +24,8 @@ pub struct Mounted {
     pub feed: Box<dyn Feed>,
     /// Where its dead letters go.
     pub letters: Rc<dyn DeadLetterStore>,
+    /// Its place among the replicas, if its feed needs an owner.
+    pub membership: Option<Membership>,
     /// Whether health, events and controls show it. A replay is not listed, as it has the name of
     /// the subscription whose letters it runs.
     pub is_listed: bool,
@@ -36,6 +39,8 @@ pub struct Config {
     pub shutdown_timeout: Duration,
     /// Told of each attempt.
     pub observer: Option<Observer>,
+    /// For health.
+    pub tasks: Tasks,
     /// The last step of shutdown, once every feed is closed.
     pub cleanup: LocalBoxFuture<'static, Result<(), StopError>>,
 }
@@ -45,6 +50,8 @@ pub struct Config {
 pub struct Spec {
     /// The app's name.
     pub app: Arc<str>,
+    /// The app's.
+    pub tasks: Tasks,
     /// Unique within the app.
     pub name: Arc<str>,
     /// What it reads, for people.

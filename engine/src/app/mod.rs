@@ -7,11 +7,12 @@ mod hooks;
 mod run;
 pub(crate) mod running;
 pub(crate) mod signals;
+mod tasks;
 
 use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Layers,
+    Layers, Task, Tasks,
     broker::{AppInstance, BrokerWait},
     publish::{Producers, Router},
 };
@@ -67,8 +68,12 @@ pub(crate) struct Blueprint {
     pub(crate) broker_wait: Duration,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) keeps_copies: bool,
+    pub(crate) has_fleet: bool,
+    /// Whether a hook gets the running app.
+    pub(crate) may_mount_later: bool,
     pub(crate) layers: Layers,
     pub(crate) producers: Producers,
+    tasks: Tasks,
     after_start: Hooks<RunningApp>,
     on_shutdown: Hooks<Publisher>,
     pub(crate) purpose: Purpose,
@@ -106,8 +111,11 @@ impl Engine {
             broker_wait: Duration::from_secs(60),
             state_dir: None,
             keeps_copies: true,
+            has_fleet: false,
+            may_mount_later: false,
             layers: Layers::default(),
             producers: Producers::default(),
+            tasks: Tasks::default(),
             after_start: Hooks::default(),
             on_shutdown: Hooks::default(),
             purpose: Purpose::Serve,
@@ -156,6 +164,19 @@ impl<S: Send + Sync + 'static> Engine<S> {
         self
     }
 
+    /// Adds background work that runs for as long as the app does, under supervision.
+    pub fn with_task(mut self, task: impl Task) -> Self {
+        self.blueprint.tasks.push(task);
+        self
+    }
+
+    /// Adds the database that handlers reach with [`Tx`](crate::postgres::Tx), and the relay of its
+    /// outbox.
+    #[cfg(feature = "postgres")]
+    pub fn with_database(self, database: crate::postgres::Database) -> Self {
+        self.with_task(database)
+    }
+
     /// Adds middleware around every handler and every publish, outside that of any mount.
     pub fn layer(mut self, middleware: impl Middleware) -> Self {
         self.blueprint.layers.push(middleware);
@@ -164,13 +185,15 @@ impl<S: Send + Sync + 'static> Engine<S> {
 
     /// Runs on the caller's runtime once every subscription is open. If it fails, the app shuts
     /// down and start-up fails.
-    pub fn after_start<E, F, Fut>(self, hook: F) -> Self
+    pub fn after_start<E, F, Fut>(mut self, hook: F) -> Self
     where
         F: FnOnce(Arc<S>, Publisher) -> Fut + Send + 'static,
         Fut: Future<Output = Result<(), E>> + Send,
         E: Into<BoxError>,
     {
-        self.after_start_with_app(|state, app| hook(state, app.publisher()))
+        let hook = |state, app: RunningApp| hook(state, app.publisher());
+        self.blueprint.after_start.push(hook);
+        self
     }
 
     /// Like [`after_start`](Self::after_start), with the whole app, for instance to
@@ -181,6 +204,7 @@ impl<S: Send + Sync + 'static> Engine<S> {
         Fut: Future<Output = Result<(), E>> + Send,
         E: Into<BoxError>,
     {
+        self.blueprint.may_mount_later = true;
         self.blueprint.after_start.push(hook);
         self
     }
@@ -229,6 +253,16 @@ impl<S: Send + Sync + 'static> Engine<S> {
     /// Keeps pending Core retries in memory alone, so that they are lost when the process exits.
     pub fn in_memory_only(mut self) -> Self {
         self.blueprint.keeps_copies = false;
+        self
+    }
+
+    /// Has the app's replicas find each other through its first NATS or Pulsar broker, with no open
+    /// port. `status --all` and the console then show them all, and `pause`, `resume` and `tune`
+    /// with `--all` are stored there. NATS needs JetStream for it.
+    ///
+    /// A replica that cannot read what is stored does not start.
+    pub fn fleet(mut self) -> Self {
+        self.blueprint.has_fleet = true;
         self
     }
 

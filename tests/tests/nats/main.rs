@@ -21,10 +21,12 @@ mod letters;
 #[cfg(target_os = "linux")]
 mod memory;
 mod mounting;
+mod order;
 mod other_streams;
 mod outages;
 mod overload;
 mod pauses;
+mod postgres;
 mod processes;
 mod publishing;
 mod replies;

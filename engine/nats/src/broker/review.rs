@@ -32,16 +32,20 @@ impl NatsConnection {
         let fault = self
             .review_letter_stream(plans, depth, &mut report.general())
             .await;
+        if depth == Depth::Check {
+            self.review_logs(plans, &mut report.general()).await;
+        }
         let reviews = stream::iter(plans).map(async |plan| {
             let mut report = CheckReport::default();
             let findings = &mut report.of(&plan.name);
-            if let Some(source) = plan.source.get() {
+            if let Some(source) = plan.source.get().filter(|_| !plan.has_log) {
                 let reviewed =
                     jetstream::review(&self.sources, source, plans, depth, findings).await;
                 reviewed.unwrap_or_else(|cause| findings.unchecked(cause));
             }
             self.review_letters(plan, fault.as_deref(), depth, findings)
                 .await;
+            findings.problems(loses_order(plan, plans));
             if let Some(route) = Route::of(plan, plans, "").filter(|_| depth == Depth::Check) {
                 self.review_core(&route, findings).await;
             }
@@ -60,6 +64,22 @@ impl NatsConnection {
                 .unchecked("permissions, which the host's client does not report");
         }
         report
+    }
+
+    /// Start-up finds the same by using them.
+    async fn review_logs(&self, plans: &[Plan], findings: &mut Findings<'_>) {
+        let has_logs = plans.iter().any(|it| it.has_log);
+        let has_lease = |it: &Plan| it.is_keyed && it.source.durable().is_some();
+        if !has_logs && !plans.iter().any(has_lease) {
+            return;
+        }
+        for subject in self.logs.review(has_logs).await {
+            let fault = match subject {
+                Ok(subject) => denial(&self.api.link, &subject, Depth::Check).await,
+                Err(fault) => Some(fault.to_string()),
+            };
+            findings.problems(fault.map(|it| format!("replicas cannot agree on who works: {it}")));
+        }
     }
 
     /// Returns why the default stream can take no letter, if it cannot.
@@ -248,4 +268,21 @@ async fn denial(link: &Link, subject: &str, depth: Depth) -> Option<String> {
         .await
         .err()
         .map(|it| it.to_string())
+}
+
+/// Why a keyed Core mount cannot keep its order, if it cannot.
+fn loses_order(plan: &Plan, plans: &[Plan]) -> Vec<String> {
+    let Some(route) = Route::of(plan, plans, "").filter(|_| plan.is_keyed) else {
+        return Vec::new();
+    };
+    let group = route.source.group().map(|group| {
+        format!(
+            "queue group {group:?} spreads each key's messages over the replicas, so they keep their \
+             order only while there is one; read a JetStream stream for order across replicas"
+        )
+    });
+    let retries = route.retry_handler.map(|other| {
+        format!("`{other}` runs its retries, so a key goes on without them; give `out_retry` a subject that no other mount reads")
+    });
+    group.into_iter().chain(retries).collect()
 }
