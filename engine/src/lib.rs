@@ -42,17 +42,19 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `fleet`, `schedule`, `mount`, `dead_letters`, `app`,
-// `memory`, `testing`, `ops`.
+// Each folder imports only those before it: `state`, `fleet`, `schedule`, `partitions`, `mount`,
+// `entity`, `dead_letters`, `app`, `memory`, `testing`, `ops`.
 
 mod app;
 mod dead_letters;
+mod entity;
 mod environment;
 mod error;
 mod fleet;
 mod memory;
 mod mount;
 mod ops;
+mod partitions;
 mod schedule;
 mod state;
 #[cfg(feature = "testing")]
@@ -107,6 +109,7 @@ pub use self::{
         DeadLetters, LetterCount, LetterError, Letters, Replay, ReplayOptions, ReplayReport,
         Selection, StoredLetter,
     },
+    entity::{Entities, Entity, Output, StoredEntity, StoredReminder},
     error::Error,
     memory::MemoryBroker,
     mount::{
@@ -143,9 +146,9 @@ pub mod prelude {
     pub use crate::postgres::{Database, Tx};
     pub use crate::{
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
-        Destination, Engine, FromRef, Handle, HandlerOutcome, Headers, Incoming, JetStreamSubject,
-        Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher, PulsarSubscription,
-        RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, State, StreamSettings,
-        SubscriptionType, Supervision, Tick, TypedHeaders, subscriber, subscriber_from,
+        Destination, Engine, Entity, FromRef, Handle, HandlerOutcome, Headers, Incoming,
+        JetStreamSubject, Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher,
+        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, Tick, State,
+        StreamSettings, SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
     };
 }

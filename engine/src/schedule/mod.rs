@@ -112,13 +112,8 @@ impl BrokerSource for Schedule {
         Vec::from_iter(Times::of(self).err())
     }
 
-    fn plan_mistakes(&self, plan: &Plan, _: &[Plan]) -> Vec<String> {
-        let mistake = "a schedule has one partition; remove `partitions(..)`";
-        Vec::from_iter(
-            plan.partitions
-                .filter(|it| *it != 1)
-                .map(|_| mistake.into()),
-        )
+    fn plan_mistakes(&self, _: &Plan, _: &[Plan]) -> Vec<String> {
+        Vec::new()
     }
 }
 

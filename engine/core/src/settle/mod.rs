@@ -171,6 +171,7 @@ pub fn decide(
         Outcome::Undecodable(_) => return Action::DeadLetter(Cause::Undecodable),
         Outcome::KilledProcess(_) => return Action::DeadLetter(Cause::KilledProcess),
         Outcome::Expired => return Action::DeadLetter(Cause::Expired),
+        Outcome::UnreadableState(_) => return Action::Delay(Duration::from_secs(30)),
         Outcome::RetryAfter(delay) => Some(*delay),
         Outcome::Unavailable(_) => Some(UNAVAILABLE_PAUSE),
         Outcome::Retry | Outcome::Failed(_) | Outcome::Panicked(_) | Outcome::TimedOut(_) => None,
