@@ -148,7 +148,8 @@ pub mod prelude {
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, Entity, FromRef, Handle, HandlerOutcome, Headers, Incoming,
         JetStreamSubject, Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher,
-        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, Tick, State,
-        StreamSettings, SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
+        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, State,
+        StreamSettings, SubscriptionType, Supervision, Tick, TypedHeaders, subscriber,
+        subscriber_from,
     };
 }

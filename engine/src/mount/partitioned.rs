@@ -1,6 +1,5 @@
 //! Mounts whose position is in a log: their checks, and what their feed is made of.
 
-use crate::schedule::Schedule;
 use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
@@ -15,8 +14,9 @@ use super::{
     brokers::{Brokers, Placed},
     registry::Registry,
 };
-use crate::partitions::{
-    Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules,
+use crate::{
+    partitions::{Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules},
+    schedule::Schedule,
 };
 
 /// What the messages of held keys may take, unless the mount sets `mailbox_bytes`.

@@ -1,6 +1,5 @@
 //! A subscription's logs, and which of them has a key.
 
-use crate::schedule::Schedule;
 use std::rc::Rc;
 
 use callboard_core::{
@@ -10,6 +9,7 @@ use callboard_core::{
 };
 
 use super::log::{Restored, Writer, damaged, partitions_of};
+use crate::schedule::Schedule;
 
 pub(crate) const MAX_KEY_BYTES: usize = 1024;
 

@@ -1,14 +1,15 @@
 //! One mount's plan from those of its kinds, and the mistakes in them.
 
-use callboard_core::Position;
-use crate::partitions::store::HandledType;
 use std::sync::Arc;
 
 use callboard_actors::KeyOf;
-use callboard_core::{Codec, Key, Message, broker::Source, one_line};
+use callboard_core::{Codec, Key, Message, Position, broker::Source, one_line};
 
 use super::Selector;
-use crate::mount::{MountPlan, mistakes::name_mistake};
+use crate::{
+    mount::{MountPlan, mistakes::name_mistake},
+    partitions::store::HandledType,
+};
 
 /// On a reminder, the [mark](KindPlan::mark) of its kind. A reminder keeps the subject of the message
 /// that set it, with its key and parameters, so that cannot choose.
@@ -100,7 +101,10 @@ pub(super) fn place_of(kinds: &[KindPlan], message: &Message) -> Option<usize> {
 /// Why a message has no handler.
 pub(super) fn no_match(kinds: &[KindPlan], message: &Message) -> String {
     if let Some(mark) = mark_of(message) {
-        return format!("no handler takes reminders of the kind {:?}", one_line(mark, 200));
+        return format!(
+            "no handler takes reminders of the kind {:?}",
+            one_line(mark, 200)
+        );
     }
     let mut facts = Vec::new();
     for kind in kinds {
