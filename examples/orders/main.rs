@@ -1,56 +1,52 @@
-//! A whole service: it quotes prices on NATS Core, charges orders from JetStream, and exports the
-//! paid ones through Pulsar to an archive.
+//! A service to copy. It takes orders over HTTP, gives each 15 minutes to be paid, keeps them in
+//! PostgreSQL, and reports each day's sales. Run as many replicas as you like.
 //!
 //! ```text
-//! prices.quote  -> quote   -> the requester
-//! orders.placed -> charge  -> orders.paid -> export -> order-exports -> archive
+//! PUT /orders/{id} -> a row, and by the outbox orders.{id}.placed -+
+//! the payment provider ----------------------> orders.{id}.paid ---+-> checkout, an entity
+//!                                                                         |            |
+//! GET /orders/{id} <- the row <- record <- outcomes.{id} <----------------+   refunds.{id}
+//! 02:00 in Berlin  -> report  -> reports.daily
 //! ```
 //!
-//! It needs protoc. To run, it also needs the brokers at `NATS_URL` and `PULSAR_URL`; its tests
-//! need none.
+//! It needs NATS with JetStream at `NATS_URL`, and PostgreSQL at `DATABASE_URL`. Its tests need no
+//! broker, and start a PostgreSQL of their own.
 //!
-//!     cargo run --example orders --features pulsar
-//!     cargo test --example orders --features pulsar
+//!     cargo run --example orders --features postgres
+//!     curl -X PUT localhost:3000/orders/1 --json '{"item": "lamp", "cents": 3999}'
+//!     nats publish orders.1.paid '{"cents": 3999}'
+//!     curl localhost:3000/orders/1
+//!     cargo test --example orders --features postgres
 
-mod handlers;
-mod shop;
+mod checkout;
+mod http;
+mod records;
 #[cfg(test)]
 mod tests;
 
-use std::{convert::Infallible, env, time::Duration};
+use std::env;
 
-use callboard::prelude::*;
+use callboard::{Broker, prelude::*};
 
-use self::shop::Shop;
-
-fn url(variable: &str, default: &str) -> String {
+fn setting(variable: &str, default: &str) -> String {
     env::var(variable).unwrap_or_else(|_| default.to_owned())
 }
 
-/// The state is an argument, so that a test can keep a clone to look into.
-fn service(shop: Shop) -> Engine<Shop> {
-    let nats = NatsBroker::new(url("NATS_URL", "nats://localhost:4222"));
-    let pulsar = PulsarBroker::new(url("PULSAR_URL", "pulsar://localhost:6650"));
+/// All but the HTTP server.
+fn service(broker: impl Into<Broker>, database: Database) -> Engine {
     Engine::new(AppInfo::new("orders", "0.1.0"))
-        .on_startup(async |()| Ok::<_, Infallible>(shop))
-        .with_broker(nats, |b| {
-            b.include(handlers::quote).workers(8);
-            b.include(handlers::charge)
-                .workers(16)
-                .timeout(Duration::from_secs(10))
-                .max_attempts(10)
-                .reply_to(Destination::stream("orders.paid"));
-            b.include(handlers::export)
-                .reply_to(Destination::topic("order-exports"));
-        })
-        .with_broker(pulsar, |b| {
-            b.include(handlers::archive)
-                .batch(100)
-                .batch_wait(Duration::from_secs(1));
+        .with_database(database.clone())
+        .on_startup(async move |()| records::migrate(&database).await)
+        .with_broker(broker, |b| {
+            b.defaults().max_failures(10);
+            b.group(checkout::mount).group(records::mount);
         })
 }
 
 #[callboard::app]
 fn app() -> impl App {
-    service(Shop::default())
+    let nats = NatsBroker::new(setting("NATS_URL", "nats://localhost:4222"));
+    let database = Database::new(setting("DATABASE_URL", "postgres://localhost/orders"));
+    let address = setting("ADDRESS", "127.0.0.1:3000");
+    service(nats, database.clone()).after_start(async |_, _| http::start(address, database).await)
 }

@@ -1,101 +1,112 @@
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
-use callboard::testing::{Fault, TestApp};
+use axum::{
+    Json,
+    extract::{Path, State},
+    http::StatusCode,
+};
+use callboard::{prelude::*, testing::TestApp};
+use test_brokers::Postgres;
 
 use crate::{
-    handlers::{Basket, Order, Payment},
-    service,
-    shop::Shop,
+    checkout::{self, Outcome, Payment, Placed, TIME_TO_PAY},
+    http::{self, NewOrder},
+    records::{self, Sales},
 };
 
-const MINUTE: Duration = Duration::from_secs(60);
+const SECOND: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAYMENT: Payment = Payment { cents: 500 };
 
-fn two(item: &str) -> Basket {
-    Basket {
-        item: item.into(),
-        quantity: 2,
-    }
-}
-
-fn order(id: u64, card: &str) -> Order {
-    Order {
-        id,
-        card: card.into(),
-        basket: two("book"),
-    }
-}
-
-async fn open() -> (TestApp, Shop) {
-    let shop = Shop::default();
-    (TestApp::start(service(shop.clone())).await.unwrap(), shop)
+/// It needs no database, so it runs on virtual time.
+fn checkout() -> Engine {
+    let nats = NatsBroker::new("nats://localhost:4222");
+    Engine::new(AppInfo::new("orders", "test")).with_broker(nats, checkout::mount)
 }
 
 #[tokio::test]
-async fn quotes_what_it_sells() {
-    let (app, _) = open().await;
-    for (item, price) in [("lamp", Some(7998)), ("moon", None)] {
-        let answer = app.request("prices.quote", &two(item), MINUTE).await;
-        assert_eq!(answer, Ok(price));
-    }
+async fn an_order_that_is_paid_in_time_does_not_expire() {
+    let app = TestApp::start(checkout()).await.unwrap();
+    app.publish("orders.1.placed", &Placed { cents: 500 }).await;
+    app.advance(TIME_TO_PAY - SECOND).await;
+    app.publish("orders.1.paid", &PAYMENT).await;
+    app.advance(TIME_TO_PAY).await;
+    app.published("outcomes.1")
+        .assert_payloads(&[Outcome::Paid]);
 }
 
 #[tokio::test]
-async fn an_order_is_charged_and_archived() {
-    let (app, shop) = open().await;
-    app.publish("orders.placed", &order(1, "visa")).await;
-    app.wait_for("archive", 1, MINUTE).await;
-    app.published("orders.paid").assert_payloads(&[Payment {
-        order: 1,
-        cents: 2500,
-    }]);
-    assert_eq!(shop.archive.0.lock().unwrap()[&1], "25.00");
+async fn the_deadline_outlasts_a_deploy_and_a_late_payment_goes_back() {
+    let app = TestApp::start(checkout()).await.unwrap();
+    app.publish("orders.1.placed", &Placed { cents: 500 }).await;
+    app.advance(SECOND).await;
+    app.restart(checkout()).await.unwrap();
+    app.advance(TIME_TO_PAY).await;
+    app.publish("orders.1.paid", &PAYMENT).await;
+    app.advance(SECOND).await;
+    app.published("outcomes.1")
+        .assert_payloads(&[Outcome::Expired]);
+    app.published("refunds.1").assert_payloads(&[PAYMENT]);
 }
 
 #[tokio::test]
-async fn a_declined_card_is_a_dead_letter() {
-    let (app, _) = open().await;
-    app.publish("orders.placed", &order(1, "expired")).await;
-    app.advance(MINUTE).await;
-    assert_eq!(app.dead_letters()[0].error, "the card was declined");
-    app.published("orders.paid").assert_count(0);
-}
-
-#[tokio::test]
-async fn an_order_waits_for_the_bank_through_a_deploy() {
-    let (app, shop) = open().await;
-    shop.bank.is_closed.store(true, Relaxed);
-    app.publish("orders.placed", &order(1, "visa")).await;
-    app.advance(55 * MINUTE).await;
-    app.subscription("charge").assert_called(6);
-
-    app.restart(service(shop.clone())).await.unwrap();
-    shop.bank.is_closed.store(false, Relaxed);
-    app.wait_for("archive", 1, 6 * MINUTE).await;
-}
-
-#[tokio::test]
-async fn a_lost_ack_makes_no_second_payment() {
-    let (app, _) = open().await;
-    app.inject(Fault::LostAck, "orders.placed");
-    app.publish("orders.placed", &order(1, "visa")).await;
-    app.wait_for("charge", 2, MINUTE).await;
-    app.published("orders.paid").assert_count(1);
-}
-
-#[tokio::test]
-async fn whatever_goes_wrong_each_order_is_charged_once() {
-    for seed in 0..5 {
-        let shop = Shop::default();
-        let state = shop.clone();
-        let app = TestApp::start_seeded(seed, move || service(state.clone()));
-        let app = app.await.unwrap();
-        for id in 0..50 {
-            app.publish("orders.placed", &order(id, "visa")).await;
-            app.advance(Duration::from_secs(5)).await;
+async fn whatever_goes_wrong_each_order_has_one_outcome() {
+    for seed in 0..3 {
+        let app = TestApp::start_seeded(seed, checkout).await.unwrap();
+        for id in 0..30 {
+            app.publish(&format!("orders.{id}.placed"), &Placed { cents: 500 })
+                .await;
+            if id % 2 == 0 {
+                app.publish(&format!("orders.{id}.paid"), &PAYMENT).await;
+            }
         }
-        app.advance(10 * MINUTE).await;
-        assert!(app.subscription("charge").len() > 50);
-        assert_eq!(shop.bank.charges.lock().unwrap().len(), 50);
-        assert_eq!(shop.archive.0.lock().unwrap().len(), 50);
+        app.advance(2 * TIME_TO_PAY).await;
+        for id in 0..30 {
+            let outcome = if id % 2 == 0 {
+                Outcome::Paid
+            } else {
+                Outcome::Expired
+            };
+            app.published(&format!("outcomes.{id}"))
+                .assert_payloads(&[outcome]);
+        }
     }
+}
+
+/// The whole service, on a real database and real time.
+#[tokio::test]
+async fn an_order_is_taken_once_recorded_and_reported() {
+    let postgres = Postgres::start();
+    let database = Database::new(postgres.url());
+    let service = crate::service(MemoryBroker::new(), database.clone());
+    let app = TestApp::start_live(service).await.unwrap();
+
+    for answer in [StatusCode::CREATED, StatusCode::OK] {
+        let (item, cents) = ("lamp".to_owned(), 500);
+        let order = Json(NewOrder { item, cents });
+        assert_eq!(
+            http::place(State(database.clone()), Path(1), order).await,
+            Ok(answer)
+        );
+    }
+    app.wait_for("checkout", 1, PATIENCE).await;
+    app.publish("orders.1.paid", &PAYMENT).await;
+    app.wait_for("record", 1, PATIENCE).await;
+    let status = http::status(State(database), Path(1)).await;
+    assert_eq!(status.as_deref(), Ok("paid"));
+
+    // The report need not wait for the night.
+    let mount = |b: &mut Mounts| {
+        let report = b.include(records::report).name("soon");
+        report
+            .source(Schedule::every(SECOND))
+            .reply_to("reports.soon");
+    };
+    app.mount(mount).await.unwrap();
+    app.wait_for("soon", 3, PATIENCE).await;
+    let sales = [(1, 500), (0, 0)].map(|(orders, cents)| Sales { orders, cents });
+    assert_eq!(
+        app.published("reports.soon").payloads::<Sales>()[..2],
+        sales
+    );
 }

@@ -107,8 +107,7 @@ impl<T> Entity<T> {
                 type_name::<M>()
             ));
         };
-        let subject = handled.subject.as_ref().unwrap_or(&self.subject);
-        let message = Message::new(subject.clone(), value.encode(&rules.codec)?);
+        let message = Message::new(self.subject.clone(), value.encode(&rules.codec)?);
         let mut message = message.with_headers(handled.headers.clone());
         if let Some(schema) = value.writer_schema() {
             message.details_mut().schema = Some(schema);

@@ -40,8 +40,7 @@ pub(crate) struct Rules {
 pub(crate) struct HandledType {
     pub(crate) id: TypeId,
     pub(crate) name: &'static str,
-    /// What makes a reminder reach that type's handler. Without a subject it has that of the input.
-    pub(crate) subject: Option<Arc<str>>,
+    /// What makes a reminder reach that type's handler.
     pub(crate) headers: Headers,
 }
 
@@ -50,7 +49,6 @@ impl HandledType {
         Self {
             id: TypeId::of::<T>(),
             name: std::any::type_name::<T>(),
-            subject: None,
             headers: Headers::new(),
         }
     }

@@ -1,6 +1,7 @@
 //! The examples do what they say.
 
-use callboard_tests::{Process, Server};
+use callboard_tests::{Process, Server, eventually};
+use test_brokers::Postgres;
 
 #[tokio::test]
 async fn quickstart_shows_each_outcome() {
@@ -64,4 +65,35 @@ async fn the_readme_s_first_service_books_a_payment() {
         .await;
     service.line(&["booked 7"]).await;
     service.terminate().await;
+}
+
+#[tokio::test]
+async fn orders_takes_an_order_over_http_and_records_its_payment() {
+    let (server, postgres) = (Server::start().await, Postgres::start());
+    let variables = [
+        ("NATS_URL", &*server.url()),
+        ("DATABASE_URL", &*postgres.url()),
+        ("ADDRESS", "127.0.0.1:0"),
+        ("CALLBOARD_STATE_DIR", server.state.path().to_str().unwrap()),
+    ];
+    let mut example = Process::service(env!("CARGO_BIN_EXE_example-orders"), &variables).await;
+    let line = example.line(&["listening on "]).await;
+    let url = format!("http://{}/orders/1", line.rsplit(' ').next().unwrap());
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let order = client.put(&url).header("content-type", "application/json");
+    let answer = order
+        .body(r#"{"item": "lamp", "cents": 3999}"#)
+        .send()
+        .await;
+    assert_eq!(answer.unwrap().status(), 201);
+    server.filled("ORDERS", 1).await;
+    server
+        .send_with("orders.1.paid", &[], r#"{"cents": 3999}"#)
+        .await;
+    eventually(async || {
+        let status = client.get(&url).send().await.unwrap().text().await.unwrap();
+        (status == "paid").then_some(()).ok_or(status)
+    })
+    .await;
+    example.terminate().await;
 }

@@ -246,3 +246,63 @@ fn each_kind_is_a_message_in_asyncapi() {
         assert_eq!(reply["payload"]["type"], "string");
     }
 }
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Steps(Vec<String>);
+
+#[derive(Serialize, Deserialize)]
+struct Deadline;
+
+fn order_saga() -> Engine {
+    #[subscriber]
+    async fn placed(event: &Placed, mut steps: Entity<Steps>) {
+        steps.0.push("placed".into());
+        steps.remind("deadline", Duration::from_secs(900), &Deadline);
+        let reference = event.order.to_string();
+        steps.remind("credit", Duration::from_secs(1800), &Paid { reference });
+    }
+
+    #[subscriber]
+    async fn paid(_: &Paid, mut steps: Entity<Steps>) -> Reply<String> {
+        steps.0.push("paid".into());
+        steps.cancel("deadline");
+        steps.cancel("credit");
+        Reply(steps.0.join(" "))
+    }
+
+    #[subscriber]
+    async fn overdue(_: &Deadline, mut steps: Entity<Steps>) {
+        steps.0.push("overdue".into());
+    }
+
+    engine().with_broker(nats(), |b| {
+        let mount = b.include_kinds("saga", source(), |kinds| {
+            (kinds.on_subject("orders.*.placed", placed)).by_key_of(|it: &Placed| it.order);
+            (kinds.on_header("ce-type", "paid", paid)).by_key_of(|it: &Paid| it.reference.clone());
+            kinds.on_reminder(overdue);
+            kinds.skip_others();
+        });
+        mount.partitions(4).reply_to("done");
+    })
+}
+
+#[tokio::test]
+async fn kinds_share_an_entity_and_each_reminder_reaches_the_handler_of_its_type() {
+    let app = TestApp::start(order_saga()).await.unwrap();
+    for order in [1, 2] {
+        app.publish("orders.eu.placed", &Placed { order }).await;
+    }
+    send(&app, "paid", json!({ "reference": "1" })).await;
+    let mut imitation = Message::new("orders.all", "null");
+    imitation.headers.insert("x-callboard-kind", "overdue");
+    app.publish_message(imitation).await;
+    app.advance(Duration::from_secs(1)).await;
+    assert_eq!(app.health().subscriptions[0].counts.discarded, 1);
+
+    app.restart(order_saga()).await.unwrap();
+    app.advance(Duration::from_secs(3600)).await;
+    let done = ["placed paid", "placed overdue paid"];
+    app.published("done")
+        .assert_payloads(&done.map(String::from));
+    assert!(app.dead_letters().is_empty());
+}

@@ -12,7 +12,6 @@ mod key_order;
 mod letter_stores;
 mod letters;
 mod logs;
-mod orders;
 mod overload;
 mod pauses;
 mod payloads;

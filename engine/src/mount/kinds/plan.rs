@@ -146,19 +146,21 @@ pub(crate) fn resolve(mount: &mut MountPlan) {
         return;
     };
     let key_of = |it: &KindPlan| (it.alone.settings.key.clone()).or(mount.settings.key.clone());
-    let keys = kinds.iter().map(key_of).collect::<Option<Vec<_>>>();
-    let Some(keys) = keys.filter(|it| !it.is_empty()) else {
+    // A reminder comes with its entity's key.
+    let of_source = || kinds.iter().filter(|it| !it.is_for_reminders());
+    if of_source().count() == 0 || of_source().any(|it| key_of(it).is_none()) {
         return;
-    };
+    }
+    let keys = Vec::from_iter(kinds.iter().map(key_of));
     mount.settings.key = Some(KeyOf {
-        is_users: keys.iter().any(|it| it.is_users),
-        write: Arc::new(
-            move |message, codec, bytes| match place_of(&kinds, message) {
-                Some(place) => (keys[place].write)(message, codec, bytes),
+        is_users: keys.iter().flatten().any(|it| it.is_users),
+        write: Arc::new(move |message, codec, bytes| {
+            match place_of(&kinds, message).and_then(|it| keys[it].as_ref()) {
+                Some(key) => (key.write)(message, codec, bytes),
                 // It must get as far as being skipped, also where a message needs a key.
                 None => Ok((message.key().unwrap_or(message.subject.as_bytes())).write_key(bytes)),
-            },
-        ),
+            }
+        }),
     });
 }
 
@@ -188,10 +190,12 @@ pub(crate) fn mistakes(mount: &MountPlan) -> Vec<String> {
                     it.alone.name, it.selector
                 )
             }),
-            (lacks_key && alone.settings.key.is_none()).then(|| {
-                "it has no key, and other kinds have; give it `by_key_of`, or the mount a key"
-                    .into()
-            }),
+            (lacks_key && alone.settings.key.is_none() && !kinds[place].is_for_reminders()).then(
+                || {
+                    "it has no key, and other kinds have; give it `by_key_of`, or the mount a key"
+                        .into()
+                },
+            ),
         ];
         let name = alone.name.escape_debug();
         mistakes.extend(
