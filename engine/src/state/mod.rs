@@ -21,7 +21,6 @@ use callboard_core::{
     broker::{BrokerFuture, KnownBroker, LetterCursor, LocalStore, Origin},
 };
 use callboard_nats::subject;
-use etcetera::BaseStrategy;
 use tokio::task::spawn_blocking;
 
 use self::cursor::FolderCursor;
@@ -38,15 +37,7 @@ impl StateFolder {
             .or_else(|| variable("CALLBOARD_STATE_DIR").map(PathBuf::from))
             // systemd lists every state directory of the unit.
             .or_else(|| env::split_paths(&variable("STATE_DIRECTORY")?).next())
-            .or_else(|| {
-                let platform = etcetera::choose_base_strategy().ok()?;
-                Some(
-                    platform
-                        .state_dir()
-                        .unwrap_or_else(|| platform.data_dir())
-                        .join("callboard"),
-                )
-            });
+            .or_else(|| Some(platform_folder()?.join("callboard")));
         Self(root.map(|root| root.join(subject::token(app))))
     }
 
@@ -134,4 +125,16 @@ fn sync_folder_of(path: &Path) -> io::Result<()> {
         Some(folder) if cfg!(unix) => File::open(folder)?.sync_all(),
         _ => Ok(()),
     }
+}
+
+/// Where programs keep their state: by the XDG rules everywhere but on Windows.
+fn platform_folder() -> Option<PathBuf> {
+    let (name, usual) = match cfg!(windows) {
+        true => ("APPDATA", "AppData/Roaming"),
+        false => ("XDG_STATE_HOME", ".local/state"),
+    };
+    let named = variable(name)
+        .map(PathBuf::from)
+        .filter(|it| it.is_absolute());
+    named.or_else(|| Some(env::home_dir()?.join(usual)))
 }

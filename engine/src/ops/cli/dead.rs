@@ -8,12 +8,12 @@ use std::{
 use callboard_core::one_line;
 use clap::Subcommand;
 use futures_util::TryStreamExt;
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::{
     Exit, Failure,
     output::{Output, cell},
+    progress::ProgressLine,
     runner::Runner,
 };
 use crate::{
@@ -218,11 +218,7 @@ async fn replay(
     output: Output,
 ) -> Result<Exit, Failure> {
     let (letters, is_dry) = (app.dead_letters(), options.dry_run);
-    // It draws only on a terminal.
-    let bar = ProgressBar::no_length();
-    if let Ok(style) = ProgressStyle::with_template("{bar:40} {pos}/{len}  {eta} left  {msg}") {
-        bar.set_style(style);
-    }
+    let progress = ProgressLine::new();
     let mut signals = Signals::listen()?;
     let (replay, mut is_stopping) = (letters.replay(selection, options), false);
     let report = loop {
@@ -230,20 +226,19 @@ async fn replay(
             report = replay.finished() => break report,
             () = signals.next() => match std::mem::replace(&mut is_stopping, true) {
                 false => {
-                    bar.suspend(|| eprintln!("Waiting for running calls. A second signal cancels them."));
+                    progress.clear();
+                    eprintln!("Waiting for running calls. A second signal cancels them.");
                     replay.stop();
                 }
                 true => app.shutdown_now().await?,
             },
             () = tokio::time::sleep(Duration::from_millis(100)) => {
                 let report = replay.report();
-                bar.set_length(report.total.unwrap_or(0));
-                bar.set_position(report.succeeded + report.failed);
-                bar.set_message(format!("{} failed", report.failed));
+                progress.show(report.succeeded + report.failed, report.total, report.failed);
             }
         }
     };
-    bar.finish_and_clear();
+    progress.clear();
     if let Some(error) = report.refusal {
         return Err(error.into());
     }

@@ -3,6 +3,7 @@
 mod dead;
 mod fleet;
 mod output;
+mod progress;
 #[cfg(feature = "admin")]
 mod remote;
 mod runner;

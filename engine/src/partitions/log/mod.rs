@@ -3,6 +3,7 @@
 //! There is no snapshot apart from the commits. To compact, each of the next few also carries a
 //! part of the table, and once all of it has been carried the records before them are removed.
 
+mod places;
 mod record;
 mod table;
 #[cfg(test)]

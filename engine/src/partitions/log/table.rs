@@ -1,14 +1,15 @@
 //! All that a partition stores, as keys and values. A commit carries the changes.
 
-use indexmap::IndexMap;
 use rmp::encode::{write_bin, write_nil};
+
+use super::places::PlacedMap;
 
 /// Roughly what a commit adds to an entry's key and value.
 const FRAMING: usize = 4;
 
 #[derive(Default)]
 pub(crate) struct Table {
-    entries: IndexMap<Box<[u8]>, Entry, foldhash::fast::RandomState>,
+    entries: PlacedMap<Entry>,
     /// Places in `entries`, which keeps removed ones until the next commit so that these hold.
     changed: Vec<usize>,
     bytes: usize,
@@ -25,23 +26,24 @@ struct Entry {
 impl Table {
     #[inline]
     pub(crate) fn get(&self, key: &[u8]) -> Option<&[u8]> {
-        let entry = self.entries.get(key).filter(|it| !it.is_removed)?;
-        Some(&entry.value)
+        let (_, entry) = self.entries.at(self.entries.place_of(key)?);
+        (!entry.is_removed).then_some(&entry.value)
     }
 
     /// The entries whose key starts with `kind`.
     pub(crate) fn of_kind(&self, kind: u8) -> impl Iterator<Item = (&[u8], &[u8])> {
         let entries = self.entries.iter();
         let entries = entries.filter(move |(key, it)| key.first() == Some(&kind) && !it.is_removed);
-        entries.map(|(key, it)| (&**key, &*it.value))
+        entries.map(|(key, it)| (key, &*it.value))
     }
 
     #[inline]
     pub(crate) fn put(&mut self, key: &[u8], value: &[u8]) {
-        let Some((place, _, entry)) = self.entries.get_full_mut(key) else {
+        let Some(place) = self.entries.place_of(key) else {
             self.changed.push(self.entries.len());
             return self.insert(key, value, true);
         };
+        let (_, entry) = self.entries.at_mut(place);
         if std::mem::take(&mut entry.is_removed) {
             self.bytes += key.len() + FRAMING;
         } else if entry.value == value {
@@ -65,13 +67,14 @@ impl Table {
             is_removed: false,
         };
         self.bytes += key.len() + value.len() + FRAMING;
-        if let Some(old) = self.entries.insert(key.into(), entry) {
+        if let Some(old) = self.entries.insert(key, entry) {
             self.bytes -= key.len() + old.value.len() + FRAMING;
         }
     }
 
     pub(crate) fn remove(&mut self, key: &[u8]) {
-        if let Some((place, _, entry)) = self.entries.get_full_mut(key)
+        if let Some(place) = self.entries.place_of(key)
+            && let (_, entry) = self.entries.at_mut(place)
             && !std::mem::replace(&mut entry.is_removed, true)
         {
             self.bytes -= key.len() + std::mem::take(&mut entry.value).len() + FRAMING;
@@ -86,7 +89,8 @@ impl Table {
         match value {
             Some(value) => self.insert(key, value, false),
             None => {
-                let old = self.entries.swap_remove(key);
+                let place = self.entries.place_of(key);
+                let old = place.map(|it| self.entries.swap_remove(it));
                 self.bytes -= old.map_or(0, |it| key.len() + it.value.len() + FRAMING);
             }
         }
@@ -104,7 +108,7 @@ impl Table {
     pub(super) fn write_changes(&mut self, commit: &mut Vec<u8>) {
         let mut removed = Vec::new();
         for place in self.changed.drain(..) {
-            let (key, entry) = self.entries.get_index_mut(place).expect("it is kept");
+            let (key, entry) = self.entries.at_mut(place);
             entry.is_changed = false;
             write(commit, key, entry);
             removed.extend(entry.is_removed.then_some(place));
@@ -112,7 +116,7 @@ impl Table {
         // The last entry moves into each gap. It is copied already, or stays among the uncopied.
         removed.sort_unstable();
         for place in removed.into_iter().rev() {
-            self.entries.swap_remove_index(place);
+            self.entries.swap_remove(place);
         }
         self.uncopied = self.uncopied.min(self.entries.len());
     }
@@ -126,7 +130,7 @@ impl Table {
         let end = commit.len() + bytes;
         while self.uncopied > 0 && commit.len() < end {
             self.uncopied -= 1;
-            let (key, entry) = self.entries.get_index(self.uncopied).expect("it is there");
+            let (key, entry) = self.entries.at(self.uncopied);
             write(commit, key, entry);
         }
         if self.uncopied == 0 && self.entries.capacity() > 1024.max(self.entries.len() * 4) {
