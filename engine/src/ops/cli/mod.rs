@@ -4,6 +4,7 @@ mod dead;
 mod entity;
 mod fleet;
 mod output;
+mod progress;
 #[cfg(feature = "admin")]
 mod remote;
 mod runner;
