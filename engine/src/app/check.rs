@@ -45,6 +45,8 @@ async fn check(blueprint: Blueprint) -> CheckReport {
             if blueprint.has_fleet {
                 let checked = fleet::check(brokers.connection(fleet_home).logs().as_deref()).await;
                 report.problems.extend(checked.err().map(fleet::problem));
+                (report.general())
+                    .unchecked("whether the app may write to the fleet's channel and log");
             }
             brokers.close().await;
         }

@@ -307,3 +307,42 @@ async fn a_replica_that_cannot_read_the_overrides_does_not_start() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_user_who_may_not_write_to_the_log_takes_part_and_changes_nothing() {
+    let (server, _) = Server::restricted(&format!("{{ publish: {{ deny: [{LOG:?}] }} }}")).await;
+    let operator = Shop::on(&server).with("FLEET", "test");
+    let app = operator.with(NATS_URL, &server.url().replace("://", "://app:x@"));
+    let replica = app.serve().await;
+    status(&app, |it| it["healthy"] == true).await;
+    let refused = app.run("pause billing --all").await.exits(1);
+    assert_mentions(refused.err, &["nothing was changed", LOG]);
+    assert_eq!(billing_in(&replica).await["paused"], false);
+    operator.run("pause billing --all").await.exits(0);
+    assert_eq!(billing_in(&replica).await["paused"], true);
+
+    // A long log is trimmed by the next change, which keeps what is in force.
+    let record = server
+        .stored("CALLBOARD_LOGS_test")
+        .await
+        .pop()
+        .unwrap()
+        .payload;
+    for _ in 0..40 {
+        server.send_with(LOG, &[], record.clone()).await;
+    }
+    server.filled("CALLBOARD_LOGS_test", 42).await;
+    operator
+        .run("tune billing --all --workers 2")
+        .await
+        .exits(0);
+    assert_eq!(server.stored("CALLBOARD_LOGS_test").await.len(), 1);
+    let own = billing_in(&app.serve().await).await;
+    assert_eq!(json!([own["paused"], own["workers"]]), json!([true, 2]));
+
+    server.stop();
+    assert_mentions(
+        operator.run("status --all").await.exits(1).err,
+        &["the command cannot run"],
+    );
+}

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{
     Exit, Failure,
     output::{Output, cell, items},
+    runner::start,
     steer::Command,
 };
 use crate::{
@@ -54,7 +55,7 @@ pub(super) async fn run<S: Send + Sync + 'static>(
     let order = command.into_order().map_err(Failure::Usage)?;
     let name = order.as_ref().map(|it| it.0.clone());
     let mounted = strip(&mut engine);
-    let app = engine.start_for(Purpose::Fleet).await?;
+    let app = start(engine, Purpose::Fleet).await?;
     let answer = app.view().remote.ask(async move |registry| {
         let fleet = registry.fleet.get().expect("it was started to join");
         await_answers(fleet).await;

@@ -3,7 +3,7 @@
 use clap::Args;
 
 use super::{Exit, Failure, output::Output};
-use crate::{Engine, RunningApp, app::boot::Purpose};
+use crate::{Engine, Error, RunningApp, app::boot::Purpose, error::list};
 
 #[derive(Args)]
 pub(super) struct Start {
@@ -38,7 +38,7 @@ impl<S: Send + Sync + 'static> Runner<S> {
         let Start { run_hooks } = self.start;
         let may_miss_mounts = self.engine.blueprint.may_mount_later && !run_hooks;
         let purpose = if run_hooks { Purpose::Hooks } else { purpose };
-        let app = self.engine.start_for(purpose).await?;
+        let app = start(self.engine, purpose).await?;
         if may_miss_mounts {
             tracing::warn!(
                 "what `after_start_with_app` mounts is left out; to reach it, add --run-hooks"
@@ -50,4 +50,20 @@ impl<S: Send + Sync + 'static> Runner<S> {
         stopped?;
         Ok(exit)
     }
+}
+
+pub(super) async fn start<S: Send + Sync + 'static>(
+    engine: Engine<S>,
+    purpose: Purpose,
+) -> Result<RunningApp, Failure> {
+    engine
+        .start_for(purpose)
+        .await
+        .map_err(|error| match error {
+            // Its own text would say that the app cannot start, which may be running well.
+            Error::Startup(problems) => {
+                format!("the command cannot run:{}", list(&problems)).into()
+            }
+            error => error.into(),
+        })
 }
