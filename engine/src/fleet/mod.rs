@@ -4,7 +4,11 @@
 //! the channel just says when to read it again, so a replica that misses something still converges.
 #![cfg_attr(
     not(all(feature = "admin", feature = "macros")),
-    allow(dead_code, reason = "for the subcommands and the console")
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "for the subcommands and the console"
+    )
 )]
 
 mod member;
