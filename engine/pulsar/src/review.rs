@@ -45,7 +45,7 @@ pub(crate) async fn mount(
         .unwrap_or_default();
     let retries = named
         .iter()
-        .filter(|_| !plan.is_keyed)
+        .filter(|_| !plan.is_keyed && !plan.has_log)
         .map(|it| source.retry_topic(it));
     let mut topics = Vec::from_iter(
         letters
@@ -56,9 +56,13 @@ pub(crate) async fn mount(
     if connection.admin.is_none() {
         let example = format!("TOPIC{}", source.letter_suffix());
         let example = topics.first().map_or(&example, |(name, _)| name);
+        let kept = match plan.has_log {
+            true => "dead letters or the partitions' logs",
+            false => "dead letters or waiting retries",
+        };
         let text = format!(
             "without `PulsarBroker::admin_url` it is not known whether a message TTL or a backlog quota \
-             that evicts removes dead letters or waiting retries. {} and {} show them, and {} ends the first",
+             that evicts removes {kept}. {} and {} show them, and {} ends the first",
             policies::command("get-message-ttl -ap", example),
             policies::command("get-backlog-quota -ap", example),
             policies::ttl_command(example),
@@ -78,6 +82,23 @@ pub(crate) async fn mount(
         report.of(&plan.name).unchecked(
             "the permissions on the topics that the pattern matches, and on their retry topics",
         );
+    }
+    if let Some(name) = source.only_topic().ok().filter(|_| plan.has_log) {
+        let log = format!("{name}{}", topic::LOG);
+        let mut findings = report.of(&plan.name);
+        match patiently(|| connection.lookup.would_make(&log)).await {
+            Ok(true) if depth == Depth::Check => findings.unchecked(format!(
+                "the permissions on the topics of its logs and channels, beside {name:?}"
+            )),
+            Ok(true) => {}
+            Ok(false) => findings.problems([format!(
+                "its logs and channels need topics beside {name:?}, and the broker makes none there"
+            )]),
+            Err(fault) => findings.problems([format!(
+                "its logs and channels need topics beside {name:?}: {}",
+                fault.text
+            )]),
+        }
     }
     let each = topics
         .iter()

@@ -10,9 +10,7 @@ use std::{collections::VecDeque, convert::Infallible, rc::Rc, time::Duration};
 
 use callboard_core::{BrokerError, History, since_epoch};
 use futures_util::future::{join, join_all};
-use pulsar::proto::{
-    self, MessageIdData, command_ack::AckType, command_subscribe::InitialPosition,
-};
+use pulsar::proto::{self, command_subscribe::InitialPosition};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep, sleep_until, timeout},
@@ -27,10 +25,11 @@ use crate::{
         link::{Attachment, Incoming},
         pool::Pool,
     },
+    position::{acknowledge, bounds},
     protocol::{
         entry::{Entry, EntryId, Origin},
         fault::{Fault, patiently, pause},
-        frame::{self, Arrival, command},
+        frame::{self, Arrival},
     },
     retention::{
         Content,
@@ -113,26 +112,6 @@ async fn follow(store: &Rc<Store>, mut questions: mpsc::UnboundedReceiver<Questi
     }
 }
 
-/// The topic's last entry, and the last that the durable subscription has acknowledged.
-async fn bounds(durable: &Attachment) -> Result<proto::CommandGetLastMessageIdResponse, Fault> {
-    let consumer_id = durable.id;
-    let answer = durable.link.request(|request_id| {
-        command!(GetLastMessageId, get_last_message_id: proto::CommandGetLastMessageId {
-            consumer_id,
-            request_id,
-        })
-    });
-    Ok(answer
-        .await?
-        .get_last_message_id_response
-        .unwrap_or_default())
-}
-
-/// The broker writes -1 for no entry.
-fn entry_at(id: &MessageIdData) -> Option<EntryId> {
-    (id.ledger_id != u64::MAX && id.entry_id != u64::MAX).then(|| id.into())
-}
-
 fn reader_name(store: &Store, run: u64) -> String {
     format!("{}-callboard-{run:016x}", store.subscription)
 }
@@ -151,14 +130,14 @@ impl<'a> Follower<'a> {
         let partition = &provided.partitions[0];
         let durable = Content::Notes.subscription(partition, &store.subscription);
         let durable = patiently(|| connection.subscribe(&lookup.pool, &durable)).await?;
-        let start = bounds(&durable).await?.consumer_mark_delete_position;
+        let start = bounds(&durable).await?.acknowledged;
         let ((sender, arrivals), run) = (mpsc::channel(1), fastrand::u64(..));
         let reader = proto::CommandSubscribe {
             topic: partition.clone(),
             subscription: reader_name(store, run),
             durable: Some(false),
             initial_position: Some(InitialPosition::Earliest.into()),
-            start_message_id: start.clone(),
+            start_message_id: Some(start.id().into()),
             ..Default::default()
         };
         let pool = Pool::new(lookup.pool.dialer.clone(), Some(sender));
@@ -170,7 +149,7 @@ impl<'a> Follower<'a> {
             reader,
             arrivals,
             entries: VecDeque::new(),
-            read_to: start.as_ref().and_then(entry_at),
+            read_to: start.is_entry().then(|| start.id()),
             has_news: false,
             since: Instant::now(),
         };
@@ -221,7 +200,7 @@ impl<'a> Follower<'a> {
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
-        let last = entry_at(&bounds(&self.durable).await?.last_message_id);
+        let last = bounds(&self.durable).await?.last.map(|it| it.id());
         while self.read_to < last {
             let arrivals = timeout(PATIENCE, self.arrivals.recv()).await;
             self.read(arrivals.map_err(|_| silence())?)?;
@@ -295,14 +274,7 @@ impl<'a> Follower<'a> {
         let oldest = self.store.table.borrow().places().map(|(_, it)| it).min();
         let spent = (self.entries).partition_point(|it| oldest.is_none_or(|oldest| *it < oldest));
         if let Some(last) = self.entries.drain(..spent).next_back() {
-            self.durable
-                .link
-                .send(&command!(Ack, ack: proto::CommandAck {
-                    consumer_id: self.durable.id,
-                    ack_type: AckType::Cumulative.into(),
-                    message_id: vec![last.into()],
-                    ..Default::default()
-                }));
+            acknowledge(&self.durable, last.into());
         }
     }
 }
