@@ -76,7 +76,7 @@ impl Chain {
         let (step, previous) = Step::parse(entry).ok_or_else(|| {
             let text =
                 format!("entry {place} is damaged, or of another program or a later release");
-            Fault::new(Concern::Subscription, text)
+            Fault::new(Concern::Log, text)
         })?;
         if self.start.is_none() {
             (self.start, self.seen, self.head) = (Some(previous), previous, previous);
@@ -108,8 +108,8 @@ pub(super) fn loss(topic: &str) -> Fault {
     let text = format!(
         "the broker has removed records that were still needed, as a message TTL or a backlog quota \
          that evicts does. Give the engine `admin_url`, or run {}. If the topic's retention has kept \
-         them, reset its subscription to the earliest; if not, delete the topic to start without them",
+         them, reset its subscription to the earliest",
         policies::ttl_command(topic),
     );
-    Fault::new(Concern::Subscription, text)
+    Fault::new(Concern::Log, text)
 }

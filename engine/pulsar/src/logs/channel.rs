@@ -1,9 +1,6 @@
 //! A channel: a topic whose senders keep only its last half minute or so.
 
-use std::{
-    cell::{Cell, RefCell},
-    time::Duration,
-};
+use std::time::Duration;
 
 use bytes::Bytes;
 use callboard_core::{BrokerError, Message, broker::Heard};
@@ -11,7 +8,10 @@ use futures_util::{
     StreamExt,
     stream::{self, LocalBoxStream},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
 use super::LogTopic;
 use crate::{
@@ -28,17 +28,21 @@ const WINDOW: u32 = 1000;
 
 pub(super) struct Channel {
     topic: LogTopic,
-    partition: RefCell<Option<String>>,
-    /// The topic's end at some time, to be acknowledged when that is no longer recent.
-    mark: Cell<Option<(Instant, Option<Place>)>>,
+    mark: Mutex<Option<Mark>>,
+}
+
+/// The topic's end at some time, to be acknowledged when that is no longer recent.
+struct Mark {
+    at: Instant,
+    partition: String,
+    last: Option<Place>,
 }
 
 impl Channel {
     pub(super) fn new(topic: LogTopic) -> Self {
         Self {
             topic,
-            partition: RefCell::default(),
-            mark: Cell::default(),
+            mark: Mutex::default(),
         }
     }
 
@@ -55,19 +59,20 @@ impl Channel {
 
     /// Now and then it makes sure of the topic and trims it. Returns the partition in use.
     async fn keep_up(&self) -> Result<String, Fault> {
-        let mark = self.mark.get();
-        if let Some(partition) = self.partition.borrow().clone()
-            && mark.is_some_and(|(at, _)| at.elapsed() < RECENT)
-        {
-            return Ok(partition);
+        let mut mark = self.mark.lock().await;
+        if let Some(mark) = mark.as_ref().filter(|it| it.at.elapsed() < RECENT) {
+            return Ok(mark.partition.clone());
         }
         let (partition, durable) = self.topic.provide().await?;
-        if let Some((_, Some(place))) = mark {
+        if let Some(place) = mark.as_ref().and_then(|it| it.last) {
             acknowledge(&durable, place);
         }
         let last = bounds(&durable).await?.last;
-        self.mark.set(Some((Instant::now(), last)));
-        self.partition.replace(Some(partition.clone()));
+        *mark = Some(Mark {
+            at: Instant::now(),
+            partition: partition.clone(),
+            last,
+        });
         Ok(partition)
     }
 }

@@ -73,6 +73,8 @@ impl From<Fault> for BrokerError {
     fn from(fault: Fault) -> Self {
         match fault.concern {
             Concern::Permission => Self::denied(fault.text),
+            // A damaged log.
+            Concern::Log => Self::invalid(fault.text),
             _ if fault.is_away || fault.is_passing() => Self::unavailable(fault.text),
             _ => Self::refused(fault.text),
         }
