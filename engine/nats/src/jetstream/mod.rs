@@ -6,8 +6,10 @@ mod feed;
 mod histories;
 mod inquiry;
 mod leases;
+mod order;
 mod pull;
 mod retention;
+pub(crate) mod seek;
 mod settlements;
 mod unparsable;
 
