@@ -74,6 +74,33 @@ fn keys_stay_in_order_when_their_owner_is_struck() {
     );
 }
 
+fn conserves_money(mode: &str, faults: &str) {
+    let mut arguments = format!("{mode} --bank --messages 5000");
+    let all = "kills restarts cuts silences stops deploys unloads step-downs leader-kills lame-ducks freezes";
+    for fault in all.split(' ') {
+        let count = faults.split(' ').filter(|it| *it == fault).count();
+        arguments += &format!(" --{fault} {count}");
+    }
+    let (passed, report) = soak(&arguments);
+    assert!(passed, "{report}");
+    assert!(count_before(&report, " transfers each applied once") >= 5000, "{report}");
+}
+
+#[test]
+fn the_bank_conserves_money_on_jetstream() {
+    conserves_money("jetstream", "kills stops restarts");
+}
+
+#[test]
+fn the_bank_conserves_money_on_a_cluster() {
+    conserves_money("cluster", "deploys leader-kills freezes");
+}
+
+#[test]
+fn the_bank_conserves_money_on_pulsar() {
+    conserves_money("pulsar", "kills cuts restarts");
+}
+
 #[test]
 fn a_run_that_is_out_of_time_fails() {
     let (passed, report) = soak("jetstream --seconds 1");

@@ -82,16 +82,12 @@ impl Broker {
         let Self::Pulsar(pulsar) = self else {
             return Err("this fault needs Pulsar".into());
         };
-        for suffix in [
-            "",
-            "-workers-RETRY",
-            "-workers-DLQ",
-            "-workers-callboard-notes",
-        ] {
-            let path = format!("/admin/v2/persistent/public/default/{SUBJECT}{suffix}/unload");
+        let (_, list) = pulsar.admin("GET", "/admin/v2/persistent/public/default", "");
+        let topics: Vec<String> = serde_json::from_str(&list).map_err(|_| list)?;
+        for topic in topics {
+            let path = format!("/admin/v2/{}/unload", topic.replace("://", "/"));
             match pulsar.admin("PUT", &path, "") {
-                // The engine makes its topics at first need.
-                (204 | 404, _) => {}
+(204, _) => {}
                 answer => return Err(format!("{path}: {answer:?}")),
             }
         }

@@ -18,6 +18,7 @@ pub enum Fault {
     Restart,
     Cut,
     Silence,
+    Stop,
     Deploy,
     Unload,
     StreamStepDown,
@@ -36,12 +37,10 @@ pub fn plan(broker: &Broker, options: &Options, dice: &mut Rng) -> Vec<Fault> {
         (Fault::Cut, options.cuts),
         (Fault::Silence, options.silences),
     ];
-    if matches!(broker, Broker::Pulsar(_)) {
-        counts.extend([
-            (Fault::Deploy, options.deploys),
-            (Fault::Unload, options.unloads),
-        ]);
-    }
+    let is_pulsar = matches!(broker, Broker::Pulsar(_));
+    counts.extend(options.bank.then_some((Fault::Stop, options.stops)));
+    counts.extend((is_pulsar || options.bank).then_some((Fault::Deploy, options.deploys)));
+    counts.extend(is_pulsar.then_some((Fault::Unload, options.unloads)));
     if broker.as_cluster().is_some() {
         counts.extend([
             (Fault::StreamStepDown, options.step_downs),
@@ -67,6 +66,7 @@ impl Fault {
             Self::Restart => "broker restart",
             Self::Cut => "cut link",
             Self::Silence => "silent link",
+            Self::Stop => "stopped replica",
             Self::Deploy => "deploy",
             Self::Unload => "unload",
             Self::StreamStepDown => "stream step-down",
@@ -94,6 +94,7 @@ impl Fault {
             Self::Unload => broker.unload()?,
             Self::Restart => broker.restart(dice),
             Self::Cut => replica.cut(),
+            Self::Stop => replica.stop(ms(dice.u64(8000..11_000))).await,
             // At times longer than the engine takes to notice, so that its new link is silent too.
             Self::Silence => replica.silence(ms(dice.u64(1000..18_000))).await,
             Self::StreamStepDown => Group::Stream.step_down(nodes?).await,

@@ -23,6 +23,7 @@ pub fn now() -> Duration {
 
 impl Journal {
     pub const HANDLED: &str = "handled";
+    pub const CREDITED: &str = "credited";
     pub const ORDER: &str = "order";
     pub const DEFERRED: &str = "deferred";
 

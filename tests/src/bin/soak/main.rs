@@ -1,5 +1,6 @@
 //! The soak command.
 
+mod bank;
 mod books;
 mod broker;
 mod cluster;
@@ -36,7 +37,7 @@ struct Options {
     /// How often a replica of the service gets kill -9
     #[arg(long, default_value_t = 20)]
     kills: usize,
-    /// How often a replica on Pulsar gets SIGTERM, and is started again
+    /// How often a replica on Pulsar, or with a bank, gets SIGTERM, and is started again
     #[arg(long, default_value_t = 6)]
     deploys: usize,
     /// How often Pulsar unloads the service's topics
@@ -66,6 +67,12 @@ struct Options {
     /// Keeps keys in order, and fails if a key's messages are first handled out of order
     #[arg(long)]
     keyed: bool,
+    /// Also makes a transfer between entities for each message, and fails unless each applies once
+    #[arg(long)]
+    bank: bool,
+    /// How often a replica with a bank is stopped for longer than its leases last
+    #[arg(long, default_value_t = 3)]
+    stops: usize,
     /// Picks the faults and their places
     #[arg(long, default_value_t = 1)]
     seed: u64,

@@ -14,6 +14,7 @@ pub struct Replica {
     orders: Orders,
     proxies: Vec<Proxy>,
     journal: Journal,
+    pub credited: Journal,
     /// The highest number that it has handled.
     pub newest: Option<u64>,
     pub last_progress: Instant,
@@ -29,12 +30,14 @@ impl Replica {
             folder: folder.path().into(),
             seed: options.seed,
             is_keyed: options.keyed,
+has_bank: options.bank,
         };
         Ok(Self {
             process: orders.start().await?,
             orders,
             proxies,
             journal: Journal::open(folder.path(), Journal::HANDLED)?,
+credited: Journal::open(folder.path(), Journal::CREDITED)?,
             newest: None,
             last_progress: Instant::now(),
             _folder: folder,
@@ -47,6 +50,13 @@ impl Replica {
         self.process.exit().await;
         self.process = self.orders.start().await?;
         Ok(())
+    }
+
+    /// It wakes with the partitions that it had, which others have taken since.
+    pub async fn stop(&self, length: Duration) {
+        self.process.signal("STOP");
+        sleep(length).await;
+        self.process.signal("CONT");
     }
 
     pub fn cut(&self) {

@@ -17,7 +17,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Mode, Result, journal::Journal, order};
+use crate::{Mode, Result, bank, journal::Journal, order};
 
 pub const SUBJECT: &str = "jobs";
 pub const CORE_DELAY: Duration = Duration::from_secs(1);
@@ -31,6 +31,7 @@ pub struct Orders {
     pub folder: PathBuf,
     pub seed: u64,
     pub is_keyed: bool,
+    pub has_bank: bool,
 }
 
 impl Orders {
@@ -125,6 +126,10 @@ pub async fn serve(orders: Orders) -> Result<()> {
             .transpose()?,
         deferred: Journal::open(&orders.folder, Journal::DEFERRED)?,
     };
+    let bank = match orders.has_bank {
+        true => Some(bank::app(orders.mode, &orders.url, &orders.folder)?.start().await?),
+        false => None,
+    };
     let engine = Engine::new(AppInfo::new("test", "1"))
         .state_dir(orders.folder)
         .on_startup(async |()| Ok::<_, std::io::Error>(desk));
@@ -167,5 +172,9 @@ pub async fn serve(orders: Orders) -> Result<()> {
             _ = deploy.recv() => {}
         }
     };
-    Ok(app.run_until(end).await?)
+    app.run_until(end).await?;
+    if let Some(bank) = bank {
+        bank.shutdown().await?;
+    }
+    Ok(())
 }

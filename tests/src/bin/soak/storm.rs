@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use crate::{
     Options, Result,
+    bank::{self, Progress},
     books::{Books, Fate},
     broker::Broker,
     faults::{self, Fault},
@@ -29,6 +30,7 @@ struct Storm<'a> {
     books: Books,
     /// Whether one replica works, and the others stand by.
     has_owner: bool,
+    bank: Option<Progress>,
 }
 
 impl Storm<'_> {
@@ -36,6 +38,9 @@ impl Storm<'_> {
     async fn follow(&mut self, wait: Duration) -> Result<()> {
         sleep(wait).await;
         for replica in &mut self.replicas {
+            if let Some(bank) = &mut self.bank {
+                replica.credited.news()?.iter().for_each(|it| bank.enter(it.0));
+            }
             let numbers = replica.news()?;
             // A message can be handled before its receipt arrives.
             self.books.expect(self.traffic.offered());
@@ -105,7 +110,23 @@ impl Storm<'_> {
                 .all(|replica| replica.newest >= fresh)
         })
         .await?;
+        self.follow_bank(fresh).await?;
         Ok(self.traffic.confirmed() - before)
+    }
+
+    /// Follows until each account has been credited with `number` or a later one.
+    async fn follow_bank(&mut self, number: Option<u64>) -> Result<()> {
+        let (mut last, mut since) = (None, Instant::now());
+        while let Some(reached) = self.bank.as_ref().map(Progress::reached).filter(|it| *it < number) {
+            if std::mem::replace(&mut last, reached) != reached {
+                since = Instant::now();
+            } else if since.elapsed() > PATIENCE {
+                let logs = Vec::from_iter(self.replicas.iter().map(Replica::log)).join("\n");
+                return Err(format!("an account has stood at {reached:?} for {PATIENCE:?}. {logs}").into());
+            }
+            self.follow(ms(20)).await?;
+        }
+        Ok(())
     }
 
     /// Sends the rest, and closes the books once the broker has nothing left to deliver. Also
@@ -141,12 +162,18 @@ impl Storm<'_> {
             self.books.enter(number, Fate::DeadLettered)?;
             letters.insert(number);
         }
+        if self.bank.is_some() {
+ println!("{}", bank::audit(self.broker, sent).await?);
+        }
         Ok((self.books, order.check(letters)?))
     }
 }
 
 pub async fn run(broker: Broker, options: &Options) -> Result<()> {
     let (start, mut dice) = (Instant::now(), Rng::with_seed(options.seed));
+    if options.bank {
+ bank::prepare(&broker).await;
+ }
     let mut replicas = Vec::new();
     for _ in 0..REPLICAS {
         replicas.push(Replica::start(&broker, options).await?);
@@ -157,6 +184,7 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         traffic: Traffic::start(broker.publisher(dice.fork())),
         books: Books::default(),
         has_owner: options.keyed,
+ bank: options.bank.then(Progress::default),
     };
 
     let plan = faults::plan(&broker, options, &mut dice);

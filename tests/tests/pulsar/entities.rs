@@ -1,0 +1,209 @@
+//! Partitions and entities. The soak's bank kills their replicas and their broker.
+
+use bytes::Bytes;
+use callboard::{KeyHash, prelude::*};
+use callboard_tests::{assert_mentions, cause, ms};
+use pulsar::{Payload, proto::MessageMetadata};
+use serde::{Deserialize, Serialize};
+use test_brokers::{Proxy, Pulsar};
+
+use crate::{java::Java, logs::topics_in, *};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Account {
+    cents: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Change {
+    Add(i64),
+    Send(u32, i64),
+    Later(u64, i64),
+    /// Fails on its first attempt.
+    Stumble(i64),
+}
+
+#[subscriber("ledger")]
+async fn book(change: &Change, mut account: Entity<Account>, ctx: &mut Context<'_>) -> Result<Reply<i64>, HandlerOutcome> {
+    match *change {
+        Change::Add(cents) => account.cents += cents,
+        Change::Send(to, cents) => {
+            account.cents -= cents;
+            account.publish(ctx.subject().to_owned(), &Change::Add(cents)).key(to.to_string());
+        }
+        Change::Later(millis, cents) => account.remind("later", ms(millis), &Change::Add(cents)),
+        Change::Stumble(_) if ctx.attempt() == 1 => return Err(HandlerOutcome::retry_after(ms(1500))),
+        Change::Stumble(cents) => account.cents = account.cents * 10 + cents,
+    }
+    Ok(Reply(account.cents))
+}
+
+fn bank(broker: PulsarBroker, source: PulsarSubscription) -> Engine {
+    Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        b.include(book).source(source).by_key().workers(8);
+    })
+}
+
+async fn start(topic: &Topic<'_>) -> RunningApp {
+    let broker = PulsarBroker::new(topic.broker.url());
+    bank(broker, topic.source()).start().await.unwrap()
+}
+
+fn ledger(namespace: &str, partitions: u32, policies: &[(&str, &str)]) -> Topic<'static> {
+    let topic = Topic::in_namespace(Pulsar::shared(), namespace, policies);
+    topic.admin("PUT", "/partitions", &partitions.to_string());
+    topic
+}
+
+async fn send(app: &RunningApp, topic: &Topic<'_>, account: u32, change: Change) {
+    let sent = app.publisher().publish(topic.name.clone(), &change);
+    sent.key(account.to_string()).await.unwrap();
+}
+
+async fn holds(app: &RunningApp, account: u32, cents: i64) {
+    eventually(async || match app.entity::<Account>("book", &account).await {
+        Ok(Some(found)) if found.cents == cents => Ok(()),
+        found => Err(format!("account {account}: {:?}; {}", found.map(|it| it.map(|it| it.cents)), app.health())),
+    })
+    .await;
+}
+
+async fn owns(app: &RunningApp, count: usize) {
+    health(app, |it| it.partitions.iter().filter(|it| it.is_here).count() == count).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn transfers_apply_once_through_moves_a_silent_owner_and_a_deploy() {
+    let (topic, proxy) = (ledger("transfers", 4, &[]), Proxy::start(Pulsar::shared().port()));
+    let behind = PulsarBroker::new(format!("pulsar://127.0.0.1:{}", proxy.port()));
+    let (one, other) = (start(&topic).await, bank(behind, topic.source()).start().await.unwrap());
+    owns(&other, 2).await;
+    let round = async || {
+        for account in 1..=8 {
+            send(&one, &topic, account, Change::Send(0, 1)).await;
+        }
+    };
+    round().await;
+    for topic in topics_in(topic.broker, "transfers", "") {
+        topic.admin("PUT", "/unload", "");
+    }
+    round().await;
+    holds(&one, 0, 16).await;
+    proxy.swallow();
+    round().await;
+    holds(&one, 0, 24).await;
+    proxy.restore();
+    proxy.cut();
+    owns(&other, 2).await;
+    round().await;
+    one.shutdown().await.unwrap();
+    holds(&other, 0, 32).await;
+    for account in 1..=8 {
+        holds(&other, account, -4).await;
+    }
+    topic.backlog_is(0).await;
+    holds(&other, 0, 32).await;
+}
+
+#[tokio::test]
+async fn reminders_and_retries_outlast_a_deploy_and_keep_their_input() {
+    let topic = Topic::fresh("reminders");
+    let first = start(&topic).await;
+    send(&first, &topic, 1, Change::Later(2000, 7)).await;
+    send(&first, &topic, 2, Change::Stumble(1)).await;
+    send(&first, &topic, 2, Change::Add(2)).await;
+    health(&first, |it| it.counts.retried == 1 && it.counts.acked >= 1).await;
+    first.shutdown().await.unwrap();
+    let second = start(&topic).await;
+    holds(&second, 1, 7).await;
+    holds(&second, 2, 3).await;
+    topic.backlog_is(0).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_java_producer_and_outputs_find_their_entities_with_each_hash() {
+    let hashes = [(KeyHash::Java, "JavaStringHash"), (KeyHash::Murmur3, "Murmur3_32Hash")];
+    let (mut java, mut apps) = (Java::default(), Vec::new());
+    for (hash, name) in hashes {
+        let topic = ledger(name, 3, &[]);
+        let broker = PulsarBroker::new(topic.broker.url());
+        apps.push(bank(broker, topic.source().key_hash(hash)).start().await.unwrap());
+        java.producer(&topic, &format!("hash={name} batch=5 compression=LZ4"));
+        for account in 0..20 {
+            let change = serde_json::to_string(&Change::Send(account + 100, 3)).unwrap();
+            java.send(Some(&change), &format!("key={account}"));
+        }
+    }
+    tokio::task::spawn_blocking(move || java.run()).await.unwrap();
+    for app in apps {
+        for account in 0..20 {
+            holds(&app, account, -3).await;
+            holds(&app, account + 100, 3).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_message_on_the_wrong_partition_or_without_a_key_is_a_letter() {
+    let topic = ledger("misrouted", 2, &[]);
+    let app = start(&topic).await;
+    let entry = |key: Option<&str>| Payload {
+        metadata: MessageMetadata { partition_key: key.map(Into::into), ..Default::default() },
+        data: Bytes::from(r#"{"Add":5}"#).into(),
+    };
+    // Java's hash of "1" is 49.
+    topic.partition(0).send_entries([entry(Some("1")), entry(None)]).await;
+    topic.partition(1).send_entries([entry(Some("1"))]).await;
+    dead_lettered(&app, 2).await;
+    holds(&app, 1, 5).await;
+    let letters = format!("{:?}", topic.dead().letters().await);
+    assert_mentions(letters, &["its key belongs on 1", "it has no key"]);
+    topic.backlog_is(0).await;
+}
+
+#[tokio::test]
+async fn a_source_that_is_not_one_whole_topic_is_refused() {
+    for (source, cause) in [
+        (PulsarSubscription::pattern("a.*", "s"), "is a pattern"),
+        (PulsarSubscription::topics(["a", "b"], "s"), "is several topics"),
+        (PulsarSubscription::new("a-partition-1", "s"), "is a single partition"),
+    ] {
+        let started = bank(PulsarBroker::new(Pulsar::shared().url()), source).start().await;
+        assert_mentions(started.expect_err("it started"), &[cause]);
+    }
+}
+
+#[tokio::test]
+async fn more_partitions_stop_the_work_and_the_next_start() {
+    let topic = ledger("repartitioned", 2, &[]);
+    let app = start(&topic).await;
+    send(&app, &topic, 2, Change::Add(1)).await;
+    holds(&app, 2, 1).await;
+    topic.admin("POST", "/partitions", "3");
+    cause(&app, "from 2 to 3").await;
+    app.shutdown().await.unwrap();
+    let started = bank(PulsarBroker::new(topic.broker.url()), topic.source()).start().await;
+    assert_mentions(started.expect_err("it started"), &["its logs have 2 partitions"]);
+}
+
+#[tokio::test]
+async fn logs_are_exempt_from_policies_and_one_that_lost_records_is_not_restored() {
+    let topic = ledger("entity-ttl", 1, &[("messageTTL", "3600")]);
+    let broker = || PulsarBroker::new(topic.broker.url()).admin_url(topic.broker.http_url());
+    let app = bank(broker(), topic.source()).start().await.unwrap();
+    send(&app, &topic, 1, Change::Add(1)).await;
+    holds(&app, 1, 1).await;
+    let mut logs = topics_in(topic.broker, "entity-ttl", "-log");
+    logs.retain(|it| it.name.contains("workers-0-"));
+    until("the TTL is overridden", || logs[0].get("/messageTTL") == 0).await;
+    app.shutdown().await.unwrap();
+
+    logs[0].admin("POST", "/subscription/workers-callboard/skip_all", "");
+    let app = bank(broker(), topic.source()).start().await.unwrap();
+    cause(&app, "removed records").await;
+    assert!(app.entity::<Account>("book", &1).await.is_err());
+    // The ledger is still there, so the advice works.
+    let earliest = r#"{"ledgerId":-1,"entryId":-1}"#;
+    logs[0].admin("POST", "/subscription/workers-callboard/resetcursor", earliest);
+    holds(&app, 1, 1).await;
+}
