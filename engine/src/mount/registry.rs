@@ -1,15 +1,16 @@
 //! The app's subscriptions. Start-up and a running app add them in the same way.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, OnceCell, RefCell},
+    collections::HashMap,
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
-    BrokerError,
-    broker::{AT_ONCE, Depth, Feed, Membership, Problem},
+    BrokerError, Tasks,
+    broker::{AT_ONCE, DeadLetterStore, Depth, Feed, Membership, Problem},
     one_line,
     publish::{Producers, Router},
 };
@@ -24,6 +25,8 @@ use super::{
 };
 use crate::{
     Error,
+    fleet::Fleet,
+    partitions::Client,
     state::{CopyWriter, SectionNumber},
 };
 
@@ -35,7 +38,15 @@ pub(crate) struct Registry {
     /// Turns true once every subscription has stopped.
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
+    /// Whether all runs on one thread, on a test's clock.
+    pub(crate) is_virtual: bool,
+    /// By subscription.
+    pub(super) clients: RefCell<HashMap<Arc<str>, Rc<Client>>>,
+    /// Whether new mounts are listed and not run, as for a subcommand.
+    pub(crate) only_lists: Cell<bool>,
+    pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
+    tasks: Tasks,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
     /// Held from checking new mounts until they run, so that the checks still hold.
@@ -59,10 +70,9 @@ pub(crate) struct Entry {
 }
 
 /// Subscriptions that are open at their brokers, and not yet running.
-pub(crate) struct Opened(Vec<(Arc<Entry>, OpenFeed)>);
+pub(crate) struct Opened(Vec<(Arc<Entry>, Open)>);
 
-/// A feed, and its place among the replicas if it needs an owner.
-type OpenFeed = (Box<dyn Feed>, Option<Membership>);
+type Open = (Box<dyn Feed>, Rc<dyn DeadLetterStore>, Option<Membership>);
 
 impl Registry {
     pub(crate) fn new(
@@ -70,7 +80,9 @@ impl Registry {
         children: Children,
         writer: CopyWriter,
         producers: Producers,
+        tasks: Tasks,
         state: Option<AnyState>,
+        is_virtual: bool,
     ) -> Self {
         Self {
             brokers: Rc::new(brokers),
@@ -78,7 +90,12 @@ impl Registry {
             entries: Entries::default(),
             closing: watch::Sender::new(false),
             writer,
+            is_virtual,
+            clients: RefCell::default(),
+            only_lists: Cell::new(false),
+            fleet: OnceCell::new(),
             producers,
+            tasks,
             state,
             mounting: Default::default(),
             reviews: RefCell::default(),
@@ -89,6 +106,7 @@ impl Registry {
     pub(crate) fn bind(&self, new: NewMounts) -> Result<Vec<Arc<Entry>>, Vec<Problem>> {
         let (mut entries, mut problems) = (Vec::new(), Vec::new());
         for (placed, bind) in new.mounts.into_iter().zip(new.binds) {
+            problems.extend(placed.missing_tasks(&self.tasks));
             let handler = self.state.clone().map(bind);
             if matches!(handler, Some(None)) {
                 let text = "it takes another state than the app has; call every `on_startup` before `with_broker`";
@@ -113,6 +131,7 @@ impl Registry {
         let (app, source) = (&*self.brokers.instance.app, &mount.source);
         Spec {
             app: app.into(),
+            tasks: self.tasks.clone(),
             name: mount.name.clone(),
             source: source.to_string().into(),
             stream: source.stream().map(str::to_owned),
@@ -129,7 +148,7 @@ impl Registry {
             replies: ReplyRoute {
                 address: mount.reply_address.clone(),
                 broker,
-                has_requesters: source.has_requesters(),
+                has_requesters: source.has_requesters() || mount.has_entities(),
                 id_prefix: one_line(&format!("{app} {} {source} ", mount.name), 1024),
             },
         }
@@ -147,12 +166,16 @@ impl Registry {
         for group in <[Vec<_>; 2]>::from(new.into_iter().partition::<Vec<_>, _>(keeps)) {
             let feeds = stream::iter(&group).map(async |entry| {
                 let Placed { broker, mount } = &entry.placed;
-                let connection = self.brokers.connection(*broker);
-                let feed = connection
-                    .subscribe(&mount.for_broker(), &plans[*broker])
-                    .await?;
+                if mount.has_log() {
+                    let router = entry.spec.as_ref().map(|it| it.router.clone());
+                    let open =
+                        self.open_partitions(&entry.placed, router.unwrap_or_default(), &plans);
+                    return open.await.map(|(feed, letters)| (feed, letters, None));
+                }
+                let (connection, plan) = (self.brokers.connection(*broker), mount.for_broker());
+                let feed = connection.subscribe(&plan, &plans[*broker]).await?;
                 let membership = self.join_replicas(&entry.placed, &*feed).await?;
-                Ok::<_, BrokerError>((feed, membership))
+                Ok((feed, connection.dead_letters(&plan), membership))
             });
             let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
             for (entry, feed) in group.into_iter().zip(feeds) {
@@ -190,10 +213,11 @@ impl Registry {
     /// Has the supervisor run them. Says whether it does, which it does not during shutdown.
     pub(crate) async fn start(&self, Opened(opened): Opened) -> bool {
         let (mut mounts, mut entries) = (Vec::new(), Vec::new());
-        for (entry, (feed, membership)) in opened {
+        for (entry, (feed, letters, membership)) in opened {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
+            self.fleet.get().inspect(|it| it.admit(&mut spec));
             let (copies, mut section) = (feed.copies(), None);
             if let Some(handler) = copies.as_ref().and_then(|it| it.retry_handler()) {
                 entry.retry_handler.get_or_init(|| handler);
@@ -203,11 +227,6 @@ impl Registry {
                 (store, section) = self.writer.store(&spec.name, copies.broker());
                 spec.store = Some(store);
             }
-            let Placed { broker, mount } = &entry.placed;
-            let letters = self
-                .brokers
-                .connection(*broker)
-                .dead_letters(&mount.for_broker());
             mounts.push(Mounted {
                 spec,
                 feed,
@@ -220,6 +239,7 @@ impl Registry {
         let Some(ids) = self.children.add(mounts).await else {
             return false;
         };
+        self.fleet.get().inspect(|it| it.steer());
         self.writer.start();
         self.warn_of(entries.iter().map(|(it, _)| it.placed.clone()).collect());
         for ((entry, section), id) in entries.into_iter().zip(ids) {
@@ -251,7 +271,12 @@ impl Registry {
         self.brokers.prepare(broker, list, &mut new);
         let mut problems = self.brokers.mistakes(&old, &new.mounts);
         problems.extend(self.brokers.check(&old, &mut new.mounts).await);
-        let opened = self.open(self.bind(unless(problems, new)?)?).await?;
+        let mut entries = self.bind(unless(problems, new)?)?;
+        if self.only_lists.get() {
+            self.entries.lock().append(&mut entries);
+            return Ok(());
+        }
+        let opened = self.open(entries).await?;
         match self.start(opened).await {
             true => Ok(()),
             false => Err(vec![Problem::general("the app is shutting down")]),
@@ -287,6 +312,8 @@ impl Registry {
             Some(section) => self.writer.release(section).await,
             None => Ok(()),
         };
+        self.clients.borrow_mut().remove(name);
+        self.fleet.get().inspect(|it| it.forget(name));
         self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
         stopped.and(saved).map_err(|error| Error::Stopped(error.0))
     }

@@ -1,16 +1,22 @@
 //! The subcommands of a `#[callboard::app]` service.
 
 mod dead;
+mod fleet;
 mod output;
 #[cfg(feature = "admin")]
 mod remote;
+mod runner;
+mod steer;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 use serde_json::json;
 
-use self::output::{Output, escape};
+use self::{
+    output::{Output, escape},
+    runner::{Runner, Start},
+};
 use super::logs::LogFormat;
 use crate::{
     App, CheckReport, Engine, Error, LetterError, Problem,
@@ -31,7 +37,7 @@ pub(crate) struct Cli {
     #[arg(long, global = true, value_name = "FILE")]
     settings: Option<PathBuf>,
     /// The admin endpoint: where `run` opens it, and where `status`, `pause`, `resume` and `tune`
-    /// find it. Its token is CALLBOARD_ADMIN_TOKEN [env: CALLBOARD_ADMIN]
+    /// without --all find it. Its token is CALLBOARD_ADMIN_TOKEN [env: CALLBOARD_ADMIN]
     #[arg(long, global = true, value_name = "ADDRESS")]
     #[arg(hide = cfg!(not(feature = "admin")))]
     admin: Option<String>,
@@ -50,14 +56,17 @@ enum Command {
     /// Check the configuration against the brokers, and change nothing
     Check,
     /// List, show, replay, purge or export dead letters
-    #[command(subcommand)]
-    Dead(dead::Command),
+    Dead {
+        #[command(subcommand)]
+        command: dead::Command,
+        #[command(flatten)]
+        start: Start,
+    },
     /// Print the AsyncAPI 3 document
     #[cfg(feature = "asyncapi")]
     Asyncapi,
-    #[cfg(feature = "admin")]
     #[command(flatten)]
-    Remote(remote::Command),
+    Steer(steer::Command),
 }
 
 /// How a command that did its work ended.
@@ -154,13 +163,30 @@ impl Cli {
         match self.command.take().unwrap_or(Command::Run) {
             Command::Run => self.configure(build().await?)?.run().await?,
             Command::Check => return check(self.configure(build().await?), output).await,
-            Command::Dead(command) => {
-                return command.run(self.configure(build().await?)?, output).await;
+            Command::Dead { command, start } => {
+                let engine = self.configure(build().await?)?;
+                return command
+                    .run(Runner {
+                        engine,
+                        start,
+                        output,
+                    })
+                    .await;
             }
             #[cfg(feature = "asyncapi")]
             Command::Asyncapi => output.document(&self.configure(build().await?)?.asyncapi())?,
+            Command::Steer(command) if command.is_for_all() => {
+                return fleet::run(command, self.configure(build().await?)?, output).await;
+            }
             #[cfg(feature = "admin")]
-            Command::Remote(command) => return command.run(self.admin, token(), output).await,
+            Command::Steer(command) => {
+                return remote::run(command, self.admin, token(), output).await;
+            }
+            #[cfg(not(feature = "admin"))]
+            Command::Steer(_) => {
+                let text = "add --all; to reach one replica, Callboard needs its `admin` feature";
+                return Err(Failure::Usage(text.into()));
+            }
         }
         Ok(Exit::Fine)
     }
