@@ -83,7 +83,10 @@ fn conserves_money(mode: &str, faults: &str) {
     }
     let (passed, report) = soak(&arguments);
     assert!(passed, "{report}");
-    assert!(count_before(&report, " transfers each applied once") >= 5000, "{report}");
+    assert!(
+        count_before(&report, " transfers each applied once") >= 5000,
+        "{report}"
+    );
 }
 
 #[test]

@@ -24,15 +24,23 @@ enum Change {
 }
 
 #[subscriber("ledger")]
-async fn book(change: &Change, mut account: Entity<Account>, ctx: &mut Context<'_>) -> Result<Reply<i64>, HandlerOutcome> {
+async fn book(
+    change: &Change,
+    mut account: Entity<Account>,
+    ctx: &mut Context<'_>,
+) -> Result<Reply<i64>, HandlerOutcome> {
     match *change {
         Change::Add(cents) => account.cents += cents,
         Change::Send(to, cents) => {
             account.cents -= cents;
-            account.publish(ctx.subject().to_owned(), &Change::Add(cents)).key(to.to_string());
+            account
+                .publish(ctx.subject().to_owned(), &Change::Add(cents))
+                .key(to.to_string());
         }
         Change::Later(millis, cents) => account.remind("later", ms(millis), &Change::Add(cents)),
-        Change::Stumble(_) if ctx.attempt() == 1 => return Err(HandlerOutcome::retry_after(ms(1500))),
+        Change::Stumble(_) if ctx.attempt() == 1 => {
+            return Err(HandlerOutcome::retry_after(ms(1500)));
+        }
         Change::Stumble(cents) => account.cents = account.cents * 10 + cents,
     }
     Ok(Reply(account.cents))
@@ -61,22 +69,37 @@ async fn send(app: &RunningApp, topic: &Topic<'_>, account: u32, change: Change)
 }
 
 async fn holds(app: &RunningApp, account: u32, cents: i64) {
-    eventually(async || match app.entity::<Account>("book", &account).await {
-        Ok(Some(found)) if found.cents == cents => Ok(()),
-        found => Err(format!("account {account}: {:?}; {}", found.map(|it| it.map(|it| it.cents)), app.health())),
-    })
+    eventually(
+        async || match app.entity::<Account>("book", &account).await {
+            Ok(Some(found)) if found.cents == cents => Ok(()),
+            found => Err(format!(
+                "account {account}: {:?}; {}",
+                found.map(|it| it.map(|it| it.cents)),
+                app.health()
+            )),
+        },
+    )
     .await;
 }
 
 async fn owns(app: &RunningApp, count: usize) {
-    health(app, |it| it.partitions.iter().filter(|it| it.is_here).count() == count).await;
+    health(app, |it| {
+        it.partitions.iter().filter(|it| it.is_here).count() == count
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn transfers_apply_once_through_moves_a_silent_owner_and_a_deploy() {
-    let (topic, proxy) = (ledger("transfers", 4, &[]), Proxy::start(Pulsar::shared().port()));
+    let (topic, proxy) = (
+        ledger("transfers", 4, &[]),
+        Proxy::start(Pulsar::shared().port()),
+    );
     let behind = PulsarBroker::new(format!("pulsar://127.0.0.1:{}", proxy.port()));
-    let (one, other) = (start(&topic).await, bank(behind, topic.source()).start().await.unwrap());
+    let (one, other) = (
+        start(&topic).await,
+        bank(behind, topic.source()).start().await.unwrap(),
+    );
     owns(&other, 2).await;
     let round = async || {
         for account in 1..=8 {
@@ -122,19 +145,29 @@ async fn reminders_and_retries_outlast_a_deploy_and_keep_their_input() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_java_producer_and_outputs_find_their_entities_with_each_hash() {
-    let hashes = [(KeyHash::Java, "JavaStringHash"), (KeyHash::Murmur3, "Murmur3_32Hash")];
+    let hashes = [
+        (KeyHash::Java, "JavaStringHash"),
+        (KeyHash::Murmur3, "Murmur3_32Hash"),
+    ];
     let (mut java, mut apps) = (Java::default(), Vec::new());
     for (hash, name) in hashes {
         let topic = ledger(name, 3, &[]);
         let broker = PulsarBroker::new(topic.broker.url());
-        apps.push(bank(broker, topic.source().key_hash(hash)).start().await.unwrap());
+        apps.push(
+            bank(broker, topic.source().key_hash(hash))
+                .start()
+                .await
+                .unwrap(),
+        );
         java.producer(&topic, &format!("hash={name} batch=5 compression=LZ4"));
         for account in 0..20 {
             let change = serde_json::to_string(&Change::Send(account + 100, 3)).unwrap();
             java.send(Some(&change), &format!("key={account}"));
         }
     }
-    tokio::task::spawn_blocking(move || java.run()).await.unwrap();
+    tokio::task::spawn_blocking(move || java.run())
+        .await
+        .unwrap();
     for app in apps {
         for account in 0..20 {
             holds(&app, account, -3).await;
@@ -148,11 +181,17 @@ async fn a_message_on_the_wrong_partition_or_without_a_key_is_a_letter() {
     let topic = ledger("misrouted", 2, &[]);
     let app = start(&topic).await;
     let entry = |key: Option<&str>| Payload {
-        metadata: MessageMetadata { partition_key: key.map(Into::into), ..Default::default() },
+        metadata: MessageMetadata {
+            partition_key: key.map(Into::into),
+            ..Default::default()
+        },
         data: Bytes::from(r#"{"Add":5}"#).into(),
     };
     // Java's hash of "1" is 49.
-    topic.partition(0).send_entries([entry(Some("1")), entry(None)]).await;
+    topic
+        .partition(0)
+        .send_entries([entry(Some("1")), entry(None)])
+        .await;
     topic.partition(1).send_entries([entry(Some("1"))]).await;
     dead_lettered(&app, 2).await;
     holds(&app, 1, 5).await;
@@ -165,10 +204,18 @@ async fn a_message_on_the_wrong_partition_or_without_a_key_is_a_letter() {
 async fn a_source_that_is_not_one_whole_topic_is_refused() {
     for (source, cause) in [
         (PulsarSubscription::pattern("a.*", "s"), "is a pattern"),
-        (PulsarSubscription::topics(["a", "b"], "s"), "is several topics"),
-        (PulsarSubscription::new("a-partition-1", "s"), "is a single partition"),
+        (
+            PulsarSubscription::topics(["a", "b"], "s"),
+            "is several topics",
+        ),
+        (
+            PulsarSubscription::new("a-partition-1", "s"),
+            "is a single partition",
+        ),
     ] {
-        let started = bank(PulsarBroker::new(Pulsar::shared().url()), source).start().await;
+        let started = bank(PulsarBroker::new(Pulsar::shared().url()), source)
+            .start()
+            .await;
         assert_mentions(started.expect_err("it started"), &[cause]);
     }
 }
@@ -182,8 +229,13 @@ async fn more_partitions_stop_the_work_and_the_next_start() {
     topic.admin("POST", "/partitions", "3");
     cause(&app, "from 2 to 3").await;
     app.shutdown().await.unwrap();
-    let started = bank(PulsarBroker::new(topic.broker.url()), topic.source()).start().await;
-    assert_mentions(started.expect_err("it started"), &["its logs have 2 partitions"]);
+    let started = bank(PulsarBroker::new(topic.broker.url()), topic.source())
+        .start()
+        .await;
+    assert_mentions(
+        started.expect_err("it started"),
+        &["its logs have 2 partitions"],
+    );
 }
 
 #[tokio::test]
@@ -204,6 +256,10 @@ async fn logs_are_exempt_from_policies_and_one_that_lost_records_is_not_restored
     assert!(app.entity::<Account>("book", &1).await.is_err());
     // The ledger is still there, so the advice works.
     let earliest = r#"{"ledgerId":-1,"entryId":-1}"#;
-    logs[0].admin("POST", "/subscription/workers-callboard/resetcursor", earliest);
+    logs[0].admin(
+        "POST",
+        "/subscription/workers-callboard/resetcursor",
+        earliest,
+    );
     holds(&app, 1, 1).await;
 }

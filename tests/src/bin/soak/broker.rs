@@ -87,7 +87,7 @@ impl Broker {
         for topic in topics {
             let path = format!("/admin/v2/{}/unload", topic.replace("://", "/"));
             match pulsar.admin("PUT", &path, "") {
-(204, _) => {}
+                (204, _) => {}
                 answer => return Err(format!("{path}: {answer:?}")),
             }
         }

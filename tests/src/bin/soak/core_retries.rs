@@ -45,7 +45,7 @@ async fn kill_after(load: Duration) -> Result<(usize, Vec<Duration>)> {
     let (server, folder) = (Server::start().await, TempDir::new()?);
     let orders = Orders {
         is_keyed: false,
-has_bank: false,
+        has_bank: false,
         mode: Mode::Core,
         url: server.url(),
         folder: folder.path().into(),

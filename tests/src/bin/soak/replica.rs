@@ -30,14 +30,14 @@ impl Replica {
             folder: folder.path().into(),
             seed: options.seed,
             is_keyed: options.keyed,
-has_bank: options.bank,
+            has_bank: options.bank,
         };
         Ok(Self {
             process: orders.start().await?,
             orders,
             proxies,
             journal: Journal::open(folder.path(), Journal::HANDLED)?,
-credited: Journal::open(folder.path(), Journal::CREDITED)?,
+            credited: Journal::open(folder.path(), Journal::CREDITED)?,
             newest: None,
             last_progress: Instant::now(),
             _folder: folder,

@@ -127,7 +127,11 @@ pub async fn serve(orders: Orders) -> Result<()> {
         deferred: Journal::open(&orders.folder, Journal::DEFERRED)?,
     };
     let bank = match orders.has_bank {
-        true => Some(bank::app(orders.mode, &orders.url, &orders.folder)?.start().await?),
+        true => Some(
+            bank::app(orders.mode, &orders.url, &orders.folder)?
+                .start()
+                .await?,
+        ),
         false => None,
     };
     let engine = Engine::new(AppInfo::new("test", "1"))

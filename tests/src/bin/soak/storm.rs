@@ -39,7 +39,11 @@ impl Storm<'_> {
         sleep(wait).await;
         for replica in &mut self.replicas {
             if let Some(bank) = &mut self.bank {
-                replica.credited.news()?.iter().for_each(|it| bank.enter(it.0));
+                replica
+                    .credited
+                    .news()?
+                    .iter()
+                    .for_each(|it| bank.enter(it.0));
             }
             let numbers = replica.news()?;
             // A message can be handled before its receipt arrives.
@@ -117,12 +121,20 @@ impl Storm<'_> {
     /// Follows until each account has been credited with `number` or a later one.
     async fn follow_bank(&mut self, number: Option<u64>) -> Result<()> {
         let (mut last, mut since) = (None, Instant::now());
-        while let Some(reached) = self.bank.as_ref().map(Progress::reached).filter(|it| *it < number) {
+        while let Some(reached) = self
+            .bank
+            .as_ref()
+            .map(Progress::reached)
+            .filter(|it| *it < number)
+        {
             if std::mem::replace(&mut last, reached) != reached {
                 since = Instant::now();
             } else if since.elapsed() > PATIENCE {
                 let logs = Vec::from_iter(self.replicas.iter().map(Replica::log)).join("\n");
-                return Err(format!("an account has stood at {reached:?} for {PATIENCE:?}. {logs}").into());
+                return Err(format!(
+                    "an account has stood at {reached:?} for {PATIENCE:?}. {logs}"
+                )
+                .into());
             }
             self.follow(ms(20)).await?;
         }
@@ -163,7 +175,7 @@ impl Storm<'_> {
             letters.insert(number);
         }
         if self.bank.is_some() {
- println!("{}", bank::audit(self.broker, sent).await?);
+            println!("{}", bank::audit(self.broker, sent).await?);
         }
         Ok((self.books, order.check(letters)?))
     }
@@ -172,8 +184,8 @@ impl Storm<'_> {
 pub async fn run(broker: Broker, options: &Options) -> Result<()> {
     let (start, mut dice) = (Instant::now(), Rng::with_seed(options.seed));
     if options.bank {
- bank::prepare(&broker).await;
- }
+        bank::prepare(&broker).await;
+    }
     let mut replicas = Vec::new();
     for _ in 0..REPLICAS {
         replicas.push(Replica::start(&broker, options).await?);
@@ -184,7 +196,7 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         traffic: Traffic::start(broker.publisher(dice.fork())),
         books: Books::default(),
         has_owner: options.keyed,
- bank: options.bank.then(Progress::default),
+        bank: options.bank.then(Progress::default),
     };
 
     let plan = faults::plan(&broker, options, &mut dice);

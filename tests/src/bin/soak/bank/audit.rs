@@ -15,7 +15,9 @@ use crate::{Result, broker::Broker};
 pub async fn prepare(broker: &Broker) {
     match broker {
         Broker::JetStream(server) => {
-            server.create_stream(STREAM, json!({ "subjects": [ACCOUNTS] })).await;
+            server
+                .create_stream(STREAM, json!({ "subjects": [ACCOUNTS] }))
+                .await;
         }
         Broker::Pulsar(pulsar) => {
             Topic::on(pulsar, ACCOUNTS).admin("PUT", "/partitions", &PARTITIONS.to_string());
@@ -65,7 +67,10 @@ fn compare(found: &[Account], due: &[Account]) -> Result<()> {
     let cents: i64 = found.iter().map(|it| it.cents).sum();
     wrong.map_or(Ok(()), |key| {
         let (found, due) = (&found[key], &due[key]);
-        Err(format!("the bank is off by {cents} cents; account {key} is {found:?}, not {due:?}").into())
+        Err(
+            format!("the bank is off by {cents} cents; account {key} is {found:?}, not {due:?}")
+                .into(),
+        )
     })
 }
 
@@ -77,7 +82,9 @@ pub async fn audit(broker: &Broker, transfers: u64) -> Result<String> {
     // A repeat may come after the last change that is due.
     while quiet_looks < 5 && since.elapsed() < PATIENCE {
         sleep(ms(400)).await;
-        let Ok(found) = committed(&bank).await else { continue };
+        let Ok(found) = committed(&bank).await else {
+            continue;
+        };
         let count = found.iter().map(|it| it.changes).sum();
         if count != changes {
             (changes, since, quiet_looks) = (count, Instant::now(), 0);
@@ -87,7 +94,9 @@ pub async fn audit(broker: &Broker, transfers: u64) -> Result<String> {
     let (found, health) = (committed(&bank).await, bank.health());
     bank.shutdown().await?;
     compare(&found?, &due).map_err(|error| format!("{error}. {health:?}"))?;
-    Ok(format!("{transfers} transfers each applied once, and the money is conserved"))
+    Ok(format!(
+        "{transfers} transfers each applied once, and the money is conserved"
+    ))
 }
 
 #[test]

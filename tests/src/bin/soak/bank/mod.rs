@@ -70,7 +70,9 @@ impl Account {
     fn enter(&mut self, number: u64, cents: i64) {
         self.cents += cents;
         self.changes += 1;
-        let mark = Rng::with_seed(!number).u64(..).wrapping_mul(cents as u64 | 1);
+        let mark = Rng::with_seed(!number)
+            .u64(..)
+            .wrapping_mul(cents as u64 | 1);
         self.checksum = self.checksum.wrapping_add(mark);
     }
 }
@@ -102,7 +104,11 @@ async fn stumble() -> HandlerOutcome {
 }
 
 #[subscriber(SUBJECT)]
-async fn tellers(number: &u64, ctx: &mut Context<'_, (), Branch>, mut teller: Entity<Teller>) -> HandlerOutcome {
+async fn tellers(
+    number: &u64,
+    ctx: &mut Context<'_, (), Branch>,
+    mut teller: Entity<Teller>,
+) -> HandlerOutcome {
     if !ctx.state().has_repeats || *number >= teller.next {
         teller.next = number + 1;
         tell(&mut teller, Change::Debit(*number));
@@ -111,14 +117,22 @@ async fn tellers(number: &u64, ctx: &mut Context<'_, (), Branch>, mut teller: En
 }
 
 #[subscriber(ACCOUNTS)]
-async fn accounts(change: &Change, ctx: &mut Context<'_, (), Branch>, mut account: Entity<Account>) -> io::Result<HandlerOutcome> {
+async fn accounts(
+    change: &Change,
+    ctx: &mut Context<'_, (), Branch>,
+    mut account: Entity<Account>,
+) -> io::Result<HandlerOutcome> {
     match *change {
         Change::Debit(number) => {
             account.enter(number, -Transfer::of(number).cents);
             tell(&mut account, Change::Credit(number));
         }
         Change::Credit(number) if number % 101 == 0 => {
-            account.remind(&number.to_string(), ms(number % 2000), &Change::Cleared(number));
+            account.remind(
+                &number.to_string(),
+                ms(number % 2000),
+                &Change::Cleared(number),
+            );
         }
         Change::Credit(number) | Change::Cleared(number) => {
             account.enter(number, Transfer::of(number).cents);
@@ -129,7 +143,9 @@ async fn accounts(change: &Change, ctx: &mut Context<'_, (), Branch>, mut accoun
 }
 
 fn tell<T>(sender: &mut Entity<T>, change: Change) {
-    sender.publish(ACCOUNTS, &change).key(change.account().to_string());
+    sender
+        .publish(ACCOUNTS, &change)
+        .key(change.account().to_string());
 }
 
 /// One replica of the bank. It is an app of its own beside the service, in the same process.
@@ -139,27 +155,44 @@ pub fn app(mode: Mode, url: &str, folder: &Path) -> io::Result<impl App + use<>>
         has_repeats: is_pulsar,
         credited: Journal::open(folder, Journal::CREDITED)?,
     };
-    let (broker, numbers, changes): (callboard::Broker, callboard::Source, callboard::Source) = match is_pulsar {
-        true => (
-            PulsarBroker::new(url).into(),
-            PulsarSubscription::new(SUBJECT, TELLERS).into(),
-            PulsarSubscription::new(ACCOUNTS, ACCOUNTS).into(),
-        ),
-        false => (
-            NatsBroker::new(url).into(),
-            JetStreamSubject::new(SUBJECT, "JOBS").durable(TELLERS).into(),
-            JetStreamSubject::new(ACCOUNTS, STREAM).durable(ACCOUNTS).into(),
-        ),
-    };
+    let (broker, numbers, changes): (callboard::Broker, callboard::Source, callboard::Source) =
+        match is_pulsar {
+            true => (
+                PulsarBroker::new(url).into(),
+                PulsarSubscription::new(SUBJECT, TELLERS).into(),
+                PulsarSubscription::new(ACCOUNTS, ACCOUNTS).into(),
+            ),
+            false => (
+                NatsBroker::new(url).into(),
+                JetStreamSubject::new(SUBJECT, "JOBS")
+                    .durable(TELLERS)
+                    .into(),
+                JetStreamSubject::new(ACCOUNTS, STREAM)
+                    .durable(ACCOUNTS)
+                    .into(),
+            ),
+        };
     let engine = Engine::new(AppInfo::new("bank", "1"))
         .state_dir(folder.join("bank"))
         .on_startup(async |()| Ok::<_, io::Error>(branch));
     Ok(engine.with_broker(broker, |b| {
         let tune = |mount: &mut callboard::Mount, partitions| {
-            mount.partitions(partitions).workers(32).timeout(ms(1000)).backoff(ms(50));
+            mount
+                .partitions(partitions)
+                .workers(32)
+                .timeout(ms(1000))
+                .backoff(ms(50));
         };
         let teller = |number: &u64| number % TELLER_COUNT;
-        tune(b.include(tellers).source(numbers).by_key_of(teller), if is_pulsar { 1 } else { PARTITIONS });
-        tune(b.include(accounts).source(changes).by_key_of(Change::account), PARTITIONS);
+        tune(
+            b.include(tellers).source(numbers).by_key_of(teller),
+            if is_pulsar { 1 } else { PARTITIONS },
+        );
+        tune(
+            b.include(accounts)
+                .source(changes)
+                .by_key_of(Change::account),
+            PARTITIONS,
+        );
     }))
 }
