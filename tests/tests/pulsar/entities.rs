@@ -1,5 +1,7 @@
 //! Partitions and entities. The soak's bank kills their replicas and their broker.
 
+use std::time::UNIX_EPOCH;
+
 use bytes::Bytes;
 use callboard::{KeyHash, prelude::*};
 use callboard_tests::{assert_mentions, cause, ms};
@@ -21,6 +23,8 @@ enum Change {
     Later(u64, i64),
     /// Fails on its first attempt.
     Stumble(i64),
+    /// Is a letter if it runs before this many milliseconds since the Unix epoch.
+    NotBefore(u64),
 }
 
 #[subscriber("ledger")]
@@ -41,6 +45,12 @@ async fn book(
         Change::Stumble(_) if ctx.attempt() == 1 => {
             return Err(HandlerOutcome::retry_after(ms(1500)));
         }
+        Change::NotBefore(due) if ctx.now() < UNIX_EPOCH + ms(due) || ctx.attempt() > 1 => {
+            return Err(HandlerOutcome::reject(
+                "it is early, or has spent an attempt",
+            ));
+        }
+        Change::NotBefore(_) => account.cents *= 10,
         Change::Stumble(cents) => account.cents = account.cents * 10 + cents,
     }
     Ok(Reply(account.cents))
@@ -169,6 +179,7 @@ async fn the_java_producer_and_outputs_find_their_entities_with_each_hash() {
         .await
         .unwrap();
     for app in apps {
+        acked(&app, 40).await;
         for account in 0..20 {
             holds(&app, account, -3).await;
             holds(&app, account + 100, 3).await;
@@ -198,6 +209,31 @@ async fn a_message_on_the_wrong_partition_or_without_a_key_is_a_letter() {
     let letters = format!("{:?}", topic.dead().letters().await);
     assert_mentions(letters, &["its key belongs on 1", "it has no key"]);
     topic.backlog_is(0).await;
+}
+
+#[tokio::test]
+async fn a_delayed_message_waits_in_its_keys_order() {
+    let topic = Topic::fresh("delayed");
+    let app = start(&topic).await;
+    owns(&app, 1).await;
+    let due = UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 3000;
+    let entry = |change: Change, deliver_at_time| Payload {
+        metadata: MessageMetadata {
+            partition_key: Some("1".into()),
+            deliver_at_time,
+            ..Default::default()
+        },
+        data: serde_json::to_vec(&change).unwrap(),
+    };
+    let delayed = entry(Change::NotBefore(due), Some(due as i64));
+    topic
+        .send_entries([
+            entry(Change::Add(1), None),
+            delayed,
+            entry(Change::Add(2), None),
+        ])
+        .await;
+    holds(&app, 1, 12).await;
 }
 
 #[tokio::test]

@@ -10,6 +10,10 @@ use callboard_core::broker::{
 };
 use callboard_tests::{Topic, eventually};
 use futures_util::{StreamExt, future::join_all};
+use pulsar::{
+    Payload,
+    proto::{KeyValue, MessageMetadata},
+};
 use test_brokers::Pulsar;
 use tokio::task::LocalSet;
 
@@ -183,4 +187,49 @@ async fn listeners_hear_one_order_across_a_move() {
     assert_eq!(recent, ["before", "a", "b"]);
     let live: Vec<_> = live.take(2).map(|it| it.payload).collect().await;
     assert_eq!(live, ["a", "b"]);
+}
+
+#[tokio::test]
+async fn a_log_in_format_1_is_read_without_what_a_fenced_writer_added() {
+    let logs = logs_in("format").await;
+    let topic = Topic::on(
+        Pulsar::shared(),
+        "public/format/test-fixture-0e90efc0df965028-callboard-log",
+    );
+    topic.admin("PUT", "", "");
+    topic.admin("PUT", "/subscription/test-callboard", "");
+    let mut ids = vec!["-1:-1".to_owned()];
+    let mut write = async |kind: &str, previous: usize, payload: &str| {
+        let properties = [
+            ("callboard-log", kind),
+            ("previous", &ids[previous]),
+            ("trimmed", &ids[0]),
+        ];
+        let properties = properties.map(|(key, value)| KeyValue {
+            key: key.into(),
+            value: value.into(),
+        });
+        let metadata = MessageMetadata {
+            properties: properties.into(),
+            ..Default::default()
+        };
+        topic
+            .send_entries([Payload {
+                metadata,
+                data: payload.into(),
+            }])
+            .await;
+        let last = topic.get("/lastMessageId");
+        ids.push(format!("{}:{}", last["ledgerId"], last["entryId"]));
+    };
+    write("1 claim", 0, "").await;
+    write("1 record", 1, "a").await;
+    write("1 claim", 2, "").await;
+    write("1 record", 2, "stale").await;
+    write("1 trim", 3, "").await;
+    write("1 record", 5, "b").await;
+    assert_eq!(read(&*logs, "fixture").await.unwrap(), ["a", "b"]);
+    write("2 record", 6, "c").await;
+    let error = read(&*logs, "fixture").await.unwrap_err().to_string();
+    assert!(error.contains("a later release"), "{error}");
 }

@@ -55,7 +55,8 @@ pub trait Reader {
 /// What a [`Reader`] has read.
 #[derive(Debug, Default)]
 pub struct Batch {
-    /// First attempts, in order.
+    /// First attempts, in order. One that was published with a delay has its time in
+    /// [`History::due`](crate::History::due).
     pub deliveries: Vec<(Offset, Delivery)>,
     /// No message through here is still to come.
     pub reached: Offset,

@@ -79,7 +79,7 @@ impl Running {
             owned.released = floor;
             // A later one makes up for a failure.
             self.tasks.detach(async move {
-                let _ = source.release(number, floor).await;
+                let _ = source.release(number, floor + 1).await;
                 Event::Nothing
             });
         }

@@ -154,6 +154,11 @@ impl HeldKeys {
         self.review(input.key);
     }
 
+    /// Lets nothing of a key go on until this receipt is back.
+    pub(super) fn wait_behind(&mut self, key: NonZeroU64, receipt: u64) {
+        self.keys.entry(key).or_default().awaits = Some(receipt);
+    }
+
     /// Makes `input` the one that its key waits for, unless an earlier one is.
     pub(super) fn wait(&mut self, input: Input, retry: Retry) {
         let held = self.keys.entry(input.key).or_default();

@@ -30,6 +30,13 @@ pub(super) fn partition_of(receipt: u64) -> u32 {
     receipt as u32 % MAX_PARTITIONS
 }
 
+/// When a message that was published with a delay is due, unless that has passed.
+#[inline]
+fn delayed_until(delivery: &Delivery) -> Option<u64> {
+    let due = delivery.history.as_ref()?.due?.saturating_mul(1_000_000);
+    (due > entries::now()).then_some(due)
+}
+
 /// What is known of an input apart from its delivery.
 #[derive(Clone, Copy)]
 pub(super) struct Input {
@@ -106,7 +113,7 @@ impl Progress {
     /// Passes a new input on to `deliveries`, unless its key is held.
     #[inline]
     pub(super) fn add(&mut self, input: Input, delivery: Delivery, deliveries: &mut Vec<Delivery>) {
-        match self.held.has(input.key) {
+        match self.held.has(input.key) || delayed_until(&delivery).is_some() {
             true => self.held.keep(input, delivery),
             false => _ = self.send(input, delivery, deliveries),
         }
@@ -142,14 +149,43 @@ impl Progress {
     /// Passes on the inputs of held keys that may go on, until `deliveries` has `room`.
     pub(super) fn release(&mut self, room: usize, deliveries: &mut Vec<Delivery>) {
         while deliveries.len() < room
-            && let Some((key, inputs)) = self.held.take_ready(room - deliveries.len())
+            && let Some((key, mut inputs)) = self.held.take_ready(room - deliveries.len())
         {
+            let early = inputs.iter().position(|it| delayed_until(&it.1).is_some());
+            let rest = early.map(|it| inputs.split_off(it));
             let sent = inputs
                 .into_iter()
                 .map(|it| self.send(it.0, it.1, deliveries));
             let last = sent.reduce(u64::max);
-            self.held.await_receipt(key, last);
+            match rest {
+                Some(rest) => self.delay(key, rest),
+                None => self.held.await_receipt(key, last),
+            }
         }
+    }
+
+    /// Holds inputs of which the first is delayed. It waits as a retry does, but only once its key's
+    /// earlier inputs are done, since a retry goes first.
+    fn delay(&mut self, key: NonZeroU64, inputs: Vec<(Input, Delivery)>) {
+        let earlier = self
+            .out
+            .iter()
+            .rfind(|it| !it.is_done && it.input.key == key);
+        let (input, delivery) = &inputs[0];
+        match earlier {
+            Some(earlier) => self.held.wait_behind(key, earlier.receipt),
+            None => {
+                self.furthest = self.furthest.max(input.place.offset);
+                let retry = Retry {
+                    place: input.place,
+                    attempt: delivery.attempt,
+                    due: delayed_until(delivery).unwrap_or_default(),
+                    history: None,
+                };
+                self.held.wait(*input, retry);
+            }
+        }
+        inputs.into_iter().for_each(|it| self.held.keep(it.0, it.1));
     }
 
     /// Takes an input out of the mailbox's care. `None` if that has happened already.
