@@ -64,7 +64,7 @@ impl Running {
             let subscription = &*self.shared.setup.subscription;
             tracing::warn!(
                 subscription,
-                "the log of partition {number} was claimed by another writer"
+                "the log of partition {number} was claimed by another writer, or its link was lost"
             );
             return self.reopen(number);
         };
