@@ -83,8 +83,7 @@ struct Teller {
 }
 
 pub struct Branch {
-    /// Whether the publisher may store numbers twice, as it does in order on Pulsar.
-    has_repeats: bool,
+    is_pulsar: bool,
     credited: Journal,
 }
 
@@ -109,9 +108,10 @@ async fn tellers(
     ctx: &mut Context<'_, (), Branch>,
     mut teller: Entity<Teller>,
 ) -> HandlerOutcome {
-    if !ctx.state().has_repeats || *number >= teller.next {
+    // There the publisher may store numbers twice, but never a new one out of order.
+    if !ctx.state().is_pulsar || *number >= teller.next {
         teller.next = number + 1;
-        tell(&mut teller, Change::Debit(*number));
+        ctx.state().tell(&mut teller, Change::Debit(*number));
     }
     stumble().await
 }
@@ -125,7 +125,7 @@ async fn accounts(
     match *change {
         Change::Debit(number) => {
             account.enter(number, -Transfer::of(number).cents);
-            tell(&mut account, Change::Credit(number));
+            ctx.state().tell(&mut account, Change::Credit(number));
         }
         Change::Credit(number) if number % 101 == 0 => {
             account.remind(
@@ -142,17 +142,20 @@ async fn accounts(
     Ok(stumble().await)
 }
 
-fn tell<T>(sender: &mut Entity<T>, change: Change) {
-    sender
-        .publish(ACCOUNTS, &change)
-        .key(change.account().to_string());
+impl Branch {
+    fn tell<T>(&self, sender: &mut Entity<T>, change: Change) {
+        let output = sender.publish(ACCOUNTS, &change);
+        if self.is_pulsar {
+            output.key(change.account().to_string());
+        }
+    }
 }
 
 /// One replica of the bank. It is an app of its own beside the service, in the same process.
 pub fn app(mode: Mode, url: &str, folder: &Path) -> io::Result<impl App + use<>> {
     let is_pulsar = matches!(mode, Mode::Pulsar);
     let branch = Branch {
-        has_repeats: is_pulsar,
+        is_pulsar,
         credited: Journal::open(folder, Journal::CREDITED)?,
     };
     let (broker, numbers, changes): (callboard::Broker, callboard::Source, callboard::Source) =
