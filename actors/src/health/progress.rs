@@ -44,7 +44,7 @@ pub(crate) struct Sample {
     pub(crate) blocking_call: Option<Duration>,
     pub(crate) has_timeout: bool,
     pub(crate) held_key: Option<HeldKey>,
-    /// Whether all that it holds is parked, while more waits at the broker or has been dropped.
+    /// Whether all that it holds is parked, and that fills it or more waits at the broker.
     pub(crate) is_full: bool,
     pub(crate) limit: Bottleneck,
     /// Whether it starts no calls on purpose, or has lost its broker.
@@ -177,7 +177,9 @@ impl Progress {
             )),
             _ => None,
         };
-        let is_stopped = sample.is_full && self.last.1.is_full && now - self.moved.0 >= FULL;
+        let is_stopped = sample.is_full
+            && sample.in_mailbox == self.last.1.in_mailbox
+            && now - self.moved.0 >= FULL;
         let held_key = sample
             .held_key
             .as_ref()

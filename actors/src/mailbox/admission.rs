@@ -8,7 +8,7 @@ use super::{Mailbox, gate::has_lapsed, probes::is_untried};
 
 /// How many messages are fetched ahead at most, unless the mount sets a mailbox size.
 const MAX_PREFETCH: usize = 8192;
-const MAX_BYTES: usize = 256 << 20;
+pub(super) const MAX_BYTES: usize = 256 << 20;
 
 impl Mailbox {
     pub(super) fn demand(&self, letters: usize) -> Demand {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Mailbox, calls::Slot};
+use super::{Mailbox, admission::MAX_BYTES, calls::Slot};
 use crate::health::{Bottleneck, Sample};
 
 const LONG_CALL: Duration = Duration::from_secs(1);
@@ -32,8 +32,9 @@ impl Mailbox {
     /// `has_backlog` says that messages wait at the broker.
     pub(crate) fn sample(&mut self, has_backlog: bool, now: Instant) -> Sample {
         let (queued, parked, workers) = (self.queued(), self.parked(), self.gate.workers());
-        let is_full =
-            parked > 0 && queued + self.running() == 0 && (has_backlog || self.is_overflowing);
+        let is_full = parked > 0
+            && queued + self.running() == 0
+            && (has_backlog || self.queued_bytes >= self.max_bytes.unwrap_or(MAX_BYTES));
         let mut sample = Sample {
             waiting: match self.gate.is_filling_batch(queued, now) {
                 true => 0,

@@ -71,6 +71,12 @@ impl SharedMailbox {
         self.with_runs(|mailbox| mailbox.admit(deliveries, weight, letter_bytes))
     }
 
+    /// Queues what an earlier run had accepted, whether or not it fits.
+    pub(crate) fn restore(&self, mut deliveries: Deliveries) {
+        let weight = deliveries.weigh();
+        self.with_runs(|mailbox| mailbox.push(deliveries, weight));
+    }
+
     /// What it can take while this many dead letters are not stored yet.
     pub(crate) fn demand(&self, letters: usize) -> Demand {
         self.0.lock().demand(letters)

@@ -14,6 +14,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     Standby, Subscription,
+    restore::restore,
     settler::{forget_retries, hand_back, hand_back_queued, settle, settle_refused},
     siblings::isolate,
 };
@@ -141,7 +142,7 @@ impl Intake for SubscriptionIntake {
         let adopts = retries.has_room(0) && !feed.capabilities.keeps && !self.0.is_stopping();
         if adopts {
             if self.0.settings.key.is_some() && !self.0.retries_elsewhere {
-                self.deliver(take_retried(&mut copies).into());
+                restore(&self.0, &mut copies);
             }
             retries.schedule(copies);
         }
@@ -151,23 +152,4 @@ impl Intake for SubscriptionIntake {
     fn flush(&self) -> oneshot::Receiver<()> {
         self.0.retries.lock().flush()
     }
-}
-
-/// Takes the copies whose messages have run before. Each goes through the mailbox at once, only to
-/// hold its key again, since the others may have been parked behind it.
-fn take_retried(copies: &mut Vec<(Duration, Packed)>) -> Vec<Delivery> {
-    let mut retried = Vec::new();
-    copies.retain(|(delay, copy)| {
-        let mut delivery = Delivery::of_copy(copy, 0);
-        let noted = delivery.history.as_ref().map_or(0, |it| it.attempts);
-        delivery.attempt = copy.retries().max(noted);
-        // A suspect's run must be noted on disk first, which the timer does.
-        if delivery.attempt == 0 || delivery.is_suspect() {
-            return true;
-        }
-        delivery.note_wait(*delay);
-        retried.push(delivery);
-        false
-    });
-    retried
 }

@@ -15,6 +15,7 @@ mod history;
 mod intake;
 mod pending;
 mod replies;
+mod restore;
 mod sampler;
 mod settler;
 mod siblings;
@@ -39,6 +40,7 @@ pub(crate) use self::{
     intake::SubscriptionIntake,
     pending::{PendingCopy, PendingRetries},
     replies::Replies,
+    restore::run_after_restore,
     sampler::run_sampler,
     settler::{hand_back, hand_back_queued, settle},
     siblings::Siblings,

@@ -32,7 +32,7 @@ use crate::{
     panics::panic_text,
     subscription::{
         AppHandle, FeedHandle, LetterQueue, LetterWriter, PendingRetries, Replies, Standby,
-        Subscription, SubscriptionIntake, run_as_owner, run_sampler,
+        Subscription, SubscriptionIntake, run_after_restore, run_as_owner, run_sampler,
     },
     timer::Timer,
 };
@@ -141,7 +141,11 @@ impl Child {
                 .as_ref()
                 .is_some_and(|it| it.retry_handler().is_some()),
             standby: membership.as_ref().map(|_| Standby::default()),
-            replies: Replies::new(spec.replies, spec.router, capabilities.keeps),
+            replies: Replies::new(
+                spec.replies,
+                spec.router,
+                capabilities.keeps || settings.key.is_some(),
+            ),
             letters: LetterQueue::new(letters),
             monitor: Monitor::new(spec.name, spec.handler.kinds(), events),
             dedupe: settings.dedupe.clone().map(|it| Handled::new(it).into()),
@@ -156,6 +160,8 @@ impl Child {
         let mut feed = feed.run(Dispatcher::new(intake, instructions_in));
         if let Some(membership) = membership {
             feed = Box::pin(run_as_owner(subscription.clone(), feed, membership));
+        } else if subscription.settings.key.is_some() && copies.is_some() {
+            feed = Box::pin(run_after_restore(subscription.clone(), feed));
         }
         let writer = LetterWriter::new(subscription.clone(), letter_store, letters_in);
         let mut child = Self {

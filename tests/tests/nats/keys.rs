@@ -135,3 +135,22 @@ async fn a_key_keeps_waiting_while_a_stalled_mount_cannot_fetch_its_retry() {
     );
     assert_eq!(health.counts.order_breaks, 0);
 }
+
+#[tokio::test]
+async fn on_core_saved_messages_keep_their_places_ahead_of_new_ones() {
+    let (server, handler) = (Server::start().await, Scripted::default());
+    let start = || server.run(|b| _ = b.include(handler.on("jobs")).by_key().mailbox(2));
+    let app = start().await;
+    server.send("jobs", 0, &[RetryAfter(3000), Ack]).await;
+    health(&app, |it| it.counts.retried == 1).await;
+    for id in 1..=10 {
+        server.send("jobs", id, &[]).await;
+        health(&app, |it| it.parked as u64 == id).await;
+    }
+    app.shutdown().await.unwrap();
+    let app = start().await;
+    health(&app, |it| it.parked + it.counts.acked as usize >= 10).await;
+    server.send("jobs", 11, &[]).await;
+    health(&app, |it| it.counts.acked == 12).await;
+    assert_eq!(handler.ids()[1..], Vec::from_iter(0..12));
+}

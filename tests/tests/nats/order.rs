@@ -239,7 +239,7 @@ async fn ten_thousand_behind_one_key_stop_no_other() {
 async fn a_role_that_may_keep_no_notes_or_leases_does_not_start() {
     for (denied, words) in [
         ("$JS.API.STREAM.PURGE.>", "due times of its retries"),
-        ("LEASES", "needs a lease"),
+        ("_CALLBOARD.dead.test~channels.>", "needs a lease"),
     ] {
         let (server, broker) =
             Server::restricted(&format!("{{ publish: {{ deny: [{denied:?}] }} }}")).await;

@@ -85,6 +85,10 @@ impl Reader {
         }
         if self.session.has_requests() || (self.session.has_acks() && self.acks_wait_until <= now) {
             self.acks_wait_until = now + ACK_INTERVAL;
+            // Or after a kill, a batch's finished message would run again behind a later one.
+            if self.session.is_keyed() {
+                self.session.save_progress();
+            }
             self.send_commands();
         }
     }

@@ -327,6 +327,10 @@ impl Session {
         }
     }
 
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.rules.is_keyed()
+    }
+
     /// Whether no message of it is unfinished.
     pub(crate) fn is_empty(&self) -> bool {
         self.open.is_empty()
