@@ -12,6 +12,8 @@ pub enum Outcome {
     Retry,
     /// [`HandlerOutcome::fail`](crate::HandlerOutcome::fail), or an `Err`.
     Failed(String),
+    /// [`HandlerOutcome::unavailable`](crate::HandlerOutcome::unavailable).
+    Unavailable(String),
     /// [`HandlerOutcome::reject`](crate::HandlerOutcome::reject).
     Rejected(String),
     /// [`HandlerOutcome::drop`](crate::HandlerOutcome::drop).
@@ -27,6 +29,9 @@ pub enum Outcome {
     KilledProcess(u32),
     /// Its stream dropped it while it waited for a retry. The handler was not called again.
     Expired,
+    /// Its entity's stored state could not be read, for this reason. The handler was not called, and
+    /// no cap ends the wait for a type that can read it.
+    UnreadableState(String),
 }
 
 impl Outcome {
@@ -34,9 +39,13 @@ impl Outcome {
     pub fn error(&self) -> Option<String> {
         match self {
             Self::Ack | Self::RetryAfter(_) | Self::Retry | Self::Dropped => None,
-            Self::Failed(text) | Self::Rejected(text) | Self::Undecodable(text) => {
-                Some(text.clone())
+            Self::UnreadableState(text) => {
+                Some(format!("its entity's state cannot be read: {text}"))
             }
+            Self::Failed(text)
+            | Self::Unavailable(text)
+            | Self::Rejected(text)
+            | Self::Undecodable(text) => Some(text.clone()),
             Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
             Self::TimedOut(limit) => Some(format!("the handler timed out after {limit:?}")),
             Self::KilledProcess(runs) => Some(format!(

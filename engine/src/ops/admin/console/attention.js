@@ -61,10 +61,14 @@ export function attention(status) {
   const own = status.subscriptions.flatMap((it) =>
     findings(it).map(([text, advice]) => ({ status: it.status, name: it.name, text, advice })),
   );
+  const tasks = status.tasks.flatMap(({ name, ready, causes }) =>
+    causes.map((text) => ({ status: ready ? "degraded" : "unready", name, text })),
+  );
   const rank = (/** @type {Finding} */ { status }) => WORST_FIRST.indexOf(status);
   /** @type {Map<string, {status: string, names: string[], advice?: string}>} An outage is told once for all. */
   const items = new Map();
-  for (const { name, text, ...rest } of [...own, ...fleetFindings(status)].sort((a, b) => rank(a) - rank(b))) {
+  const all = [...own, ...tasks, ...fleetFindings(status)];
+  for (const { name, text, ...rest } of all.sort((a, b) => rank(a) - rank(b))) {
     const item = items.get(text) ?? { ...rest, names: [] };
     item.names.push(name);
     items.set(text, item);
