@@ -66,12 +66,14 @@ fn pulsar_loses_nothing() {
 
 #[test]
 fn keys_stay_in_order_when_their_owner_is_struck() {
-    let faults = "--kills 1 --restarts 1 --cuts 2 --silences 0";
-    let (passed, report) = soak(&format!("jetstream --keyed --messages 10000 {faults}"));
-    assert!(
-        passed && count_before(&report, " were handled in") > 9900,
-        "{report}"
-    );
+    let common = "jetstream --keyed --messages 10000 --kills 1 --restarts 1 --cuts 2 --silences 0";
+    for more in ["", "--partitions 6"] {
+        let (passed, report) = soak(&format!("{common} {more}"));
+        assert!(
+            passed && count_before(&report, " were handled in") > 9900,
+            "{report}"
+        );
+    }
 }
 
 #[test]

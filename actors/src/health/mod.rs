@@ -167,7 +167,7 @@ pub struct Counts {
     pub timeouts: u64,
     /// Of `acked`, the repeats that `dedupe` or an inbox skipped.
     pub duplicates: u64,
-    /// Times that a key went on without the retry that it waited for.
+    /// Messages that could not keep their place in their key's order.
     pub order_breaks: u64,
     /// Actors that died and were replaced.
     pub restarts: u64,

@@ -135,8 +135,9 @@ impl Mount {
     /// Handles the messages of one key in order, also across retries, and different keys side by
     /// side. The key is Pulsar's own, or NATS's concrete subject.
     ///
-    /// On NATS the order holds within one run of one replica. Replicas that share a durable or a queue
-    /// group each get some messages of a key, and after a restart a key may go on before its retry.
+    /// The order holds across replicas, restarts and outages. On a JetStream durable one replica works
+    /// and the others stand by, and on Pulsar the subscription is `Failover` unless it declares a type.
+    /// A Core queue group and a `Shared` subscription keep it only while there is one replica.
     pub fn by_key(&mut self) -> &mut Self {
         self.keyed(false, |message, _, bytes| {
             Ok(message.key().write_key(bytes))
@@ -254,7 +255,8 @@ impl Mount {
     ///
     /// On JetStream and Pulsar the rest stay at the broker, and the default follows the handler's
     /// speed, up to 8,192. Core cannot hold them: past this limit they are dropped and counted, and
-    /// the default is [`mailbox_bytes`](Self::mailbox_bytes) alone.
+    /// the default is [`mailbox_bytes`](Self::mailbox_bytes) alone. Messages behind a key that is
+    /// held up count only toward that.
     pub fn mailbox(&mut self, messages: usize) -> &mut Self {
         self.plan.settings.mailbox = Some(messages);
         self

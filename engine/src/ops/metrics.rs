@@ -18,7 +18,7 @@ const PLAIN: [(&str, &str, Reading); 18] = [
     ("received_total", "Deliveries, retries included.", |it| Some(it.counts.received as f64)),
     ("restarts_total", "Actors that died and were replaced.", |it| Some(it.counts.restarts as f64)),
     ("duplicates_total", "Repeats that dedupe skipped.", |it| Some(it.counts.duplicates as f64)),
-    ("order_breaks_total", "Times that a key went on without its retry, or came in the batch of another.", |it| Some(it.counts.order_breaks as f64)),
+    ("order_breaks_total", "Messages that could not keep their place in their key's order.", |it| Some(it.counts.order_breaks as f64)),
     ("unsettled", "Deliveries that are received and not settled.", |it| Some(it.unsettled as f64)),
     ("queued", "Messages in the mailbox.", |it| Some(it.queued as f64)),
     ("running", "Calls in progress.", |it| Some(it.running as f64)),

@@ -34,6 +34,13 @@ impl Books {
         Ok(())
     }
 
+    /// How many numbers have no fate, and are not among `letters`.
+    pub fn open_but(&self, letters: &[u64]) -> u64 {
+        self.with(None)
+            .filter(|it| !letters.contains(&(*it as u64)))
+            .count() as u64
+    }
+
     pub fn balance(&self) -> Result<(), String> {
         let lost: Vec<_> = self.with(None).take(20).collect();
         match &lost[..] {

@@ -45,6 +45,7 @@ async fn kill_after(load: Duration) -> Result<(usize, Vec<Duration>)> {
     let (server, folder) = (Server::start().await, TempDir::new()?);
     let orders = Orders {
         is_keyed: false,
+        partitions: None,
         mode: Mode::Core,
         url: server.url(),
         folder: folder.path().into(),

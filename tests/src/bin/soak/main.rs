@@ -66,6 +66,9 @@ struct Options {
     /// Keeps keys in order, and fails if a key's messages are first handled out of order
     #[arg(long)]
     keyed: bool,
+    /// With --keyed, shares the keys over the replicas in this many parts. Not for Pulsar
+    #[arg(long, requires = "keyed")]
+    partitions: Option<u32>,
     /// Picks the faults and their places
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -112,6 +115,9 @@ async fn run(options: Options) -> Result<()> {
             match mode {
                 Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
                 Mode::Cluster => storm::run(Broker::cluster().await, &options).await,
+                Mode::Pulsar if options.partitions.is_some() => {
+                    Err("--partitions needs `jetstream` or `cluster`".into())
+                }
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
                 Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,

@@ -29,6 +29,7 @@ impl Replica {
             folder: folder.path().into(),
             seed: options.seed,
             is_keyed: options.keyed,
+            partitions: options.partitions,
         };
         Ok(Self {
             process: orders.start().await?,

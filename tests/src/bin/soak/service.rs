@@ -31,6 +31,7 @@ pub struct Orders {
     pub folder: PathBuf,
     pub seed: u64,
     pub is_keyed: bool,
+    pub partitions: Option<u32>,
 }
 
 impl Orders {
@@ -133,6 +134,9 @@ pub async fn serve(orders: Orders) -> Result<()> {
             let mount = b.include(subscriber(source, Unreliable).build());
             if orders.is_keyed {
                 mount.by_key_of(|number: &u64| number % order::KEYS);
+            }
+            if let Some(partitions) = orders.partitions {
+                mount.partitions(partitions);
             }
             mount
                 .workers(128)

@@ -1,7 +1,7 @@
 //! Strikes with one fault after another while the traffic goes on, and balances the books.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     ops::Range,
     time::{Duration, Instant},
 };
@@ -15,7 +15,7 @@ use crate::{
     books::{Books, Fate},
     broker::Broker,
     faults::{self, Fault},
-    order::Order,
+    order::{Findings, Order},
     replica::Replica,
     traffic::Traffic,
 };
@@ -29,6 +29,8 @@ struct Storm<'a> {
     books: Books,
     /// Whether one replica works, and the others stand by.
     has_owner: bool,
+    /// Whether the position is in a log, so that the broker knows of no backlog.
+    has_log: bool,
 }
 
 impl Storm<'_> {
@@ -108,9 +110,16 @@ impl Storm<'_> {
         Ok(self.traffic.confirmed() - before)
     }
 
+    /// The number of each dead letter.
+    async fn letters(&self) -> Result<Vec<u64>> {
+        let payloads = self.broker.letters().await;
+        let numbers = payloads.iter().map(|it| serde_json::from_slice(it));
+        Ok(numbers.collect::<serde_json::Result<_>>()?)
+    }
+
     /// Sends the rest, and closes the books once the broker has nothing left to deliver. Also
-    /// returns how many messages were found in their keys' order.
-    async fn finish(mut self, total: u64) -> Result<(Books, u64)> {
+    /// checks the order of keys.
+    async fn finish(mut self, total: u64) -> Result<(Books, Findings)> {
         self.traffic.finish(total);
         self.follow_until(|it| it.traffic.is_finished()).await?;
         let (sent, since) = (self.traffic.confirmed(), Instant::now());
@@ -118,7 +127,10 @@ impl Storm<'_> {
             return Err(format!("the publisher ended after {sent} messages").into());
         }
         loop {
-            let backlog = self.broker.backlog(sent).await;
+            let backlog = match self.has_log {
+                true => Some(self.books.open_but(&self.letters().await?)),
+                false => self.broker.backlog(sent).await,
+            };
             if backlog == Some(0) {
                 break;
             }
@@ -130,18 +142,17 @@ impl Storm<'_> {
             }
         }
         self.follow(Duration::ZERO).await?;
-        let (mut order, mut letters) = (Order::default(), HashSet::new());
+        let mut order = Order::default();
         for replica in &self.replicas {
             order.0.extend(replica.order()?);
         }
         // Nothing may write to the dead letters while they are read.
         self.replicas.clear();
-        for payload in self.broker.letters().await {
-            let number = serde_json::from_slice(&payload)?;
-            self.books.enter(number, Fate::DeadLettered)?;
-            letters.insert(number);
+        let letters = self.letters().await?;
+        for number in &letters {
+            self.books.enter(*number, Fate::DeadLettered)?;
         }
-        Ok((self.books, order.check(letters)?))
+        Ok((self.books, order.check(letters.into_iter().collect())?))
     }
 }
 
@@ -156,7 +167,8 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         replicas,
         traffic: Traffic::start(broker.publisher(dice.fork())),
         books: Books::default(),
-        has_owner: options.keyed,
+        has_owner: options.keyed && options.partitions.is_none(),
+        has_log: options.partitions.is_some(),
     };
 
     let plan = faults::plan(&broker, options, &mut dice);
@@ -171,11 +183,11 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         sent_meanwhile += storm.strike(fault, burst, &mut dice).await?;
         *struck.entry(fault).or_default() += 1;
     }
-    let (books, in_order) = storm.finish(options.messages).await?;
+    let (books, order) = storm.finish(options.messages).await?;
 
     println!("{books}; {:.0?}", start.elapsed());
     if options.keyed {
-        println!("{in_order} were handled in their keys' order, and none out of it");
+        println!("{order}");
     }
     println!("{sent_meanwhile} were sent during the faults and the recovery from them");
     for (fault, count) in struck {

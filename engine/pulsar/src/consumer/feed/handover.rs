@@ -24,6 +24,16 @@ impl PulsarFeed {
         self.rules.is_keyed() && self.subscriber.kind != SubscriptionType::Shared
     }
 
+    /// Does as [`disown`](Self::disown), for readers whose consumers have ended.
+    pub(super) fn disown_ended(&mut self, numbers: &[usize], intake: &dyn Intake) {
+        if self.follows_owner() {
+            numbers
+                .iter()
+                .for_each(|it| self.readers[*it].session.void());
+            self.disown(numbers, intake);
+        }
+    }
+
     /// Lets go of all but the running calls of these readers.
     pub(super) fn disown(&mut self, numbers: &[usize], intake: &dyn Intake) {
         if numbers.is_empty() || !self.follows_owner() {
@@ -103,7 +113,7 @@ impl PulsarFeed {
             }
             self.by_consumer.clear();
             let all = Vec::from_iter(self.readers.iter().map(|(number, _)| number));
-            self.disown(&all, &**dispatcher.intake());
+            self.disown_ended(&all, &**dispatcher.intake());
         }
         (dispatcher.intake()).set_lease(Some(Instant::now() + TICK + LEASE));
     }

@@ -201,7 +201,7 @@ impl PulsarFeed {
                 ended.push(number);
             }
         }
-        self.disown(&ended, &**dispatcher.intake());
+        self.disown_ended(&ended, &**dispatcher.intake());
         if matches!(
             self.subscriber.kind,
             SubscriptionType::Exclusive | SubscriptionType::Failover

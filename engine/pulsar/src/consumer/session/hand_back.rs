@@ -147,6 +147,14 @@ impl Session {
         self.slots.clear();
     }
 
+    /// The last acknowledgements may have been lost with the consumer. Were later ones sent, those
+    /// messages would run again behind later ones of their keys. So all run again, in order.
+    pub(crate) fn void(&mut self) {
+        self.to_ack.clear();
+        self.forget_entries();
+        self.open.iter_mut().for_each(|(_, it)| it.is_void = true);
+    }
+
     /// Another consumer is active, and gets all that was not acknowledged.
     pub(crate) fn stand_by(&mut self) {
         let now = Instant::now();

@@ -219,6 +219,7 @@ impl Session {
             expiring: 0,
             expired: Vec::new(),
             is_taken: false,
+            is_void: false,
             weight,
         });
         self.slots.extend(open.ids().map(|id| (id, slot)));
@@ -286,7 +287,7 @@ impl Session {
     fn rest(&mut self, slot: usize, now: Instant) {
         let open = &mut self.open[slot];
         self.out_bytes -= mem::take(&mut open.weight);
-        if open.unfinished == 0 && open.doubted_bits.is_empty() {
+        if open.unfinished == 0 && open.doubted_bits.is_empty() && !open.is_void {
             let open = self.close(slot);
             self.to_ack.extend(open.ids().map(MessageIdData::from));
         } else if open.unfinished == 0 || open.is_taken {

@@ -34,6 +34,8 @@ pub(super) struct Open {
     pub(super) expired: Vec<Delivery>,
     /// The broker has given it to another consumer, so none of its messages is retried here.
     pub(super) is_taken: bool,
+    /// It is taken, and none of it may be acknowledged either.
+    pub(super) is_void: bool,
     pub(super) weight: usize,
 }
 
@@ -44,7 +46,7 @@ impl Open {
 
     /// The acknowledgement of its finished messages, if the broker has not had it.
     pub(super) fn progress(&mut self) -> Option<MessageIdData> {
-        mem::take(&mut self.has_advanced).then(|| MessageIdData {
+        (mem::take(&mut self.has_advanced) && !self.is_void).then(|| MessageIdData {
             ack_set: (self.unfinished_bits.iter().enumerate())
                 .map(|(word, bits)| bits | self.doubted_bits.get(word).unwrap_or(&0))
                 .collect(),
