@@ -14,8 +14,9 @@ use super::{
     brokers::{Brokers, Placed},
     registry::Registry,
 };
-use crate::partitions::{
-    Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules,
+use crate::{
+    partitions::{Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules},
+    schedule::Schedule,
 };
 
 /// What the messages of held keys may take, unless the mount sets `mailbox_bytes`.
@@ -30,7 +31,7 @@ impl MountPlan {
     }
 
     pub(super) fn has_log(&self) -> bool {
-        self.partitions.is_some() || self.has_entities()
+        self.partitions.is_some() || self.has_entities() || self.source.get::<Schedule>().is_some()
     }
 }
 
@@ -45,7 +46,7 @@ pub(super) fn mistake(mount: &MountPlan) -> Option<String> {
         .filter(|it| !(1..=MAX_PARTITIONS).contains(it))
     {
         format!("partitions({count}) is out of range; use 1 to {MAX_PARTITIONS}")
-    } else if !mount.has_log() {
+    } else if mount.partitions.is_none() && !mount.has_entities() {
         return None;
     } else if mount.settings.key.is_none() {
         format!(

@@ -9,6 +9,7 @@ use callboard_core::{
 };
 
 use super::log::{Restored, Writer, damaged, partitions_of};
+use crate::schedule::Schedule;
 
 pub(crate) const MAX_KEY_BYTES: usize = 1024;
 
@@ -27,7 +28,10 @@ impl Layout {
         plan: &Plan,
         siblings: &[Plan],
     ) -> Result<Self, BrokerError> {
-        let source = connection.seekable(plan, siblings).await?;
+        let source = match plan.source.get::<Schedule>() {
+            Some(schedule) => schedule.open(&plan.name)?,
+            None => connection.seekable(plan, siblings).await?,
+        };
         let no_logs = || BrokerError::invalid("this broker cannot keep logs");
         let this = Self {
             logs: connection.logs().ok_or_else(no_logs)?,

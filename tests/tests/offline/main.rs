@@ -18,6 +18,7 @@ mod panics;
 mod partitions;
 mod progress;
 mod replicas;
+mod schedules;
 mod simulation;
 mod sources;
 mod supervision;

@@ -5,6 +5,7 @@ use std::time::UNIX_EPOCH;
 use bytes::Bytes;
 use callboard::{KeyHash, prelude::*};
 use callboard_tests::{assert_mentions, cause, ms};
+use futures_util::future::join_all;
 use pulsar::{Payload, proto::MessageMetadata};
 use serde::{Deserialize, Serialize};
 use test_brokers::{Proxy, Pulsar};
@@ -180,10 +181,8 @@ async fn the_java_producer_and_outputs_find_their_entities_with_each_hash() {
         .unwrap();
     for app in apps {
         acked(&app, 40).await;
-        for account in 0..20 {
-            holds(&app, account, -3).await;
-            holds(&app, account + 100, 3).await;
-        }
+        let due = (0..20).flat_map(|it| [(it, -3), (it + 100, 3)]);
+        join_all(due.map(|(account, cents)| holds(&app, account, cents))).await;
     }
 }
 

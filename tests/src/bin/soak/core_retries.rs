@@ -46,6 +46,7 @@ async fn kill_after(load: Duration) -> Result<(usize, Vec<Duration>)> {
     let orders = Orders {
         is_keyed: false,
         has_bank: false,
+        partitions: None,
         mode: Mode::Core,
         url: server.url(),
         folder: folder.path().into(),

@@ -73,6 +73,9 @@ struct Options {
     /// How often a replica with a bank is stopped for longer than its leases last
     #[arg(long, default_value_t = 3)]
     stops: usize,
+    /// With --keyed, shares the keys over the replicas in this many parts. Not for Pulsar
+    #[arg(long, requires = "keyed")]
+    partitions: Option<u32>,
     /// Picks the faults and their places
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -119,6 +122,9 @@ async fn run(options: Options) -> Result<()> {
             match mode {
                 Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
                 Mode::Cluster => storm::run(Broker::cluster().await, &options).await,
+                Mode::Pulsar if options.partitions.is_some() => {
+                    Err("--partitions needs `jetstream` or `cluster`".into())
+                }
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
                 Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,

@@ -31,6 +31,7 @@ impl Replica {
             seed: options.seed,
             is_keyed: options.keyed,
             has_bank: options.bank,
+            partitions: options.partitions,
         };
         Ok(Self {
             process: orders.start().await?,

@@ -32,6 +32,7 @@ pub struct Orders {
     pub seed: u64,
     pub is_keyed: bool,
     pub has_bank: bool,
+    pub partitions: Option<u32>,
 }
 
 impl Orders {
@@ -142,6 +143,9 @@ pub async fn serve(orders: Orders) -> Result<()> {
             let mount = b.include(subscriber(source, Unreliable).build());
             if orders.is_keyed {
                 mount.by_key_of(|number: &u64| number % order::KEYS);
+            }
+            if let Some(partitions) = orders.partitions {
+                mount.partitions(partitions);
             }
             mount
                 .workers(128)
