@@ -9,6 +9,9 @@ struct Handlers;
 #[doc = include_str!("../../docs/publishing.md")]
 struct Publishing;
 
+#[doc = include_str!("../../docs/entities.md")]
+struct Entities;
+
 #[doc = include_str!("../../docs/time.md")]
 struct Time;
 

@@ -146,6 +146,8 @@ impl Entities {
                     }
                 }
                 added += result.map_err(|it| it.context(format!("partition {partition}")))?;
+                // An idle owner would not learn of the new reminders before its next commit.
+                client.prompt(&share[0].key).await?;
             }
             Ok(added)
         })

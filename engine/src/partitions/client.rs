@@ -99,6 +99,15 @@ impl Client {
             .map_err(BrokerError::unavailable)
     }
 
+    /// Has the owner of a key's partition make a commit, and so find out if its log was claimed.
+    pub(crate) async fn prompt(&self, key: &[u8]) -> Result<(), BrokerError> {
+        let (token, key, replay) = (0, Bytes::copy_from_slice(key), None);
+        let request = entries::encode(&Request { token, key, replay });
+        (self.layout.logs)
+            .send(&requests_channel(&self.layout.name), request.into())
+            .await
+    }
+
     /// An entity's committed state.
     pub(crate) async fn state(&self, key: &[u8]) -> Result<Option<Bytes>, BrokerError> {
         if let Ok(Ok(Ok(state))) = timeout(PATIENCE, self.request(key, None)).await {

@@ -12,6 +12,8 @@
 mod client;
 pub(crate) mod entries;
 mod feed;
+#[cfg(test)]
+mod fixture;
 mod layout;
 mod letters;
 pub(crate) mod log;

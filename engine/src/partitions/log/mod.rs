@@ -44,7 +44,7 @@ pub(crate) struct Committer {
 
 /// One commit, ready to be written.
 pub(crate) struct Commit {
-    records: VecDeque<Bytes>,
+    pub(super) records: VecDeque<Bytes>,
     begins_compaction: bool,
     ends_compaction: bool,
 }

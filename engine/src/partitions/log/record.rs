@@ -1,4 +1,4 @@
-//! A commit as the records of a log, and a log as a table again. `docs/formats.md` has the layout.
+//! A commit as the records of a log, and a log as a table again. `docs/entities.md` has the layout.
 
 use bytes::{Buf, BufMut, Bytes};
 use callboard_core::{
@@ -125,7 +125,7 @@ impl Restored {
         }
     }
 
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         record: &[u8],
         is_wanted: &impl Fn(&[u8]) -> bool,

@@ -8,7 +8,7 @@ const SECOND: Duration = Duration::from_secs(1);
 fn owner() -> (Order, Instant) {
     let (mut order, mut now) = (Order::new(false), Instant::now());
     order.take_over(now);
-    assert_eq!(released(look(&mut order, &mut now, Look::default())), []);
+    assert!(released(look(&mut order, &mut now, Look::default())).is_empty());
     (order, now)
 }
 

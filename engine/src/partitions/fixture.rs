@@ -1,0 +1,100 @@
+//! A log of format 1, with an entry of each kind, which every release must open.
+
+use std::{borrow::Cow, num::NonZeroU64};
+
+use callboard_core::{Headers, Message};
+use tokio::time::Instant;
+
+use super::{
+    entries::{self, LETTER, OPEN, OpenKey, Place, Reminder, Retry, STATE},
+    log::{Committer, Restored, Table},
+    outbox::{Outbox, Unsent},
+    progress::Progress,
+    senders::{SENDER_HEADER, Senders, stamp},
+    store::Data,
+};
+
+const FIXTURE: &[u8] = include_bytes!("fixtures/format-1.record");
+const KEY: NonZeroU64 = NonZeroU64::new(0x0102).unwrap();
+
+fn message() -> Message {
+    let headers = Headers::from_iter([(SENDER_HEADER, &*stamp(9, 4, 2))]);
+    let mut message = Message::new("ledger.42", "{}").with_headers(headers);
+    message.details_mut().key = Some("42".into());
+    message
+}
+
+#[test]
+fn format_1_is_still_what_is_written() {
+    let (mut committer, table) = Committer::new(Restored::default(), 0xCA11, 16, 1 << 20);
+    let (mut data, mut senders) = (Data::restore(table, 0).unwrap(), Senders::default());
+    data.table
+        .put(&entries::key(STATE, "42"), b"\x81\xa5cents\x07");
+    data.remind(
+        &entries::reminder_key(b"42", "fee"),
+        1_800_000_000_000_000_000,
+        &message(),
+    );
+    data.note_letter("17");
+    let retry = Retry {
+        place: Place {
+            offset: 11,
+            local: 0,
+        },
+        attempt: 3,
+        due: 1_900_000_000_000_000_000,
+        history: Some(r#"{"failures":2}"#.into()),
+    };
+    let open = OpenKey {
+        after: Some(10),
+        retry: Some(Cow::Owned(retry)),
+    };
+    (data.table).put(
+        &entries::key(OPEN, KEY.get().to_be_bytes()),
+        &entries::encode(&open),
+    );
+    assert!(!senders.is_repeat(12, &message()) && senders.is_repeat(13, &message()));
+    senders.commit(&mut data.table);
+    let output = Unsent {
+        key: KEY,
+        broker: None,
+        needs_stream: true,
+        message: message(),
+    };
+    let head = &mut committer.head;
+    head.outputs = Outbox::default().commit(vec![output], &mut data.table);
+    (head.position, head.judged, head.reminders) = (Some(20), senders.judged, data.last_id());
+    let commit = committer.commit(&mut data.table, Instant::now());
+    let (head, table): (_, &Table) = (restored.head.unwrap(), &restored.table);
+    assert_eq!((restored.partitions, head.position), (Some(16), Some(20)));
+    assert_eq!(table.get(b"s42").unwrap(), b"\x81\xa5cents\x07");
+    assert!(table.get(&entries::key(LETTER, "17")).is_some());
+
+    let reminder: Reminder = entries::decode(table.get(b"r\0\x0242fee").unwrap()).unwrap();
+    assert_eq!(
+        (reminder.due, reminder.message.into()),
+        (1_800_000_000_000_000_000, message())
+    );
+
+    let progress = Progress::restore(table, 20, 1, 0).unwrap();
+    let (_, retry, _) = progress.held.worst().unwrap();
+    assert_eq!(
+        (
+            progress.floor(),
+            retry.attempt,
+            retry.history().unwrap().failures
+        ),
+        (10, 3, 2)
+    );
+
+    let mut senders = Senders::restore(table, head.judged).unwrap();
+    assert_eq!(
+        [12, 13, 30].map(|it| senders.is_repeat(it, &message())),
+        [false, true, true]
+    );
+
+    let (_, round) = Outbox::restore(table, head.outputs)
+        .unwrap()
+        .round(head.log, 0);
+    assert_eq!(round[0].message.id(), Some("000000000000ca11-0"));
+}
