@@ -65,6 +65,13 @@ fn format_1_is_still_what_is_written() {
     head.outputs = Outbox::default().commit(vec![output], &mut data.table);
     (head.position, head.judged, head.reminders) = (Some(20), senders.judged, data.last_id());
     let commit = committer.commit(&mut data.table, Instant::now());
+    assert_eq!(commit.records, [FIXTURE]);
+}
+
+#[test]
+fn format_1_opens_whole() {
+    let mut restored = Restored::default();
+    restored.add(FIXTURE, &|_| true).unwrap();
     let (head, table): (_, &Table) = (restored.head.unwrap(), &restored.table);
     assert_eq!((restored.partitions, head.position), (Some(16), Some(20)));
     assert_eq!(table.get(b"s42").unwrap(), b"\x81\xa5cents\x07");

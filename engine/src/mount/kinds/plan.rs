@@ -3,16 +3,62 @@
 use std::sync::Arc;
 
 use callboard_actors::KeyOf;
-use callboard_core::{Codec, Key, Message, broker::Source, one_line};
+use callboard_core::{Codec, Key, Message, Position, broker::Source, one_line};
 
 use super::Selector;
-use crate::mount::{MountPlan, mistakes::name_mistake};
+use crate::{
+    mount::{MountPlan, mistakes::name_mistake},
+    partitions::store::HandledType,
+};
+
+/// On a reminder, the [mark](KindPlan::mark) of its kind. A reminder keeps the subject of the message
+/// that set it, with its key and parameters, so that cannot choose.
+const KIND_HEADER: &str = "x-callboard-kind";
 
 /// All that is known of a kind but its handler.
 pub(crate) struct KindPlan {
     pub(crate) selector: Selector,
     /// As if it were mounted alone.
     pub(crate) alone: MountPlan,
+}
+
+impl KindPlan {
+    /// Names it in stored reminders, so it changes as seldom as can be.
+    fn mark(&self) -> String {
+        match &self.selector {
+            Selector::Header(name, value) => format!("{}: {value}", name.to_lowercase()),
+            Selector::Subject(pattern, _) => pattern.clone(),
+            Selector::Reminder => self.alone.name.to_string(),
+        }
+    }
+
+    fn is_for_reminders(&self) -> bool {
+        matches!(self.selector, Selector::Reminder)
+    }
+}
+
+/// What reminders may be, and how each reaches its kind. The first of a type is taken.
+fn handled(kinds: &[KindPlan]) -> Vec<HandledType> {
+    let mut kinds = Vec::from_iter(kinds);
+    kinds.sort_by_key(|it| !it.is_for_reminders());
+    let of_kind = |kind: &KindPlan| {
+        let mut handled = kind.alone.handled[0].clone();
+        handled.headers.insert(KIND_HEADER, kind.mark());
+        if let Selector::Header(name, value) = &kind.selector {
+            handled.headers.insert(name.clone(), value);
+        }
+        handled
+    };
+    kinds.into_iter().map(of_kind).collect()
+}
+
+/// The mark on a reminder. A publisher's header of that name must not get around a subject's permissions.
+#[inline]
+fn mark_of(message: &Message) -> Option<&str> {
+    match message.position {
+        Position::Opaque(_) => message.headers.get_str(KIND_HEADER),
+        _ => None,
+    }
 }
 
 pub(super) fn of_kinds(
@@ -28,7 +74,7 @@ pub(super) fn of_kinds(
         replies: each().any(|it| it.replies),
         has_envelope: each().all(|it| it.has_envelope || !it.replies),
         kinds: Some(kinds.clone()),
-        handled: each().flat_map(|it| it.handled.clone()).collect(),
+        handled: handled(kinds),
         ..defaults.clone()
     };
     plan.settings.spreads &= each().all(|it| it.settings.spreads);
@@ -46,11 +92,20 @@ pub(super) fn of_kinds(
 
 #[inline]
 pub(super) fn place_of(kinds: &[KindPlan], message: &Message) -> Option<usize> {
-    kinds.iter().position(|it| it.selector.matches(message))
+    match mark_of(message) {
+        Some(mark) => kinds.iter().position(|it| it.mark() == mark),
+        None => kinds.iter().position(|it| it.selector.matches(message)),
+    }
 }
 
 /// Why a message has no handler.
 pub(super) fn no_match(kinds: &[KindPlan], message: &Message) -> String {
+    if let Some(mark) = mark_of(message) {
+        return format!(
+            "no handler takes reminders of the kind {:?}",
+            one_line(mark, 200)
+        );
+    }
     let mut facts = Vec::new();
     for kind in kinds {
         let fact = match &kind.selector {
@@ -58,6 +113,7 @@ pub(super) fn no_match(kinds: &[KindPlan], message: &Message) -> String {
                 Some(value) => format!("its header {name} is {:?}", one_line(value, 200)),
                 None => format!("it has no header {name}"),
             },
+            Selector::Reminder => continue,
             Selector::Subject(..) => {
                 format!("its subject is {:?}", one_line(&message.subject, 200))
             }
@@ -90,19 +146,21 @@ pub(crate) fn resolve(mount: &mut MountPlan) {
         return;
     };
     let key_of = |it: &KindPlan| (it.alone.settings.key.clone()).or(mount.settings.key.clone());
-    let keys = kinds.iter().map(key_of).collect::<Option<Vec<_>>>();
-    let Some(keys) = keys.filter(|it| !it.is_empty()) else {
+    // A reminder comes with its entity's key.
+    let of_source = || kinds.iter().filter(|it| !it.is_for_reminders());
+    if of_source().count() == 0 || of_source().any(|it| key_of(it).is_none()) {
         return;
-    };
+    }
+    let keys = Vec::from_iter(kinds.iter().map(key_of));
     mount.settings.key = Some(KeyOf {
-        is_users: keys.iter().any(|it| it.is_users),
-        write: Arc::new(
-            move |message, codec, bytes| match place_of(&kinds, message) {
-                Some(place) => (keys[place].write)(message, codec, bytes),
+        is_users: keys.iter().flatten().any(|it| it.is_users),
+        write: Arc::new(move |message, codec, bytes| {
+            match place_of(&kinds, message).and_then(|it| keys[it].as_ref()) {
+                Some(key) => (key.write)(message, codec, bytes),
                 // It must get as far as being skipped, also where a message needs a key.
                 None => Ok((message.key().unwrap_or(message.subject.as_bytes())).write_key(bytes)),
-            },
-        ),
+            }
+        }),
     });
 }
 
@@ -110,7 +168,7 @@ pub(crate) fn mistakes(mount: &MountPlan) -> Vec<String> {
     let Some(kinds) = &mount.kinds else {
         return Vec::new();
     };
-    if kinds.is_empty() {
+    if kinds.iter().all(KindPlan::is_for_reminders) {
         return vec!["it has no handler; add one with `on_header` or `on_subject`".into()];
     }
     let lacks_key =
@@ -123,6 +181,8 @@ pub(crate) fn mistakes(mount: &MountPlan) -> Vec<String> {
         let its = [
             name_mistake(&alone.name),
             selector.mistake(&mount.source),
+            (matches!(selector, Selector::Reminder) && !mount.has_entities())
+                .then(|| "only an `Entity` has reminders, and no handler takes one".into()),
             (alone.check_source)(&mount.source).err(),
             earlier.map(|it| {
                 format!(
@@ -130,10 +190,12 @@ pub(crate) fn mistakes(mount: &MountPlan) -> Vec<String> {
                     it.alone.name, it.selector
                 )
             }),
-            (lacks_key && alone.settings.key.is_none()).then(|| {
-                "it has no key, and other kinds have; give it `by_key_of`, or the mount a key"
-                    .into()
-            }),
+            (lacks_key && alone.settings.key.is_none() && !kinds[place].is_for_reminders()).then(
+                || {
+                    "it has no key, and other kinds have; give it `by_key_of`, or the mount a key"
+                        .into()
+                },
+            ),
         ];
         let name = alone.name.escape_debug();
         mistakes.extend(
