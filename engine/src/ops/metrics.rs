@@ -139,6 +139,14 @@ pub(crate) fn render(health: &Health) -> String {
         },
     );
     page.family(
+        "partition_lag",
+        "Messages that are not done with, for each partition that this replica owns.",
+        |it, samples| {
+            let own = it.partitions.iter().filter(|it| it.is_here);
+            samples.by("partition", own.map(|it| (it.partition, it.lag)));
+        },
+    );
+    page.family(
         "kind_calls_total",
         "Where handlers share a subscription, each one's calls by how they ended.",
         |it, samples| {

@@ -104,6 +104,14 @@ async fn what_waits_behind_a_key_stays_in_the_stream_and_stops_no_other() {
         let health = &test.health().subscriptions[0];
         let lag: u64 = health.partitions.iter().map(|it| it.lag).sum();
         assert_eq!((health.unsettled, lag), (0, 5000));
+        let metrics = test.running().metrics();
+        let is_lag = |it: &&str| it.starts_with("callboard_partition_lag{");
+        assert!(
+            metrics
+                .lines()
+                .filter(is_lag)
+                .any(|it| it.ends_with("} 5000"))
+        );
 
         test.advance(HOUR / 2).await;
         assert_eq!(numbers(&handled, 0), Vec::from_iter(0..5000));
