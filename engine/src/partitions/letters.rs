@@ -3,7 +3,7 @@
 use std::{cell::RefCell, rc::Rc, sync::Arc};
 
 use callboard_core::{
-    DeadLetter, Message,
+    DeadLetter, Message, Position,
     broker::{BrokerFuture, DeadLetterStore, LetterCursor, Lock},
 };
 use foldhash::HashMap;
@@ -14,8 +14,20 @@ pub(super) struct Letters {
     errors: RefCell<HashMap<*const Message, String>>,
 }
 
-/// The position of a letter that is replayed. It stays in its store if it fails again.
-pub(super) const REPLAYED: callboard_core::Position = callboard_core::Position::Opaque([0xff; 32]);
+const REPLAY_MARK: [u8; 16] = [0xff; 16];
+
+/// The position of a letter while it is replayed. Its reply's id is made from that.
+pub(super) fn replay_position(token: u128) -> Position {
+    let mut position = [0; 32];
+    position[..16].copy_from_slice(&REPLAY_MARK);
+    position[16..].copy_from_slice(&token.to_be_bytes());
+    Position::Opaque(position)
+}
+
+/// Such a message is in its store already, and stays there if it fails again.
+pub(super) fn is_replayed(message: &Message) -> bool {
+    matches!(message.position, Position::Opaque(it) if it.starts_with(&REPLAY_MARK))
+}
 
 impl Letters {
     pub(super) fn new(store: Rc<dyn DeadLetterStore>) -> Self {
@@ -32,7 +44,7 @@ impl Letters {
 impl DeadLetterStore for Letters {
     fn store<'a>(&'a self, letter: &'a DeadLetter) -> BrokerFuture<'a, ()> {
         Box::pin(async {
-            if letter.message.position != REPLAYED {
+            if !is_replayed(&letter.message) {
                 self.store.store(letter).await?;
             }
             let error = format!("{}: {}", letter.cause, letter.error);
