@@ -66,12 +66,44 @@ fn pulsar_loses_nothing() {
 
 #[test]
 fn keys_stay_in_order_when_their_owner_is_struck() {
-    let faults = "--kills 1 --restarts 1 --cuts 2 --silences 0";
-    let (passed, report) = soak(&format!("jetstream --keyed --messages 10000 {faults}"));
+    let common = "jetstream --keyed --messages 10000 --kills 1 --restarts 1 --cuts 2 --silences 0";
+    for more in ["", "--partitions 6"] {
+        let (passed, report) = soak(&format!("{common} {more}"));
+        assert!(
+            passed && count_before(&report, " were handled in") > 9900,
+            "{report}"
+        );
+    }
+}
+
+fn conserves_money(mode: &str, faults: &str) {
+    let mut arguments = format!("{mode} --bank --messages 5000");
+    let all = "kills restarts cuts silences stops deploys unloads step-downs leader-kills lame-ducks freezes";
+    for fault in all.split(' ') {
+        let count = faults.split(' ').filter(|it| *it == fault).count();
+        arguments += &format!(" --{fault} {count}");
+    }
+    let (passed, report) = soak(&arguments);
+    assert!(passed, "{report}");
     assert!(
-        passed && count_before(&report, " were handled in") > 9900,
+        count_before(&report, " transfers each applied once") >= 5000,
         "{report}"
     );
+}
+
+#[test]
+fn the_bank_conserves_money_on_jetstream() {
+    conserves_money("jetstream", "kills stops restarts");
+}
+
+#[test]
+fn the_bank_conserves_money_on_a_cluster() {
+    conserves_money("cluster", "deploys leader-kills freezes");
+}
+
+#[test]
+fn the_bank_conserves_money_on_pulsar() {
+    conserves_money("pulsar", "kills cuts restarts");
 }
 
 #[test]
