@@ -1,5 +1,6 @@
 //! What the tests share: brokers, processes, and the helpers of the conformance suite.
 
+mod contract;
 mod logs;
 #[cfg(doctest)]
 mod manual;
@@ -13,6 +14,7 @@ pub use callboard_conformance::{
 };
 
 pub use self::{
+    contract::connect,
     logs::Logs,
     nats::Server,
     process::{Process, outlast},

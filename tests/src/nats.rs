@@ -114,6 +114,18 @@ impl Server {
         nodes.find(|it| Some(it.name()) == name.as_deref()).unwrap()
     }
 
+    /// The node that leads a stream.
+    pub async fn leader_of(&self, stream: &str) -> &Nats {
+        eventually(async || {
+            let info = self
+                .api(&format!("STREAM.INFO.{stream}"), Value::Null)
+                .await;
+            let leads = |it: &&Nats| info["cluster"]["leader"] == it.name();
+            self.nodes.iter().find(leads).ok_or(info.to_string())
+        })
+        .await
+    }
+
     /// Calls an operation of JetStream's API, such as `STREAM.INFO.JOBS`, until it succeeds.
     pub async fn api(&self, operation: &str, body: Value) -> Value {
         let body = if body.is_null() {

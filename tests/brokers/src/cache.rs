@@ -52,3 +52,13 @@ pub(crate) fn folder(name: &str, advice: &str, fetch: impl FnOnce(&Path) -> Comm
         .unwrap_or_else(|error| panic!("cannot create {}: {error}", folder.display()));
     folder
 }
+
+/// Copies the jars that `pom` needs into `folder`.
+pub(crate) fn maven(pom: &str, folder: &Path) -> Command {
+    let mut maven = Command::new("mvn");
+    maven
+        .args(["-B", "-q", "-f", pom, "dependency:copy-dependencies"])
+        .args(["-DincludeScope=runtime", "-Dmdep.prependGroupId=true"])
+        .arg(format!("-DoutputDirectory={}", folder.display()));
+    maven
+}

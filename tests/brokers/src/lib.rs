@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | [`Nats`] | Go | `NATS_SERVER_BIN`, `NATS_OLDEST_SERVER_BIN`: `nats-server` executables |
 //! | [`Pulsar`] | Maven; it runs on Java 17 or later | `PULSAR_JARS`: a folder of the broker's jars |
+//! | [`Kafka`] | The same, for the benchmark only | |
 //!
 //! Downloads are kept in `${XDG_CACHE_HOME:-~/.cache}/callboard`.
 
@@ -15,12 +16,14 @@
 
 mod cache;
 mod http;
+mod kafka;
 mod nats;
 mod ports;
 mod proxy;
 mod pulsar;
 mod server;
 
+pub use kafka::Kafka;
 pub use nats::Nats;
 pub use ports::free_port;
 pub use proxy::Proxy;

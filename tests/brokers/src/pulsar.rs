@@ -1,6 +1,6 @@
 //! Apache Pulsar, standalone.
 
-use std::{path::PathBuf, process::Command, sync::LazyLock};
+use std::{path::PathBuf, sync::LazyLock};
 
 use serde_json::Value;
 
@@ -79,12 +79,7 @@ impl Pulsar {
         cache::path_from_env("PULSAR_JARS").unwrap_or_else(|| {
             let advice = "Install Maven and Java 17, or set PULSAR_JARS to Pulsar's lib folder.";
             cache::folder(&format!("pulsar-{VERSION}"), advice, |folder| {
-                let mut maven = Command::new("mvn");
-                maven
-                    .args(["-B", "-q", "-f", POM, "dependency:copy-dependencies"])
-                    .args(["-DincludeScope=runtime", "-Dmdep.prependGroupId=true"])
-                    .arg(format!("-DoutputDirectory={}", folder.display()));
-                maven
+                cache::maven(POM, folder)
             })
         })
     }

@@ -18,6 +18,7 @@ mod healthy;
 mod hosting;
 mod keys;
 mod letters;
+mod logs;
 #[cfg(target_os = "linux")]
 mod memory;
 mod mounting;
@@ -30,6 +31,7 @@ mod publishing;
 mod replies;
 mod retention;
 mod retry_after;
+mod seekable;
 mod server_limits;
 mod shutdown;
 mod startup;

@@ -11,10 +11,10 @@ use tokio::{
     net::TcpStream,
 };
 
-const SPACED: &[u8] = b"NATS/1.0\r\nGood: yes\r\nOrder Source: shop\r\n\r\n";
+pub(crate) const SPACED: &[u8] = b"NATS/1.0\r\nGood: yes\r\nOrder Source: shop\r\n\r\n";
 
 /// Publishes bytes that this client would not.
-async fn send_raw(server: &Server, subject: &[u8], headers: &[u8], id: u64) {
+pub(crate) async fn send_raw(server: &Server, subject: &[u8], headers: &[u8], id: u64) {
     let payload = Job::bytes(id, &[]);
     let sizes = format!(" {} {}\r\n", headers.len(), headers.len() + payload.len());
     let start = b"CONNECT {\"headers\":true,\"verbose\":false}\r\nHPUB ";

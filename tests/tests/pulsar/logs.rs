@@ -1,49 +1,14 @@
 //! Logs and channels, through the broker's contract.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use bytes::Bytes;
-use callboard::{BrokerError, ErrorKind, Message, prelude::*};
-use callboard_core::broker::{
-    AppInstance, BrokerFuture, BrokerWait, Connect, Connection, KnownBroker, LetterCursor,
-    LocalStore, LogStore, Origin,
-};
-use callboard_tests::{Topic, eventually};
+use callboard::{ErrorKind, prelude::*};
+use callboard_core::broker::LogStore;
+use callboard_tests::{Topic, connect, eventually};
 use futures_util::{StreamExt, future::join_all};
 use test_brokers::Pulsar;
 use tokio::task::LocalSet;
-
-struct NoFolder;
-
-impl LocalStore for NoFolder {
-    fn check(&self) -> Result<(), BrokerError> {
-        unreachable!("Pulsar needs no state folder")
-    }
-
-    fn store_letter(&self, _: String, _: Message, _: Origin) -> BrokerFuture<'static, ()> {
-        unreachable!("Pulsar needs no state folder")
-    }
-
-    fn letters(
-        &self,
-        _: &str,
-        _: Arc<dyn KnownBroker>,
-        _: fn(&mut Message),
-    ) -> Box<dyn LetterCursor> {
-        unreachable!("Pulsar needs no state folder")
-    }
-}
-
-pub(crate) async fn connect(broker: PulsarBroker) -> Box<dyn Connection> {
-    let instance = AppInstance {
-        app: "test".into(),
-        id: "1".into(),
-        state: Box::new(NoFolder),
-        keeps_copies: false,
-        wait: BrokerWait::new(Duration::ZERO),
-    };
-    broker.connect(Rc::new(instance)).await.unwrap()
-}
 
 /// The topics of a namespace whose names end in `suffix`.
 pub(crate) fn topics_in<'a>(broker: &'a Pulsar, namespace: &str, suffix: &str) -> Vec<Topic<'a>> {

@@ -5,11 +5,9 @@ use std::rc::Rc;
 use bytes::Bytes;
 use callboard::prelude::*;
 use callboard_core::broker::{Offset, Plan, Reader, Resume, Seekable};
-use callboard_tests::{PATIENCE, Topic, assert_mentions};
+use callboard_tests::{PATIENCE, Topic, assert_mentions, connect};
 use pulsar::{Payload, proto::MessageMetadata};
 use tokio::{task::LocalSet, time::timeout};
-
-use crate::logs::connect;
 
 async fn open(topic: &Topic<'_>) -> Rc<dyn Seekable> {
     let connection = connect(PulsarBroker::new(topic.broker.url())).await;

@@ -1,0 +1,42 @@
+//! A broker as the engine sees it, for tests of its contract.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use callboard::{BrokerError, Message};
+use callboard_core::broker::{
+    AppInstance, BrokerFuture, BrokerWait, Connect, Connection, KnownBroker, LetterCursor,
+    LocalStore, Origin,
+};
+
+struct NoFolder;
+
+impl LocalStore for NoFolder {
+    fn check(&self) -> Result<(), BrokerError> {
+        unreachable!("logs need no state folder")
+    }
+
+    fn store_letter(&self, _: String, _: Message, _: Origin) -> BrokerFuture<'static, ()> {
+        unreachable!("logs need no state folder")
+    }
+
+    fn letters(
+        &self,
+        _: &str,
+        _: Arc<dyn KnownBroker>,
+        _: fn(&mut Message),
+    ) -> Box<dyn LetterCursor> {
+        unreachable!("logs need no state folder")
+    }
+}
+
+/// Connects as the app named `test`. It needs a `LocalSet`.
+pub async fn connect(broker: impl Connect) -> Box<dyn Connection> {
+    let instance = AppInstance {
+        app: "test".into(),
+        id: "1".into(),
+        state: Box::new(NoFolder),
+        keeps_copies: false,
+        wait: BrokerWait::new(Duration::ZERO),
+    };
+    broker.connect(Rc::new(instance)).await.unwrap()
+}
