@@ -14,6 +14,10 @@ pub enum Kind {
     Tuned,
     /// A bare client loop
     Plain,
+    /// Kafka Streams with exactly_once_v2, at its defaults
+    Kafka,
+    /// The same with its state in memory, a large cache, large batches and a commit each second
+    KafkaTuned,
 }
 
 impl Kind {
@@ -21,11 +25,17 @@ impl Kind {
         matches!(self, Self::Peer | Self::Tuned)
     }
 
-    pub fn package(self) -> &'static str {
+    pub fn is_kafka(self) -> bool {
+        matches!(self, Self::Kafka | Self::KafkaTuned)
+    }
+
+    /// Its package, if it is written in Rust.
+    pub fn package(self) -> Option<&'static str> {
         match self {
-            Self::Callboard => "bench-callboard",
-            Self::Peer | Self::Tuned => "bench-ruststream",
-            Self::Plain => "bench-plain",
+            Self::Callboard => Some("bench-callboard"),
+            Self::Peer | Self::Tuned => Some("bench-ruststream"),
+            Self::Plain => Some("bench-plain"),
+            Self::Kafka | Self::KafkaTuned => None,
         }
     }
 
@@ -35,6 +45,11 @@ impl Kind {
             Self::Peer => "RustStream".to_owned(),
             Self::Tuned => format!("RustStream: {}", tuning::describe(tuning)),
             Self::Plain => "Plain loop".to_owned(),
+            Self::Kafka => "Kafka Streams".to_owned(),
+            Self::KafkaTuned => match tuning.threads {
+                Some(count) => format!("Kafka Streams: tuned, {count} threads"),
+                None => "Kafka Streams: tuned".to_owned(),
+            },
         }
     }
 }

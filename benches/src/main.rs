@@ -8,7 +8,7 @@
 //! ```
 //!
 //! `--help` lists the flags. It needs Linux and fetches the brokers as the tests do. The Pulsar
-//! workloads also need `protoc` and the OpenSSL headers.
+//! workloads also need `protoc` and the OpenSSL headers, and Kafka Streams needs Maven and a JDK.
 //!
 //! # Method
 //!
@@ -35,6 +35,9 @@
 //! | `jetstream-reject` | As other `jetstream-*`, and each becomes a dead letter before it is settled | The same |
 //! | `jetstream-replay` | Dead letters, replayed in the running app | From the first call to the last |
 //! | `*-replicas` | A backlog that four apps in one process share. The run fails unless each handles 20 to 30% | As for the broker's other workloads |
+//! | `partitions-*` | A stream on file storage, with 16 partitions and 64 workers. The run fails if calls of one key overlap or change places | From the first call until Callboard has committed and shut down, or the server has RustStream's acks |
+//! | `ledger-*` | The same, and each message is added to its key's durable balance. The run fails unless the broker then has every balance right | The same, or until Kafka has committed every offset |
+//! | `*-live` | 10,000 a second, each with an output | In the runner, from publishing a message until a subscriber has its output |
 //! | Other `pulsar-*` | A filled topic, in producer batches of 100 or singly, which the broker reads back from its bookie or, if `cached`, has in memory. It is read by a new Shared subscription after a round of warm-up | From the first call until the broker reports an empty backlog |
 //!
 //! A handler never suspends and has one worker, unless the workload's name says otherwise:
@@ -65,6 +68,27 @@
 //! - The guarantees differ in two places. On Core, Callboard's publish returns once the server has
 //!   the message, and the others' once the client has queued it. In `jetstream-reply` and
 //!   `cluster-reply`, only Callboard gives each reply an id, which the stream checks for duplicates.
+//!
+//! # Partitions and the ledger
+//!
+//! | In the name | Means |
+//! |---|---|
+//! | `1000`, `100000` | That many keys, evenly used. `1kb`, `100kb`, `10kb` and `partitions-live` have 1,000, and the others 100,000 |
+//! | `skewed` | The keys of `keyed`, in a header for every contestant |
+//! | `cluster` | Three nodes. One leads every stream; the server chooses where Callboard's reader is |
+//! | `r1`, `r4` | One app, or four in one process, each with 64 workers |
+//! | `1kb`, `100kb`; `10kb` | The size of a message; of a state |
+//! | `output` | Each message has an output, which another stream must store |
+//! | `restore` | One partition with 100,000 states of 100 bytes. A second app is timed from its start until it has restored them |
+//! | `5000000` | That many states of 100 bytes, with their keys in a header |
+//!
+//! The key is the subject's last token. RustStream reads keys from a header alone, so where it keeps
+//! their order it gets a stream with that header and one subject. For the ledger it reads each
+//! balance from a JetStream KV bucket, and writes it back with a compare-and-set.
+//!
+//! Kafka Streams runs with `exactly_once_v2` on a broker of one node, and reads 16 partitions. It is one
+//! JVM for all runs of a row, after a round of warm-up. Tuned, it has a store in memory, a cache of
+//! 256 MiB, producer batches of 256 KiB and a commit each second; `--sweep` also tries two threads.
 //!
 //! # Tuning
 //!
@@ -111,7 +135,7 @@ struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "callboard,peer,tuned,plain"
+        default_value = "callboard,peer,tuned,plain,kafka,kafka-tuned"
     )]
     only: Vec<Kind>,
     /// Tries every tuning of RustStream, not just those that won before

@@ -71,6 +71,10 @@ const START_UP: Metric = Metric {
     higher_is_better: false,
     read: |run, _| run.start_up.as_secs_f64() * 1e3,
 };
+const RESTORE: Metric = Metric {
+    title: "Restore ms",
+    ..START_UP
+};
 const IDLE_CPU: Metric = Metric {
     title: "Idle CPU µs/s",
     advantage: "Less idle CPU",
@@ -80,11 +84,12 @@ const IDLE_CPU: Metric = Metric {
 };
 
 /// The columns of each table.
-pub const TABLES: [[Metric; 3]; 4] = [
+pub const TABLES: [[Metric; 3]; 5] = [
     [THROUGHPUT, CPU, PEAK_MEMORY],
     [LATENESS, CPU, PENDING_MEMORY],
     [P50, P99, CPU],
     [START_UP, IDLE_CPU, PEAK_MEMORY],
+    [RESTORE, THROUGHPUT, PEAK_MEMORY],
 ];
 
 /// Which of the [`TABLES`] has this workload.
@@ -93,6 +98,8 @@ pub fn table_of(workload: &Workload) -> usize {
         (Source::CoreRetries, _) => 1,
         (Source::Core, Task::Reply) => 2,
         (_, Task::Idle) => 3,
+        _ if workload.sharing.is_live => 2,
+        _ if workload.sharing.restores => 4,
         _ => 0,
     }
 }

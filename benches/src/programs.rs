@@ -27,7 +27,7 @@ impl Programs {
         };
         let mut programs = HashMap::new();
         let is_needed = |kind: &&Kind| workloads.iter().any(|workload| workload.is_run_by(**kind));
-        for package in kinds.iter().filter(is_needed).map(|kind| kind.package()) {
+        for package in kinds.iter().filter(is_needed).filter_map(|kind| kind.package()) {
             if !programs.contains_key(package) {
                 programs.insert(package, build(package, features)?);
             }
@@ -73,6 +73,6 @@ fn build(package: &str, features: &str) -> Result<PathBuf> {
 }
 
 /// Prefers what `cargo run` says, since checkouts that share a target folder can share the runner.
-fn workspace() -> PathBuf {
+pub fn workspace() -> PathBuf {
     env::var_os("CARGO_MANIFEST_DIR").map_or(env!("CARGO_MANIFEST_DIR").into(), PathBuf::from)
 }

@@ -1,15 +1,21 @@
 //! The results, as Markdown.
 
+use std::collections::BTreeSet;
+
+use common::Task;
+
 use crate::contestant::Kind;
 use crate::metric::{Metric, TABLES, table_of};
-use crate::race::Race;
+use crate::race::{Entry, Race};
 
 pub fn print(races: &[Race]) {
     for (table, metrics) in TABLES.iter().enumerate() {
         let belongs = |race: &&Race| table_of(&race.workload) == table;
         let races: Vec<_> = races.iter().filter(belongs).collect();
         medians(&races, metrics);
-        ratios(&races, metrics);
+        let (with_log, others): (Vec<_>, _) = races.into_iter().partition(|it| it.workload.task.has_log());
+        ratios(&others, metrics);
+        rivals(&with_log, metrics);
     }
 }
 
@@ -64,6 +70,35 @@ fn ratios(races: &[&Race], metrics: &[Metric]) {
         rows.push(row);
     }
     markdown(&titles, &rows, 1);
+}
+
+/// Compares with each way of doing the work, at its best in each column.
+fn rivals(races: &[&Race], metrics: &[Metric]) {
+    let mut titles = Vec::from(["Callboard", "Against"].map(String::from));
+    titles.extend(metrics.iter().map(|metric| metric.advantage.to_owned()));
+    let mut rows = Vec::new();
+    for race in races {
+        let Some(ours) = race.entries.iter().find(|it| it.kind == Kind::Callboard) else {
+            continue;
+        };
+        let way = |entry: &Entry| match entry.kind {
+            Kind::Kafka => "Kafka Streams",
+            Kind::KafkaTuned => "Kafka Streams, tuned",
+            _ if entry.job.task == Task::Ledger => "RustStream with KV",
+            _ if entry.job.tuning.ignores_keys => "RustStream with no keys",
+            _ => "RustStream by key",
+        };
+        let others = race.entries.iter().filter(|it| it.kind != Kind::Callboard);
+        for name in BTreeSet::from_iter(others.clone().map(way)) {
+            let mut row = vec![race.workload.name.to_owned(), name.to_owned()];
+            row.extend(metrics.iter().map(|metric| {
+                let theirs = others.clone().filter(|it| way(it) == name);
+                times(theirs.map(|it| metric.ratio(ours, it)).reduce(f64::min))
+            }));
+            rows.push(row);
+        }
+    }
+    markdown(&titles, &rows, 2);
 }
 
 fn times(ratio: Option<f64>) -> String {

@@ -13,6 +13,7 @@ pub const ONE_THREAD: Tuning = Tuning {
     slice: None,
     max_ack_pending: None,
     batch_wait: None,
+    ignores_keys: false,
 };
 
 pub const fn slices(size: usize) -> Tuning {
@@ -41,6 +42,13 @@ pub const fn threads(count: usize) -> Tuning {
 pub const fn unordered(workers: usize, tuning: Tuning) -> Tuning {
     Tuning {
         workers: Some(workers),
+        ..tuning
+    }
+}
+
+pub const fn keyless(tuning: Tuning) -> Tuning {
+    Tuning {
+        ignores_keys: true,
         ..tuning
     }
 }
@@ -80,6 +88,13 @@ pub fn sweep(workload: &Workload) -> Vec<Tuning> {
             unordered(256, slices(64)),
         ]);
     }
+    if workload.task == Task::Partitions && !workload.sharing.replies {
+        let sizes: &[usize] = match workload.body {
+            Body::Text(65_536..) => &[8, 32],
+            _ => &[512, 4096, 16_384],
+        };
+        tunings.extend(sizes.iter().map(|size| keyless(slices(*size))));
+    }
     if workload.is_pulsar() {
         tunings.extend([
             slices(16_384),
@@ -101,6 +116,7 @@ pub fn sweep(workload: &Workload) -> Vec<Tuning> {
 
 pub fn describe(tuning: Tuning) -> String {
     let parts = [
+        tuning.ignores_keys.then(|| "no keys".to_owned()),
         tuning.current_thread.then(|| "current-thread".to_owned()),
         tuning.threads.map(|count| format!("threads({count})")),
         tuning

@@ -49,7 +49,8 @@ impl Run {
         Self {
             tally: Tally::new(job.messages),
             retries: (0..retried).map(|_| AtomicI64::new(UNSEEN)).collect(),
-            keys: (job.task == Task::Keyed).then(KeyOrder::new),
+            keys: // A ledger's balances are its check, and a table of its keys would count as its memory.
+(job.keys.filter(|_| !job.tuning.ignores_keys && job.task != Task::Ledger)).map(KeyOrder::new),
             layer_calls: AtomicUsize::new(0),
             idling: OnceLock::new(),
             first_call: OnceLock::new(),

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Body;
-use crate::keys::key_of;
+use crate::{Body, Keys};
 
 /// The subject or topic that stores the replies to JetStream and Pulsar messages.
 pub const REPLIES: &str = "replies";
@@ -38,6 +37,8 @@ pub struct Job {
     /// How long each message waits in [`Source::CoreRetries`].
     pub retry_delay: Duration,
     pub tuning: Tuning,
+    pub keys: Option<Keys>,
+    pub sharing: Sharing,
 }
 
 impl Job {
@@ -51,7 +52,17 @@ impl Job {
 
     /// The key of the message with this number, if it has one.
     pub fn key(&self, number: usize) -> Option<String> {
-        (self.task == Task::Keyed).then(|| key_of(number).to_string())
+        self.keys.map(|keys| keys.of(number).to_string())
+    }
+
+    pub fn has_key_in_subject(&self) -> bool {
+        self.keys.is_some_and(|it| it.is_in_subject)
+    }
+
+    /// What matches the subjects of its messages.
+    pub fn filter(&self) -> String {
+        let key = if self.has_key_in_subject() { ".*" } else { "" };
+        format!("{}{key}", self.subject)
     }
 
     /// The subject and a unique name for each subscription of [`Task::Idle`].
@@ -109,6 +120,46 @@ pub enum Task {
     Replay,
     /// Shares the messages among [`REPLICAS`] apps.
     Replicas,
+    /// Handles one message a call, in order within each key, with the keys shared out in partitions.
+    Partitions,
+    /// The same, and adds each message to its key's durable balance exactly once.
+    Ledger,
+}
+
+impl Task {
+    /// Whether Callboard keeps its place in a log, and acknowledges nothing.
+    pub fn has_log(self) -> bool {
+        matches!(self, Self::Partitions | Self::Ledger)
+    }
+}
+
+/// The rest of a task that [has a log](Task::has_log).
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Sharing {
+    pub partitions: u32,
+    /// How many apps run in the process.
+    pub replicas: usize,
+    /// What a state holds besides its balance.
+    pub state_bytes: usize,
+    /// Whether each message has an output, on [`REPLIES`].
+    pub replies: bool,
+    /// Whether the messages come at a steady rate, and not from a backlog.
+    pub is_live: bool,
+    /// Whether a second start is timed.
+    pub restores: bool,
+}
+
+impl Default for Sharing {
+    fn default() -> Self {
+        Self {
+            partitions: 16,
+            replicas: 1,
+            state_bytes: 0,
+            replies: false,
+            is_live: false,
+            restores: false,
+        }
+    }
 }
 
 /// What a handler does besides ticking its message off.
@@ -137,6 +188,8 @@ pub struct Tuning {
     pub max_ack_pending: Option<i64>,
     /// How long a Pulsar slice waits to fill.
     pub batch_wait: Option<Duration>,
+    /// Runs as if the messages had no keys.
+    pub ignores_keys: bool,
 }
 
 /// This process's job.

@@ -3,15 +3,45 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-const KEYS: u64 = 10_000;
+use serde::{Deserialize, Serialize};
 
-/// Key 0 has a tenth of the messages. The rest are scattered, so that no pattern suits a scheduler.
-#[inline]
-pub(crate) fn key_of(number: usize) -> usize {
-    let draw = scatter(number);
-    match draw % 10 {
-        0 => 0,
-        _ => (1 + draw / 10 % (KEYS - 1)) as usize,
+/// The keys of a run's messages.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Keys {
+    pub count: usize,
+    pub spread: Spread,
+    /// Whether a NATS message has its key as the subject's last token, and not in a header.
+    pub is_in_subject: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Spread {
+    /// Scattered, so that no pattern suits a scheduler.
+    Even,
+    /// The same, but key 0 has a tenth of the messages.
+    Skewed,
+    /// One after another, so that every key is used.
+    InTurn,
+}
+
+impl Keys {
+    /// Those of [`Task::Keyed`](crate::Task::Keyed).
+    pub const HOT: Self = Self {
+        count: 10_000,
+        spread: Spread::Skewed,
+        is_in_subject: false,
+    };
+
+    /// The key of the message with this number.
+    #[inline]
+    pub fn of(self, number: usize) -> usize {
+        let draw = scatter(number) as usize;
+        match self.spread {
+            Spread::Even => draw % self.count,
+            Spread::Skewed if draw.is_multiple_of(10) => 0,
+            Spread::Skewed => 1 + draw / 10 % (self.count - 1),
+            Spread::InTurn => number % self.count,
+        }
     }
 }
 
@@ -23,29 +53,31 @@ pub(crate) fn scatter(number: usize) -> u64 {
 }
 
 pub(crate) struct KeyOrder {
+    keys: Keys,
     /// For each key, the lowest number that may start next: none while a call is running.
     next: Vec<AtomicUsize>,
     breaks: AtomicUsize,
 }
 
 impl KeyOrder {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(keys: Keys) -> Self {
         Self {
-            next: (0..KEYS).map(|_| AtomicUsize::new(0)).collect(),
+            keys,
+            next: (0..keys.count).map(|_| AtomicUsize::new(0)).collect(),
             breaks: AtomicUsize::new(0),
         }
     }
 
     #[inline]
     pub(crate) fn start(&self, number: usize) {
-        if self.next[key_of(number)].swap(usize::MAX, Relaxed) > number {
+        if self.next[self.keys.of(number)].swap(usize::MAX, Relaxed) > number {
             self.breaks.fetch_add(1, Relaxed);
         }
     }
 
     #[inline]
     pub(crate) fn finish(&self, number: usize) {
-        self.next[key_of(number)].store(number + 1, Relaxed);
+        self.next[self.keys.of(number)].store(number + 1, Relaxed);
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
@@ -64,16 +96,16 @@ mod tests {
 
     #[test]
     fn every_key_is_used_and_one_is_hot() {
-        let keys: Vec<usize> = (0..300_000).map(key_of).collect();
+        let keys: Vec<usize> = (0..300_000).map(|it| Keys::HOT.of(it)).collect();
         let hot = keys.iter().filter(|&&key| key == 0).count();
         assert!((29_000..31_000).contains(&hot), "{hot}");
-        assert_eq!(HashSet::<usize>::from_iter(keys).len(), KEYS as usize);
+        assert_eq!(HashSet::<usize>::from_iter(keys).len(), Keys::HOT.count);
     }
 
     #[test]
     fn an_overlapping_or_overtaken_call_fails_the_check() {
-        let hot: Vec<usize> = (0..200).filter(|&number| key_of(number) == 0).collect();
-        let order = KeyOrder::new();
+        let hot: Vec<usize> = (0..200).filter(|&number| Keys::HOT.of(number) == 0).collect();
+        let order = KeyOrder::new(Keys::HOT);
         for number in [hot[0], hot[2]] {
             order.start(number);
             order.finish(number);

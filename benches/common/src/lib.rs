@@ -7,15 +7,18 @@
 mod handler;
 mod job;
 mod keys;
+mod ledger;
 mod measure;
 mod order;
 mod tally;
 mod usage;
 
 pub use handler::{answer, count_layer_call, handle, handle_all, handle_retry};
-pub use job::{BATCH, Job, KEEPER, REPLICAS, REPLIES, Source, Task, Tuning, Work, job};
+pub use job::{BATCH, Job, KEEPER, REPLICAS, REPLIES, Sharing, Source, Task, Tuning, Work, job};
+pub use keys::{Keys, Spread};
+pub use ledger::{Account, check_balances};
 pub use measure::{
-    Report, measure, measure_backlogs, measure_idling, measure_publishing, measure_test, report,
+    note_peak_memory, note_start_up, usage_so_far,    Report, measure, measure_backlogs, measure_idling, measure_publishing, measure_test, report,
 };
 pub use order::{Body, Order, Orders, ProtoOrder};
-pub use usage::Usage;
+pub use usage::{Usage, peak_memory_of};

@@ -27,7 +27,7 @@ const SETTLING: Duration = Duration::from_millis(500);
 const IDLING: Duration = Duration::from_secs(3);
 
 /// The last line that a contestant prints, as JSON.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Report {
     pub usage: Usage,
     /// Resident bytes before the first message.
@@ -53,11 +53,26 @@ pub async fn measure() -> Usage {
             wait_for(line.expect("a line").parse().expect("a count"));
             println!("handled");
         }
-        let mut usage = Usage::default();
-        usage.add_since(*RUN.first_call.get().expect("a handler call"));
-        usage
+        usage_so_far()
     })
     .await
+}
+
+/// What has been used since the first handler call.
+pub fn usage_so_far() -> Usage {
+    let mut usage = Usage::default();
+    usage.add_since(*RUN.first_call.get().expect("a handler call"));
+    usage
+}
+
+/// Fixes the peak that is reported, ahead of checks that would add to it.
+pub fn note_peak_memory() -> u64 {
+    static PEAK: LazyLock<u64> = LazyLock::new(peak_memory);
+    *PEAK
+}
+
+pub fn note_start_up(time: Duration) {
+    RUN.idling.get_or_init(|| (time, Usage::default()));
 }
 
 /// Measures the draining of backlogs, each made with `publish` while the handler waits at a gate.
@@ -133,7 +148,7 @@ pub async fn measure_test(publish: impl AsyncFn(Order)) -> Usage {
 /// Checks the run and prints its report. Call it after shutdown, so that late repeats count too.
 pub fn report(usage: Usage) {
     // Read before sorting the lateness adds to it.
-    let peak_memory = peak_memory();
+    let peak_memory = note_peak_memory();
     RUN.check().unwrap_or_else(|problem| fail(&problem));
 
     let mut lateness: Vec<i64> = RUN.retries.iter().map(|late| late.load(Relaxed)).collect();

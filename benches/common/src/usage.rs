@@ -48,7 +48,12 @@ pub(crate) fn compute(time: Duration) {
 
 /// The most resident memory that the process has had so far, in bytes.
 pub(crate) fn peak_memory() -> u64 {
-    let status = fs::read_to_string("/proc/self/status").expect("the benchmarks need Linux");
+    peak_memory_of(std::process::id())
+}
+
+/// The same of any process.
+pub fn peak_memory_of(process: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).expect("the benchmarks need Linux");
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
     let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
     kib.expect("a VmHWM line") * 1024

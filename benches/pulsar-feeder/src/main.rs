@@ -33,8 +33,16 @@ async fn main() -> Result<()> {
         }
         false => None,
     };
-    let producer = client.producer().with_topic(&job.subject);
-    let mut producer = producer.with_options(options).build().await?;
+    let partitions = if job.task.has_log() { job.sharing.partitions } else { 1 };
+    let mut producers = Vec::new();
+    for partition in 0..partitions {
+        let topic = match job.task.has_log() {
+            true => format!("{}-partition-{partition}", job.subject),
+            false => job.subject.clone(),
+        };
+        let producer = client.producer().with_topic(topic);
+        producers.push(producer.with_options(options.clone()).build().await?);
+    }
 
     let mut orders = Orders::new(job.body);
     let mut receipts = VecDeque::new();
@@ -44,8 +52,10 @@ async fn main() -> Result<()> {
             partition_key: job.key(number),
             ..Default::default()
         };
+        let key = message.partition_key.as_deref().unwrap_or_default();
+        let producer = &mut producers[(java_hash(key) % partitions) as usize];
         receipts.push_back(producer.send_non_blocking(message).await?);
-        if receipts.len() > WINDOW
+        if receipts.len() > WINDOW * partitions as usize
             && let Some(oldest) = receipts.pop_front()
         {
             oldest.await?;
@@ -54,5 +64,14 @@ async fn main() -> Result<()> {
     for receipt in receipts {
         receipt.await?;
     }
-    Ok(producer.close().await?)
+    for producer in &mut producers {
+        producer.close().await?;
+    }
+    Ok(())
+}
+
+/// How Java's producer hashes an ASCII key by default.
+fn java_hash(key: &str) -> u32 {
+    let step = |hash: u32, byte| hash.wrapping_mul(31).wrapping_add(u32::from(byte));
+    key.bytes().fold(0, step) & 0x7fff_ffff
 }

@@ -18,11 +18,11 @@ use crate::consumer::Consumer;
 const CHUNK: usize = 2_000;
 const CHUNK_BYTES: usize = 4 << 20;
 /// The stream for what a contestant sends.
-const OUTPUT: &str = "OUTPUT";
+pub const OUTPUT: &str = "OUTPUT";
 
 pub fn fill(nodes: &[Nats], job: &Job) -> Result<()> {
     let mut connection = Connection::open(&nodes[0])?;
-    create(nodes, &job.stream, &job.subject)?;
+    create(nodes, &job.stream, &job.filter())?;
     let mut orders = Orders::new(job.body);
     let chunk = CHUNK.min(CHUNK_BYTES / orders.size());
     for first in (0..job.messages).step_by(chunk) {
@@ -86,7 +86,7 @@ pub fn relay(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
 
 /// Stores what the contestant publishes.
 pub fn store(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
-    collect(nodes, job, &job.subject, || super::publish(job, contestant))
+    collect(nodes, job, &job.subject, || super::complete(job, contestant))
 }
 
 /// Gives the subscriptions an empty stream to idle on.
@@ -99,7 +99,7 @@ pub fn wake(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
 }
 
 /// Stores `subject` in a new stream during the run, and then reads that back.
-fn collect(
+pub fn collect(
     nodes: &[Nats],
     job: &Job,
     subject: &str,
@@ -132,7 +132,7 @@ fn collect(
     Ok(report)
 }
 
-fn create(nodes: &[Nats], name: &str, subject: &str) -> Result<()> {
+pub fn create(nodes: &[Nats], name: &str, subject: &str) -> Result<()> {
     let stream = Group::Stream(name);
     let config = json!({ "name": name, "subjects": [subject], "num_replicas": nodes.len() });
     Connection::open(&nodes[0])?.request(&stream.api("CREATE"), config.to_string().as_bytes())?;

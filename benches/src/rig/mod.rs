@@ -3,6 +3,8 @@
 mod cluster;
 mod core;
 mod jetstream;
+mod kafka;
+mod logs;
 mod nats;
 mod output;
 mod pulsar;
@@ -16,7 +18,9 @@ use common::{Job, Report, Source, Task};
 use test_brokers::{Nats, Pulsar};
 
 pub use self::core::retry_delay;
+pub use self::kafka::KafkaRig;
 use crate::consumer::Consumer;
+use crate::contestant::Kind;
 use crate::programs::Programs;
 use crate::workload::Workload;
 
@@ -53,14 +57,14 @@ impl Rig {
     /// Stores the job's backlog, where the broker keeps one. Any number of runs can then read it.
     pub fn fill(&self, job: &Job, programs: &Programs) -> Result<()> {
         match self {
-            _ if matches!(job.task, Task::Idle | Task::Publish) => Ok(()),
+            _ if matches!(job.task, Task::Idle | Task::Publish) || job.sharing.is_live => Ok(()),
             Self::JetStream(nodes) => jetstream::fill(nodes, job),
             Self::Pulsar(broker) => pulsar::fill(broker, job, programs),
             _ => Ok(()),
         }
     }
 
-    pub fn run(&self, job: &Job, command: impl Fn() -> Result<Command>) -> Result<Report> {
+    pub fn run(&self, job: &Job, kind: Kind, command: impl Fn() -> Result<Command>) -> Result<Report> {
         let contestant = command()?;
         match self {
             Self::Memory => Consumer::start(contestant)?.finish(),
@@ -75,10 +79,13 @@ impl Rig {
                 run(server, job, contestant)
             }
             Self::JetStream(nodes) => {
-                if nodes.len() > 1 {
+                let has_log = job.task.has_log() && kind == Kind::Callboard;
+                if nodes.len() > 1 && !has_log {
                     jetstream::place_durable(nodes, job, command()?)?;
                 }
                 let run = match job.task {
+                    _ if job.sharing.is_live => logs::live,
+                    _ if has_log => logs::drain,
                     Task::Reply => jetstream::relay,
                     Task::Idle => jetstream::wake,
                     Task::Publish => jetstream::store,
@@ -88,6 +95,7 @@ impl Rig {
             }
             Self::Pulsar(broker) => match job.task {
                 Task::Publish => pulsar::store(broker, job, contestant),
+                Task::Ledger => pulsar::book(broker, job, contestant),
                 Task::Reply => pulsar::relay(broker, job, contestant),
                 _ => pulsar::drain(broker, job, contestant),
             },
@@ -95,10 +103,11 @@ impl Rig {
     }
 }
 
-fn publish(job: &Job, contestant: Command) -> Result<Report> {
-    let mut publisher = Consumer::start(contestant)?;
-    publisher.wait_for(job.messages)?;
-    publisher.finish()
+/// Runs a contestant that needs nothing from the runner.
+fn complete(job: &Job, contestant: Command) -> Result<Report> {
+    let mut contestant = Consumer::start(contestant)?;
+    contestant.wait_for(job.messages)?;
+    contestant.finish()
 }
 
 /// Polls until the broker has taken every acknowledgement.

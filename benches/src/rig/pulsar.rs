@@ -25,6 +25,11 @@ pub fn broker(is_cached: bool) -> &'static Pulsar {
 }
 
 pub fn fill(broker: &Pulsar, job: &Job, programs: &Programs) -> Result<()> {
+    if job.task.has_log() {
+        let path = format!("/admin/v2/persistent/public/default/{}/partitions", job.subject);
+        let (status, answer) = broker.admin("PUT", &path, &job.sharing.partitions.to_string());
+        ensure!(status == 204, "PUT {path}: {status} {answer}");
+    }
     subscription(broker, "PUT", &job.subject, KEEPER, EARLIEST)?;
     let status = programs.command(FEEDER, job)?.status()?;
     ensure!(status.success(), "the feeder ended with {status}");
@@ -42,6 +47,12 @@ pub fn drain(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> 
     Ok(report)
 }
 
+/// Runs the ledger, which checks its own balances.
+pub fn book(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
+    subscription(broker, "PUT", &job.subject, &job.subscription, EARLIEST)?;
+    super::complete(job, contestant)
+}
+
 /// Drains the backlog, and counts the replies.
 pub fn relay(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
     collect(broker, job, REPLIES, || drain(broker, job, contestant))
@@ -50,7 +61,7 @@ pub fn relay(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> 
 /// Stores what the contestant publishes.
 pub fn store(broker: &Pulsar, job: &Job, contestant: Command) -> Result<Report> {
     collect(broker, job, &job.subject, || {
-        super::publish(job, contestant)
+        super::complete(job, contestant)
     })
 }
 

@@ -1,9 +1,11 @@
 //! The rows of the table.
 
+mod logs;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use common::{Body, Source, Task, Tuning, Work};
+use common::{Body, Keys, Sharing, Source, Task, Tuning, Work};
 
 use crate::contestant::Kind;
 use crate::tuning::{ONE_THREAD, all_cores, slices, threads, unordered, wide};
@@ -21,6 +23,8 @@ pub struct Workload {
     pub workers: usize,
     pub work: Work,
     pub runs: usize,
+    pub keys: Option<Keys>,
+    pub sharing: Sharing,
     /// The tunings of RustStream that lead under `--sweep`.
     pub tunings: Vec<Tuning>,
 }
@@ -216,6 +220,7 @@ pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
         filters
     };
     let mut workloads = all();
+    workloads.extend(logs::all());
     let names: Vec<&str> = workloads.iter().map(|workload| workload.name).collect();
     let picks = |filter: &str, name: &str| {
         filter == "all" || name == filter || (!names.contains(&filter) && name.contains(filter))
@@ -245,6 +250,8 @@ impl Workload {
             task: Task::Consume,
             work: Work::Nothing,
             runs: 3,
+            keys: None,
+            sharing: Sharing::default(),
             tunings: Vec::new(),
         }
     }
@@ -261,7 +268,8 @@ impl Workload {
     }
 
     fn task(self, task: Task) -> Self {
-        Self { task, ..self }
+        let keys = (task == Task::Keyed).then_some(Keys::HOT);
+        Self { task, keys, ..self }
     }
 
     fn work(self, work: Work) -> Self {
@@ -289,6 +297,10 @@ impl Workload {
     pub fn is_run_by(&self, kind: Kind) -> bool {
         match kind {
             Kind::Callboard => true,
+            Kind::Kafka | Kind::KafkaTuned => self.task == Task::Ledger && !self.tunings.is_empty(),
+            // Its defaults are in the rows without a log.
+            Kind::Peer if self.task.has_log() => false,
+            Kind::Tuned if self.task.has_log() => !self.tunings.is_empty(),
             Kind::Peer | Kind::Tuned => {
                 !matches!(self.task, Task::Reject | Task::Replay | Task::Replicas)
             }

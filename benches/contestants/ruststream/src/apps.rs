@@ -43,7 +43,7 @@ macro_rules! consuming {
     ($broker:expr, $source:expr) => {{
         let each = || subscriber($source, Each);
         match (job().task, job().body) {
-            (Task::Keyed, _) => {
+            (Task::Keyed | Task::Partitions, _) if !job().tuning.ignores_keys => {
                 let mount = each().workers_by_key(job().workers.try_into()?).build();
                 app()
                     .with_broker($broker, |b| _ = b.include(mount))
@@ -118,8 +118,16 @@ async fn on_core(broker: NatsBroker) -> Result<RunningApp> {
 }
 
 async fn on_jetstream(broker: NatsBroker) -> Result<RunningApp> {
-    let source = || jetstream(&job().subject, &job().subscription);
+    let source = || jetstream(&job().filter(), &job().subscription);
     Ok(match job().task {
+        Task::Partitions if job().sharing.replies => {
+            let mount = subscriber(source(), AnswerEach).reply().to(REPLIES);
+            let mount = mount.workers_by_key(job().workers.try_into()?).build();
+            let app = app().with_broker(broker, |b| {
+                b.include(mount).out_reply(JetStreamPublish::default());
+            });
+            app.start().await?
+        }
         Task::Reply => tuned!(
             broker;
             subscriber(source(), AnswerEach).reply().to(REPLIES);
@@ -161,7 +169,7 @@ fn pool() -> Option<NonZeroUsize> {
     NonZeroUsize::new(workers).filter(|workers| workers.get() > 1)
 }
 
-fn jetstream(subject: &str, durable: &str) -> JetStreamSubject {
+pub fn jetstream(subject: &str, durable: &str) -> JetStreamSubject {
     let source = JetStreamSubject::new(subject, &job().stream).durable(durable);
     match job().tuning.max_ack_pending {
         Some(limit) => source.max_ack_pending(limit),

@@ -2,6 +2,7 @@
 
 mod apps;
 mod handlers;
+mod ledger;
 mod messages;
 mod middleware;
 
@@ -31,6 +32,7 @@ fn main() -> Result<()> {
         Task::Publish => runtime.block_on(publish())?,
         #[cfg(feature = "testing")]
         Task::Test => runtime.block_on(test())?,
+        Task::Ledger => runtime.block_on(book())?,
         _ => runtime.block_on(consume())?,
     });
     Ok(())
@@ -46,6 +48,19 @@ async fn consume() -> Result<Usage> {
         _ => common::measure().await,
     };
     running.shutdown().await?;
+    Ok(usage)
+}
+
+async fn book() -> Result<Usage> {
+    let book = ledger::Book::open().await?;
+    let source = apps::jetstream(&job().filter(), &job().subscription);
+    let mount = subscriber(source, book.clone()).workers_by_key(job().workers.try_into()?);
+    let app = apps::app().with_broker(NatsBroker::new(&job().url), |b| _ = b.include(mount.build()));
+    let running = app.start().await?;
+    let usage = common::measure().await;
+    running.shutdown().await?;
+    common::note_peak_memory();
+    book.check().await?;
     Ok(usage)
 }
 
