@@ -22,6 +22,7 @@ mod logs;
 #[cfg(target_os = "linux")]
 mod memory;
 mod mounting;
+mod order;
 mod other_streams;
 mod outages;
 mod overload;
