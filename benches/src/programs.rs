@@ -27,7 +27,11 @@ impl Programs {
         };
         let mut programs = HashMap::new();
         let is_needed = |kind: &&Kind| workloads.iter().any(|workload| workload.is_run_by(**kind));
-        for package in kinds.iter().filter(is_needed).filter_map(|kind| kind.package()) {
+        for package in kinds
+            .iter()
+            .filter(is_needed)
+            .filter_map(|kind| kind.package())
+        {
             if !programs.contains_key(package) {
                 programs.insert(package, build(package, features)?);
             }

@@ -57,7 +57,10 @@ impl Race {
                             let command = || programs.command(package, &entry.job);
                             rig.run(&entry.job, entry.kind, command)
                         }
-                        (None, kafka) => kafka.as_mut().context("no Kafka")?.run(&entry.job, entry.kind),
+                        (None, kafka) => kafka
+                            .as_mut()
+                            .context("no Kafka")?
+                            .run(&entry.job, entry.kind),
                     };
                     report.context(label.clone())
                 };
@@ -105,7 +108,14 @@ fn entries(workload: &Workload, options: &Options, url: &str) -> Vec<Entry> {
     entries
 }
 
-fn job(workload: &Workload, kind: Kind, divisor: usize, scale: f64, url: &str, tuning: Tuning) -> Job {
+fn job(
+    workload: &Workload,
+    kind: Kind,
+    divisor: usize,
+    scale: f64,
+    url: &str,
+    tuning: Tuning,
+) -> Job {
     let messages = ((workload.messages / divisor) as f64 * scale).ceil() as usize;
     // RustStream reads a key from its header alone.
     let needs_header = kind.is_peer() && !tuning.ignores_keys;
@@ -130,7 +140,11 @@ fn job(workload: &Workload, kind: Kind, divisor: usize, scale: f64, url: &str, t
         messages,
         body: workload.body,
         // Slices are fastest with one worker.
-        workers: if tuning.ignores_keys { 1 } else { workload.workers },
+        workers: if tuning.ignores_keys {
+            1
+        } else {
+            workload.workers
+        },
         work: workload.work,
         retry_delay: match workload.source {
             Source::CoreRetries => rig::retry_delay(messages),

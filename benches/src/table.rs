@@ -13,7 +13,8 @@ pub fn print(races: &[Race]) {
         let belongs = |race: &&Race| table_of(&race.workload) == table;
         let races: Vec<_> = races.iter().filter(belongs).collect();
         medians(&races, metrics);
-        let (with_log, others): (Vec<_>, _) = races.into_iter().partition(|it| it.workload.task.has_log());
+        let (with_log, others): (Vec<_>, _) =
+            races.into_iter().partition(|it| it.workload.task.has_log());
         ratios(&others, metrics);
         rivals(&with_log, metrics);
     }

@@ -104,7 +104,9 @@ mod tests {
 
     #[test]
     fn an_overlapping_or_overtaken_call_fails_the_check() {
-        let hot: Vec<usize> = (0..200).filter(|&number| Keys::HOT.of(number) == 0).collect();
+        let hot: Vec<usize> = (0..200)
+            .filter(|&number| Keys::HOT.of(number) == 0)
+            .collect();
         let order = KeyOrder::new(Keys::HOT);
         for number in [hot[0], hot[2]] {
             order.start(number);

@@ -12,6 +12,11 @@ pub struct Account {
 }
 
 impl Account {
+    /// Reads one as Callboard stores it.
+    pub fn from_message_pack(bytes: &[u8]) -> Option<Self> {
+        rmp_serde::from_slice(bytes).ok()
+    }
+
     /// An order's id is its amount, so that no missed one makes up for a repeated one.
     #[inline]
     pub fn book(&mut self, order: &Order) {
@@ -23,7 +28,10 @@ impl Account {
 }
 
 /// Says what is wrong, unless `balances` has the right one for each key that was used, and no other.
-pub fn check_balances(job: &Job, balances: impl IntoIterator<Item = (usize, u64)>) -> Result<(), String> {
+pub fn check_balances(
+    job: &Job,
+    balances: impl IntoIterator<Item = (usize, u64)>,
+) -> Result<(), String> {
     let keys = job.keys.ok_or("the job has no keys")?;
     let (mut expected, mut found) = (vec![0; keys.count], vec![0; keys.count]);
     for number in 0..job.messages {

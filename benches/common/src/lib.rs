@@ -18,7 +18,8 @@ pub use job::{BATCH, Job, KEEPER, REPLICAS, REPLIES, Sharing, Source, Task, Tuni
 pub use keys::{Keys, Spread};
 pub use ledger::{Account, check_balances};
 pub use measure::{
-    note_peak_memory, note_start_up, usage_so_far,    Report, measure, measure_backlogs, measure_idling, measure_publishing, measure_test, report,
+    Report, measure, measure_backlogs, measure_idling, measure_publishing, measure_test,
+    note_peak_memory, note_start_up, report, usage_so_far,
 };
 pub use order::{Body, Order, Orders, ProtoOrder};
 pub use usage::{Usage, peak_memory_of};

@@ -53,7 +53,8 @@ pub(crate) fn peak_memory() -> u64 {
 
 /// The same of any process.
 pub fn peak_memory_of(process: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).expect("the benchmarks need Linux");
+    let status =
+        fs::read_to_string(format!("/proc/{process}/status")).expect("the benchmarks need Linux");
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
     let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
     kib.expect("a VmHWM line") * 1024

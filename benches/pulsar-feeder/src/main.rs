@@ -33,7 +33,11 @@ async fn main() -> Result<()> {
         }
         false => None,
     };
-    let partitions = if job.task.has_log() { job.sharing.partitions } else { 1 };
+    let partitions = if job.task.has_log() {
+        job.sharing.partitions
+    } else {
+        1
+    };
     let mut producers = Vec::new();
     for partition in 0..partitions {
         let topic = match job.task.has_log() {

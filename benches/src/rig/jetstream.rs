@@ -86,7 +86,9 @@ pub fn relay(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
 
 /// Stores what the contestant publishes.
 pub fn store(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
-    collect(nodes, job, &job.subject, || super::complete(job, contestant))
+    collect(nodes, job, &job.subject, || {
+        super::complete(job, contestant)
+    })
 }
 
 /// Gives the subscriptions an empty stream to idle on.

@@ -33,20 +33,38 @@ impl KafkaRig {
         // The lint that is left out is about the manifests of the broker's jars.
         let compiled = Command::new("javac")
             .args(["-Xlint:all,-path", "-Werror", "-proc:none", "-cp"])
-            .args([&Kafka::jars().join("*"), "-d".as_ref(), folder.path()])
+            .args([
+                Kafka::jars().join("*").as_path(),
+                "-d".as_ref(),
+                folder.path(),
+            ])
             .arg(workspace().join("contestants/kafka-streams/Ledger.java"))
             .status();
-        ensure!(compiled.context("cannot run javac")?.success(), "javac failed");
+        ensure!(
+            compiled.context("cannot run javac")?.success(),
+            "javac failed"
+        );
         let rig = Self {
             processes: HashMap::new(),
             broker: Kafka::start(),
             folder,
         };
-        let (mut feeder, mut orders) = (Process::start(&rig.broker, &rig.folder)?, Orders::new(job.body));
-        writeln!(feeder.orders, "fill\t{}\t{}", job.sharing.partitions, job.messages)?;
+        let (mut feeder, mut orders) = (
+            Process::start(&rig.broker, &rig.folder)?,
+            Orders::new(job.body),
+        );
+        writeln!(
+            feeder.orders,
+            "fill\t{}\t{}",
+            job.sharing.partitions, job.messages
+        )?;
         for number in 0..job.messages {
             let key = job.key(number).context("no key")?;
-            writeln!(feeder.orders, "{key}\t{}", str::from_utf8(orders.payload(number))?)?;
+            writeln!(
+                feeder.orders,
+                "{key}\t{}",
+                str::from_utf8(orders.payload(number))?
+            )?;
         }
         feeder.orders.flush()?;
         feeder.answers.next().context("the feeder failed")??;
@@ -59,8 +77,15 @@ impl KafkaRig {
             Entry::Occupied(it) => it.into_mut(),
             Entry::Vacant(it) => it.insert(Process::start(&self.broker, &self.folder)?),
         };
-        let (name, count, threads) = (&job.subscription, job.messages, job.tuning.threads.unwrap_or(1));
-        writeln!(process.orders, "run\t{name}\t{count}\t{is_tuned}\t{threads}")?;
+        let (name, count, threads) = (
+            &job.subscription,
+            job.messages,
+            job.tuning.threads.unwrap_or(1),
+        );
+        writeln!(
+            process.orders,
+            "run\t{name}\t{count}\t{is_tuned}\t{threads}"
+        )?;
         process.orders.flush()?;
         let mut balances = Vec::new();
         for line in &mut process.answers {
@@ -68,7 +93,10 @@ impl KafkaRig {
                 ["balance", key, cents] => balances.push((key.parse()?, cents.parse()?)),
                 ["took", wall, cpu] => {
                     common::check_balances(job, balances).map_err(Error::msg)?;
-                    let (wall, cpu) = (Duration::from_nanos(wall.parse()?), Duration::from_nanos(cpu.parse()?));
+                    let (wall, cpu) = (
+                        Duration::from_nanos(wall.parse()?),
+                        Duration::from_nanos(cpu.parse()?),
+                    );
                     return Ok(Report {
                         usage: Usage { wall, cpu },
                         peak_memory: common::peak_memory_of(process.child.id()),

@@ -49,7 +49,9 @@ pub fn live(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
         let listening = scope.spawn(|| {
             output::check(job, |_| {
                 let number = listener.next_number()?;
-                seen.get_mut(number).into_iter().for_each(|it| *it = Instant::now());
+                seen.get_mut(number)
+                    .into_iter()
+                    .for_each(|it| *it = Instant::now());
                 Ok(number)
             })
         });
@@ -63,14 +65,21 @@ pub fn live(nodes: &[Nats], job: &Job, contestant: Command) -> Result<Report> {
             sent.resize(sent.len() + numbers.len(), Instant::now());
             sender.publish(job, &job.subject, &mut orders, numbers)?;
         }
-        listening.join().map_err(|_| anyhow!("the listener panicked"))?
+        listening
+            .join()
+            .map_err(|_| anyhow!("the listener panicked"))?
     })?;
     consumer.wait_for(job.messages)?;
     let report = consumer.finish()?;
     for stream in [jetstream::OUTPUT, &job.stream] {
         sender.request(&Group::Stream(stream).api("DELETE"), b"")?;
     }
-    let mut times = Vec::from_iter(seen[warm_up..].iter().zip(sent).map(|(seen, sent)| *seen - sent));
+    let mut times = Vec::from_iter(
+        seen[warm_up..]
+            .iter()
+            .zip(sent)
+            .map(|(seen, sent)| *seen - sent),
+    );
     times.sort_unstable();
     Ok(Report {
         p50_round_trip: times[times.len() / 2],

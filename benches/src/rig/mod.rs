@@ -64,7 +64,12 @@ impl Rig {
         }
     }
 
-    pub fn run(&self, job: &Job, kind: Kind, command: impl Fn() -> Result<Command>) -> Result<Report> {
+    pub fn run(
+        &self,
+        job: &Job,
+        kind: Kind,
+        command: impl Fn() -> Result<Command>,
+    ) -> Result<Report> {
         let contestant = command()?;
         match self {
             Self::Memory => Consumer::start(contestant)?.finish(),

@@ -55,8 +55,8 @@ impl Connection {
             match job.key(number) {
                 None => self.frames.extend_from_slice(head.as_bytes()),
                 Some(key) if job.has_key_in_subject() => {
- write!(self.frames, "PUB {subject}.{key} {}\r\n", orders.size())?;
- }
+                    write!(self.frames, "PUB {subject}.{key} {}\r\n", orders.size())?;
+                }
                 Some(key) => {
                     let headers = format!("NATS/1.0\r\n{}: {key}\r\n\r\n", job.key_header());
                     let (size, total) = (headers.len(), headers.len() + orders.size());

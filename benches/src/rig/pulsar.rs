@@ -26,7 +26,10 @@ pub fn broker(is_cached: bool) -> &'static Pulsar {
 
 pub fn fill(broker: &Pulsar, job: &Job, programs: &Programs) -> Result<()> {
     if job.task.has_log() {
-        let path = format!("/admin/v2/persistent/public/default/{}/partitions", job.subject);
+        let path = format!(
+            "/admin/v2/persistent/public/default/{}/partitions",
+            job.subject
+        );
         let (status, answer) = broker.admin("PUT", &path, &job.sharing.partitions.to_string());
         ensure!(status == 204, "PUT {path}: {status} {answer}");
     }

@@ -54,6 +54,9 @@ fn app() -> impl App {
         if let Some(size) = setting::<u64>("IDS_PER_KEY") {
             mount.by_key_of(move |job: &Job| job.id / size);
         }
+        if let Some(partitions) = setting("PARTITIONS") {
+            mount.partitions(partitions);
+        }
         if let Some(bytes) = setting("MAILBOX_BYTES") {
             mount.mailbox_bytes(bytes);
         }

@@ -32,7 +32,7 @@ async fn standing_by(app: &RunningApp) {
 
 /// Asserts that each of `count` ids ran once, in order among those with the same rest by `keys`.
 #[track_caller]
-fn assert_once_in_order(seen: &[Seen], count: u64, keys: u64) {
+pub(crate) fn assert_once_in_order(seen: &[Seen], count: u64, keys: u64) {
     for key in 0..keys {
         let ids = seen.iter().map(|it| it.id).filter(|id| id % keys == key);
         assert_eq!(

@@ -18,7 +18,7 @@ pub fn source_at(subject: &str, name: &str) -> Source {
 }
 
 pub fn source() -> Source {
-    source_at(&job().subject, &job().subscription)
+    source_at(&job().filter(), &job().subscription)
 }
 
 #[subscriber(source())]

@@ -2,6 +2,7 @@
 
 mod alone;
 mod handlers;
+mod logs;
 
 use std::time::Instant;
 
@@ -29,6 +30,9 @@ async fn serve() -> Result<Usage> {
     let (job, launched, memory) = (job(), Instant::now(), MemoryBroker::new());
     if job.task == Task::Replicas {
         return alone::replicas(|| app(&memory)).await;
+    }
+    if job.task.has_log() {
+        return logs::run(|| app(&memory)).await;
     }
     let running = app(&memory).start().await?;
     let usage = match job.task {
@@ -97,6 +101,7 @@ fn mount(b: &mut Mounts) {
             }
             return;
         }
+        Task::Partitions | Task::Ledger => logs::mount(b),
         Task::Publish => return,
     };
     mount.workers(job.workers);

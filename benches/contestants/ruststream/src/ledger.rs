@@ -41,21 +41,30 @@ impl Book {
         if stored.last < order.id {
             stored.account.book(order);
             stored.last = order.id;
-            self.0.update(key, serde_json::to_vec(&stored)?.into(), revision).await?;
+            self.0
+                .update(key, serde_json::to_vec(&stored)?.into(), revision)
+                .await?;
         }
         Ok(())
     }
 
     pub async fn check(&self) -> Result<()> {
         let keys = stream::iter(0..job().keys.map_or(0, |it| it.count));
-        let balance = async |key: usize| anyhow::Ok((key, self.read(&key.to_string()).await?.0.account.cents));
+        let balance = async |key: usize| {
+            anyhow::Ok((key, self.read(&key.to_string()).await?.0.account.cents))
+        };
         let balances: Vec<_> = keys.map(balance).buffered(256).try_collect().await?;
         common::check_balances(job(), balances).map_err(Error::msg)
     }
 }
 
 impl Handle<Order> for Book {
-    async fn handle(&self, order: &Order, _: &(), _: &mut Context<'_>) -> Result<(), HandlerOutcome> {
+    async fn handle(
+        &self,
+        order: &Order,
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<(), HandlerOutcome> {
         common::handle(order).await;
         self.book(order).await.map_err(|_| HandlerOutcome::retry())
     }

@@ -55,7 +55,9 @@ async fn book() -> Result<Usage> {
     let book = ledger::Book::open().await?;
     let source = apps::jetstream(&job().filter(), &job().subscription);
     let mount = subscriber(source, book.clone()).workers_by_key(job().workers.try_into()?);
-    let app = apps::app().with_broker(NatsBroker::new(&job().url), |b| _ = b.include(mount.build()));
+    let app = apps::app().with_broker(NatsBroker::new(&job().url), |b| {
+        _ = b.include(mount.build())
+    });
     let running = app.start().await?;
     let usage = common::measure().await;
     running.shutdown().await?;
