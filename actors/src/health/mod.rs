@@ -10,10 +10,10 @@ mod summary;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use callboard_core::{Cause, broker::PartitionHealth, pace::Rate};
+use callboard_core::{Cause, TaskHealth, broker::PartitionHealth, pace::Rate};
 
 pub(crate) use self::{
-    advice::{advice, news},
+    advice::{advice, news, plain_cause},
     events::EventLog,
     monitor::Monitor,
     progress::{Bottleneck, Findings, HeldKey, Progress, Sample},
@@ -31,6 +31,8 @@ pub use self::{
 pub struct Health {
     /// Sorted by name.
     pub subscriptions: Vec<SubscriptionHealth>,
+    /// Its background tasks, such as the outbox's relay.
+    pub tasks: Vec<TaskHealth>,
 }
 
 /// How one subscription is doing.
@@ -45,6 +47,8 @@ pub struct SubscriptionHealth {
     pub status: Status,
     /// What is wrong, a sentence for each thing.
     pub causes: Vec<String>,
+    /// The same without any text from a message, a handler or a broker, for a wider audience.
+    pub plain_causes: Vec<String>,
     /// What to do about each of them, in the same order, and then about a pause.
     pub advice: Vec<&'static str>,
     /// What is worth knowing and is no trouble: that it is standing by, or catching up.
@@ -161,7 +165,7 @@ pub struct Counts {
     pub crashes: u64,
     /// Calls that timed out.
     pub timeouts: u64,
-    /// Of `acked`, the repeats that `dedupe` skipped.
+    /// Of `acked`, the repeats that `dedupe` or an inbox skipped.
     pub duplicates: u64,
     /// Times that a key went on without the retry that it waited for.
     pub order_breaks: u64,
@@ -184,9 +188,9 @@ impl Counts {
 }
 
 impl Health {
-    /// Whether every subscription is served by its broker, and the app is not stopping.
+    /// Whether every subscription is served by its broker, every task is ready, and the app is not stopping.
     pub fn is_ready(&self) -> bool {
-        self.subscriptions.iter().all(|it| it.is_ready)
+        self.subscriptions.iter().all(|it| it.is_ready) && self.tasks.iter().all(|it| it.is_ready)
     }
 
     /// Whether a restart would not help. A pause or an outage of the broker leaves this true.
@@ -196,7 +200,9 @@ impl Health {
 
     /// Whether the app is ready and nothing at all is wrong.
     pub fn is_healthy(&self) -> bool {
-        self.is_ready() && self.subscriptions.iter().all(|it| it.causes.is_empty())
+        self.is_ready()
+            && self.subscriptions.iter().all(|it| it.causes.is_empty())
+            && self.tasks.iter().all(|it| it.causes.is_empty())
     }
 
     /// The subscription with this name.
@@ -211,6 +217,9 @@ impl fmt::Display for Health {
             write!(f, "{}: {:?}", it.name, it.status)?;
             (it.causes.iter().chain(&it.news)).try_for_each(|cause| write!(f, "; {cause}"))?;
             writeln!(f)?;
+        }
+        for it in self.tasks.iter().filter(|it| !it.causes.is_empty()) {
+            writeln!(f, "{}: {}", it.name, it.causes.join("; "))?;
         }
         Ok(())
     }

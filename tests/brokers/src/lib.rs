@@ -9,6 +9,7 @@
 //! | [`Nats`] | Go | `NATS_SERVER_BIN`, `NATS_OLDEST_SERVER_BIN`: `nats-server` executables |
 //! | [`Pulsar`] | Maven; it runs on Java 17 or later | `PULSAR_JARS`: a folder of the broker's jars |
 //! | [`Kafka`] | The same, for the benchmark only | |
+//! | [`Postgres`] | Nothing; it is the system's | `POSTGRES_BIN`: a folder with `postgres` and `initdb` |
 //!
 //! Downloads are kept in `${XDG_CACHE_HOME:-~/.cache}/callboard`.
 
@@ -19,6 +20,7 @@ mod http;
 mod kafka;
 mod nats;
 mod ports;
+mod postgres;
 mod proxy;
 mod pulsar;
 mod server;
@@ -26,5 +28,6 @@ mod server;
 pub use kafka::Kafka;
 pub use nats::Nats;
 pub use ports::free_port;
+pub use postgres::Postgres;
 pub use proxy::Proxy;
 pub use pulsar::Pulsar;

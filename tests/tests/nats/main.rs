@@ -29,6 +29,7 @@ mod outages;
 mod overload;
 mod partitions;
 mod pauses;
+mod postgres;
 mod processes;
 mod publishing;
 mod replies;
