@@ -43,6 +43,17 @@ impl NatsConnection {
                     jetstream::review(&self.sources, source, plans, depth, findings).await;
                 reviewed.unwrap_or_else(|cause| findings.unchecked(cause));
             }
+            if let Some(source) = plan
+                .source
+                .get()
+                .filter(|_| plan.has_log && depth == Depth::Check)
+            {
+                findings.problems(
+                    jetstream::seek::review(&self.sources, source, plans)
+                        .await
+                        .err(),
+                );
+            }
             self.review_letters(plan, fault.as_deref(), depth, findings)
                 .await;
             findings.problems(loses_order(plan, plans));

@@ -179,6 +179,22 @@ impl Api {
         }
     }
 
+    /// During start-up, repeats `work` for as long as the broker is waited for.
+    pub(crate) async fn patiently<T>(
+        &self,
+        mut work: impl AsyncFnMut() -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        loop {
+            match work().await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable
+                        && self.is_expected()
+                        && self.instance.wait.pause(&error).await => {}
+                done => return done,
+            }
+        }
+    }
+
     /// Whether there should be a JetStream to answer.
     pub(crate) fn is_expected(&self) -> bool {
         self.reach != Reach::Local || self.link.client.server_info().jetstream

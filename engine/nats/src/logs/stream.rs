@@ -18,6 +18,7 @@ use crate::{
     connection::{
         account::Account,
         api::{Api, ApiError, limit, texts},
+        link::PATIENCE,
         streams,
         streams::{Content, nanos},
     },
@@ -101,15 +102,16 @@ impl OwnStream {
 
     /// The subject of a log or a channel. The stream is made if need be.
     pub(super) async fn provide(&self, name: &str) -> Result<String, BrokerError> {
-        let is_known = self.prefix.borrow().is_some();
         let waits = || self.explain(BrokerError::unavailable("it is still being made"));
+        let turn = async || {
+            timeout(PATIENCE, self.making.lock())
+                .await
+                .map_err(|_| waits())
+        };
+        let is_known = self.prefix.borrow().is_some();
         let _alone = match is_known {
             true => None,
-            false => Some(
-                timeout(RECEIPT_WAIT * 2, self.making.lock())
-                    .await
-                    .map_err(|_| waits())?,
-            ),
+            false => Some(self.api.patiently(turn).await?),
         };
         if let Some(subject) = self.find(name).await? {
             return Ok(subject);
@@ -213,9 +215,7 @@ impl OwnStream {
         }
         if api.link.is_own {
             api.permits(&format!("STREAM.MSG.GET.{name}")).await?;
-            let filter = self.any_subject();
-            api.permits(&format!("CONSUMER.CREATE.{name}.callboard-check.{filter}"))
-                .await?;
+            self.ordered(self.any_subject()).rehearse().await?;
         }
         if api.link.is_own && self.content == Content::Logs {
             api.permits(&format!("STREAM.PURGE.{name}")).await?;

@@ -31,6 +31,8 @@ impl Running {
                     if !owned.partition.progress.is_leaving =>
                 {
                     (owned.partition.progress.is_leaving, owned.is_reading) = (true, false);
+                    // Even with no input of its own, or the expiry of others' would look like a loss.
+                    owned.partition.must_commit = true;
                     must_revoke = true;
                 }
                 (Some(Tenure::Leaving), Slot::Free | Slot::Opening(..)) => {

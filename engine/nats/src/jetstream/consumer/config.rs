@@ -214,7 +214,7 @@ pub(super) fn set_start(config: &mut Value, start: Start) {
 }
 
 /// The subjects that the app reads from `stream`, less those that another one covers.
-pub(super) fn subjects_read<'a>(stream: &str, plans: &'a [Plan]) -> Vec<&'a str> {
+pub(in crate::jetstream) fn subjects_read<'a>(stream: &str, plans: &'a [Plan]) -> Vec<&'a str> {
     let mut subjects = Vec::new();
     for plan in plans {
         if let Some(source) = plan.source.get::<JetStreamSubject>()

@@ -67,6 +67,10 @@ pub(super) fn time_of(text: &Value) -> u64 {
 
 impl Extent {
     pub(crate) async fn of(api: &Api, stream: &str) -> Result<Self, BrokerError> {
+        api.patiently(async || Self::ask(api, stream).await).await
+    }
+
+    async fn ask(api: &Api, stream: &str) -> Result<Self, BrokerError> {
         let explain = |error: BrokerError| error.context(format!("cannot read stream {stream}"));
         let info = api.stream(stream).await.map_err(|it| explain(it.into()))?;
         let info = info.ok_or_else(|| {

@@ -7,7 +7,7 @@ mod reader;
 use std::{rc::Rc, time::UNIX_EPOCH};
 
 use callboard_core::{
-    BrokerError, ErrorKind,
+    BrokerError,
     broker::{BrokerFuture, Offset, Plan, Reader, Resume, Seekable},
 };
 use serde_json::Value;
@@ -20,7 +20,7 @@ pub(crate) use self::{
 use super::consumer::{Consumer, config, filters, stored_subjects};
 use crate::{
     JetStreamSubject, Retention,
-    connection::{api::Api, link::Link},
+    connection::{account::Account, api::Api, link::Link},
     source::Start,
 };
 
@@ -64,6 +64,44 @@ pub(crate) async fn check(api: &Api, source: &JetStreamSubject) -> Result<(), Br
     Ok(())
 }
 
+async fn rehearse(api: &Api, source: &JetStreamSubject) -> Result<(), BrokerError> {
+    let (stream, durable) = (
+        &source.stream,
+        source.durable.as_deref().unwrap_or_default(),
+    );
+    // The host's client does not report a refusal.
+    if api.link.is_own {
+        api.permits(&format!("STREAM.MSG.GET.{stream}")).await?;
+        api.permits(&format!("CONSUMER.INFO.{stream}.{durable}"))
+            .await?;
+        Ordered::new(api, &api.link, stream, source.subjects.clone())
+            .rehearse()
+            .await?;
+    }
+    Ok(())
+}
+
+/// What else can be learnt without writing.
+pub(crate) async fn review(
+    api: &Api,
+    source: &JetStreamSubject,
+    siblings: &[Plan],
+) -> Result<(), BrokerError> {
+    let name = &source.stream;
+    if let (Some(settings), None) = (&source.creates, api.stream(name).await?) {
+        let (account, subjects) = (
+            Account::of(api).await,
+            config::subjects_read(name, siblings),
+        );
+        if let Some(cause) = account.refuses_stream(name, &subjects, settings).await {
+            return Err(BrokerError::refused(format!(
+                "stream {name:?} cannot be made: {cause}"
+            )));
+        }
+    }
+    rehearse(api, source).await
+}
+
 impl SeekableStream {
     pub(crate) async fn open(
         api: &Api,
@@ -84,20 +122,8 @@ impl SeekableStream {
             latest: Extent::of(api, &source.stream).await?.end(),
         };
         // What this user may not do shows now, and not once it owns a partition.
-        api.permits(&format!("STREAM.MSG.GET.{}", source.stream))
-            .await?;
-        opened.start().await?;
-        let mut ordered = opened.ordered();
-        loop {
-            match ordered.open(opened.latest.sequence + 1).await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => {
-                    if !api.instance.wait.pause(&error).await {
-                        return Err(error);
-                    }
-                }
-                made => return made.map(|_| opened),
-            }
-        }
+        api.patiently(async || rehearse(api, source).await).await?;
+        Ok(opened)
     }
 
     fn ordered(&self) -> Ordered {

@@ -6,7 +6,7 @@ use std::{future::poll_fn, rc::Rc, task::Poll, time::Duration};
 use async_nats::{Message, StatusCode, Subject, Subscriber};
 use callboard_core::{BrokerError, Position};
 use futures_util::{FutureExt, StreamExt};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     task::unconstrained,
     time::{Instant, sleep_until, timeout},
@@ -105,6 +105,11 @@ impl Ordered {
     /// Makes a consumer that starts at sequence `start`, and says how many messages it has.
     pub(crate) async fn open(&mut self, start: u64) -> Result<u64, BrokerError> {
         self.close();
+        let api = self.api.clone();
+        api.patiently(async || self.open_once(start).await).await
+    }
+
+    async fn open_once(&mut self, start: u64) -> Result<u64, BrokerError> {
         let made = timeout(self.patience(), self.make(start)).await;
         let made = made.unwrap_or_else(|_| {
             self.timeouts += 1;
@@ -118,21 +123,16 @@ impl Ordered {
         Ok(pending)
     }
 
-    async fn make(&self, start: u64) -> Result<(Ephemeral, u64), BrokerError> {
-        let (api, link, stream) = (&self.api, &self.link, &self.stream);
-        let name = format!("callboard-{:016x}", fastrand::u64(..));
-        let pull_subject = api.subject(&format!("CONSUMER.MSG.NEXT.{stream}.{name}"));
-        let (connection, reply) = (link.connection(), link.client.new_inbox());
-        let subscribe = async {
-            // A pull with nowhere to answer does nothing unless it is denied.
-            let sent = link.client.publish(pull_subject.clone(), "".into()).await;
-            sent.map_err(BrokerError::unavailable)?;
-            let inbox = link.client.subscribe(reply.clone()).await;
-            inbox.map_err(BrokerError::unavailable)
-        };
-        let needed = [&*reply, &*pull_subject];
-        let inbox = link.confirmed(&needed, None, subscribe).await?;
+    /// Why this user may not make or read such a consumer. It makes none.
+    pub(crate) async fn rehearse(&self) -> Result<(), BrokerError> {
+        let (name, config) = self.config(1);
+        self.subscribe(&name).await?;
+        let operation = filters::create_operation(&self.stream, &name, &config);
+        self.api.permits(&operation).await
+    }
 
+    fn config(&self, start: u64) -> (String, Value) {
+        let name = format!("callboard-{:016x}", fastrand::u64(..));
         let mut config = json!({
             "name": name,
             "ack_policy": "none",
@@ -142,6 +142,33 @@ impl Ordered {
             "mem_storage": true,
         });
         filters::set(&mut config, &self.filters);
+        (name, config)
+    }
+
+    /// Where to pull, and an inbox with its subject.
+    async fn subscribe(&self, name: &str) -> Result<(String, Subscriber, String), BrokerError> {
+        let (link, stream) = (&self.link, &self.stream);
+        let pull_subject = self
+            .api
+            .subject(&format!("CONSUMER.MSG.NEXT.{stream}.{name}"));
+        let reply = link.client.new_inbox();
+        let subscribe = async {
+            // A pull with nowhere to answer does nothing unless it is denied.
+            let sent = link.client.publish(pull_subject.clone(), "".into()).await;
+            sent.map_err(BrokerError::unavailable)?;
+            let inbox = link.client.subscribe(reply.clone()).await;
+            inbox.map_err(BrokerError::unavailable)
+        };
+        let inbox = link
+            .confirmed(&[&reply, &pull_subject], None, subscribe)
+            .await?;
+        Ok((pull_subject, inbox, reply))
+    }
+
+    async fn make(&self, start: u64) -> Result<(Ephemeral, u64), BrokerError> {
+        let (api, link, stream) = (&self.api, &self.link, &self.stream);
+        let (connection, (name, config)) = (link.connection(), self.config(start));
+        let (pull_subject, inbox, reply) = self.subscribe(&name).await?;
         let operation = filters::create_operation(stream, &name, &config);
         let request = json!({ "stream_name": stream, "config": config, "action": "create" });
         let info = api.call(&operation, &request).await?;
