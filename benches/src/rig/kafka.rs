@@ -27,23 +27,29 @@ struct Process {
     answers: Lines<BufReader<ChildStdout>>,
 }
 
+/// A folder with the contestant's classes.
+fn compile() -> Result<TempDir> {
+    let folder = TempDir::with_prefix("callboard-bench-")?;
+    // The lint that is left out is about the manifests of the broker's jars.
+    let compiled = Command::new("javac")
+        .args(["-Xlint:all,-path", "-Werror", "-proc:none", "-cp"])
+        .args([
+            Kafka::jars().join("*").as_path(),
+            "-d".as_ref(),
+            folder.path(),
+        ])
+        .arg(workspace().join("contestants/kafka-streams/Ledger.java"))
+        .status();
+    ensure!(
+        compiled.context("cannot run javac")?.success(),
+        "javac failed"
+    );
+    Ok(folder)
+}
+
 impl KafkaRig {
     pub fn start(job: &Job) -> Result<Self> {
-        let folder = TempDir::with_prefix("callboard-bench-")?;
-        // The lint that is left out is about the manifests of the broker's jars.
-        let compiled = Command::new("javac")
-            .args(["-Xlint:all,-path", "-Werror", "-proc:none", "-cp"])
-            .args([
-                Kafka::jars().join("*").as_path(),
-                "-d".as_ref(),
-                folder.path(),
-            ])
-            .arg(workspace().join("contestants/kafka-streams/Ledger.java"))
-            .status();
-        ensure!(
-            compiled.context("cannot run javac")?.success(),
-            "javac failed"
-        );
+        let folder = compile()?;
         let rig = Self {
             processes: HashMap::new(),
             broker: Kafka::start(),
@@ -135,5 +141,19 @@ impl Drop for Process {
         // These fail only if the process has already gone.
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_contestant_compiles_with_no_warning() {
+        assert!(
+            super::compile()
+                .unwrap()
+                .path()
+                .join("Ledger.class")
+                .exists()
+        );
     }
 }
