@@ -35,6 +35,7 @@ mod publishing;
 mod replies;
 mod retention;
 mod retry_after;
+mod schedules;
 mod seekable;
 mod server_limits;
 mod shutdown;
