@@ -76,7 +76,7 @@
 //! | `1000`, `100000` | That many keys, evenly used. `1kb`, `100kb`, `10kb` and `partitions-live` have 1,000, and the others 100,000 |
 //! | `skewed` | The keys of `keyed`, in a header for every contestant |
 //! | `cluster` | Three nodes. One leads every stream; the server chooses where Callboard's reader is |
-//! | `r1`, `r4` | One app, or four in one process, each with 64 workers |
+//! | `r1`, `r4` | One app, or four in one process, each with 64 workers. Four are timed from when they have even shares, over the messages that are left |
 //! | `1kb`, `100kb`; `10kb` | The size of a message; of a state |
 //! | `output` | Each message has an output, which another stream must store |
 //! | `restore` | One partition with 100,000 states of 100 bytes. A second app is timed from its start until it has restored them |

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Error, Result};
+use anyhow::{Context as _, Error, Result, ensure};
 use callboard::prelude::*;
 use callboard::{Entity, Mount};
 use common::{Account, Order, REPLIES, Source, Usage, job};
 use futures_util::future::try_join_all;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::handlers::{answer, each, source};
 
@@ -27,7 +27,7 @@ async fn book_and_answer(order: &Order, mut account: Entity<Account>) -> Reply<O
     Reply(common::answer(order).await)
 }
 
-pub fn mount<'a>(b: &'a mut Mounts) -> &'a mut Mount {
+pub fn mount(b: &mut Mounts) -> &mut Mount {
     let (job, replies) = (job(), Destination::stream(REPLIES));
     let mount = match (is_ledger(), job.sharing.replies) {
         (false, false) => b.include(each),
@@ -49,10 +49,19 @@ fn is_ledger() -> bool {
 
 pub async fn run(app: impl Fn() -> Engine) -> Result<Usage> {
     let apps = try_join_all((0..job().sharing.replicas).map(|_| app().start())).await?;
-    common::measure().await;
+    let (handled, (settled, before)) = tokio::join!(common::measure(), settle(&apps));
     // It returns after the last commit.
     try_join_all(apps.iter().map(RunningApp::shutdown)).await?;
-    let usage = common::usage_so_far();
+    let mut usage = common::usage_so_far();
+    eprintln!("shutdown took {:.2?}", usage.wall - handled.wall);
+    if apps.len() > 1 {
+        eprintln!("{before} messages were handled before the replicas had even shares");
+        let rest = job().messages.saturating_sub(before);
+        ensure!(rest > 0, "the run is too short");
+        let (mut since, whole) = (Usage::default(), job().messages as f64 / rest as f64);
+        since.add_since(settled);
+        (usage.wall, usage.cpu) = (since.wall.mul_f64(whole), since.cpu.mul_f64(whole));
+    }
     common::note_peak_memory();
     drop(apps);
     // A second app, which knows only what the broker has. It would also repeat what was not committed.
@@ -69,6 +78,24 @@ pub async fn run(app: impl Fn() -> Engine) -> Result<Usage> {
     }
     second.shutdown().await?;
     Ok(usage)
+}
+
+/// Waits until the replicas have even shares, and says how many messages they had handled by then.
+async fn settle(apps: &[RunningApp]) -> (Usage, usize) {
+    let share = job().sharing.partitions as usize / apps.len();
+    loop {
+        let all = Vec::from_iter(apps.iter().map(|it| it.health().subscriptions.remove(0)));
+        let mut shares = all
+            .iter()
+            .map(|it| it.partitions.iter().filter(|it| it.is_here).count());
+        if apps.len() == 1 || shares.all(|it| it == share) {
+            return (
+                Usage::now(),
+                all.iter().map(|it| it.counts.acked as usize).sum(),
+            );
+        }
+        sleep(ASK_AGAIN).await;
+    }
 }
 
 async fn check_balances(app: &RunningApp) -> Result<()> {
