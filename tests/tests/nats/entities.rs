@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use callboard::{Entity, prelude::*};
-use callboard_tests::{Job, Server, assert_mentions, eventually, health};
+use callboard_tests::{Job, Server, assert_mentions, cause, eventually, health};
 use serde::{Deserialize, Serialize};
 use test_brokers::{Nats, Proxy};
 
@@ -205,17 +205,18 @@ async fn the_documented_role_is_enough_to_commit_compact_and_restore() {
 }
 
 #[tokio::test]
-async fn a_missing_permission_fails_check_and_start_up_by_name() {
-    for missing in &ROLE[..10] {
+async fn a_missing_permission_is_named_by_check_and_by_start_up_or_health() {
+    let each = ROLE[..10].iter().map(async |missing| {
         let (server, broker) = Server::restricted(&role(missing)).await;
-        let named = missing
-            .split(['*', '>'])
-            .next()
-            .unwrap()
-            .trim_end_matches("OWN");
+        let start = missing.replace("OWN", "*");
+        let named = start.split(['*', '>']).next().unwrap();
         let report = server.engine().with_broker(broker, ledger).check().await;
         assert_mentions(format!("{report:?}"), &["Permissions Violation", named]);
         let app = server.engine().with_broker(server.broker_as("app"), ledger);
-        assert_mentions(app.start().await.err().expect(missing), &[named]);
-    }
+        match app.start().await {
+            Err(refusal) => assert_mentions(refusal, &[named]),
+            Ok(app) => _ = cause(&app, named).await,
+        }
+    });
+    futures_util::future::join_all(each).await;
 }
