@@ -15,7 +15,10 @@ use callboard_core::{
     publish::Router,
     settle::Capabilities,
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 
 use super::{Layout, store::Rules};
 
@@ -47,6 +50,8 @@ pub(super) struct Shared {
     pub(super) intake: Arc<dyn Intake>,
     /// See [`Leases::until`](callboard_core::broker::Leases::until).
     pub(super) lease: Cell<Option<Instant>>,
+    /// Each restore takes a reader at the broker, and a thousand partitions may come at once.
+    pub(super) restores: Semaphore,
     pub(super) ask_mark: String,
     /// By partition.
     troubles: RefCell<BTreeMap<(Concern, u32), String>>,
@@ -59,6 +64,7 @@ impl Shared {
             setup,
             intake,
             lease: Cell::new(None),
+            restores: Semaphore::new(32),
             troubles: RefCell::default(),
         }
     }

@@ -286,3 +286,22 @@ async fn a_source_needs_a_durable_name_and_limits_retention() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_stream_that_lost_its_end_is_read_on_from_what_was_stored_since() {
+    run(async {
+        let server = Server::with_jobs().await;
+        let source = open(&server, Server::jobs()).await;
+        fill(&server, "jobs", 0..3).await;
+        // As if two more had been read at this time, and were then lost.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
+        let lost = 5 << 64 | now;
+        assert_eq!(resume(&*source, Some(lost)).await, lost);
+        fill(&server, "jobs", 3..8).await;
+        let stale = source.reader(None, lost, false).next(1).await;
+        assert_eq!(stale.unwrap_err().kind(), ErrorKind::Invalid);
+        let after = resume(&*source, Some(lost)).await;
+        read(&mut *source.reader(None, after, false), 3..8).await;
+    })
+    .await;
+}

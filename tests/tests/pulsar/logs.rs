@@ -1,9 +1,9 @@
 //! Logs and channels, through the broker's contract.
 
-use std::{rc::Rc, time::Duration};
+use std::rc::Rc;
 
 use bytes::Bytes;
-use callboard::{ErrorKind, prelude::*};
+use callboard::{BrokerError, ErrorKind, prelude::*};
 use callboard_core::broker::LogStore;
 use callboard_tests::{Topic, connect, eventually};
 use futures_util::{StreamExt, future::join_all};
