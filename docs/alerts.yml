@@ -62,3 +62,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.subscription }} has new dead letters: {{ $labels.cause }}"
+
+      - alert: CallboardTaskInTrouble
+        expr: callboard_task_troubles > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The task {{ $labels.task }} on {{ $labels.instance }} is in trouble; `status` says why"

@@ -9,6 +9,9 @@ struct Handlers;
 #[doc = include_str!("../../docs/publishing.md")]
 struct Publishing;
 
+#[doc = include_str!("../../docs/postgres.md")]
+struct Postgres;
+
 #[doc = include_str!("../../docs/time.md")]
 struct Time;
 

@@ -75,6 +75,22 @@ fn keys_stay_in_order_when_their_owner_is_struck() {
 }
 
 #[test]
+fn each_input_gives_one_row_and_one_event() {
+    let faults = "--kills 4 --restarts 2 --cuts 3 --silences 1";
+    let (passed, report) = soak(&format!("postgres --messages 4000 {faults}"));
+    assert!(passed, "{report}");
+    assert_mentions(
+        &report,
+        &[
+            "database restart: 2",
+            " 0 second rows",
+            " 0 without an event",
+        ],
+    );
+    assert!(count_before(&report, " sent:") >= 4000, "{report}");
+}
+
+#[test]
 fn a_run_that_is_out_of_time_fails() {
     let (passed, report) = soak("jetstream --seconds 1");
     assert!(!passed, "{report}");

@@ -25,7 +25,8 @@ async fn forward(mut client: TcpStream, upstream: u16, delay: Duration) -> Resul
     let mut server = TcpStream::connect(("127.0.0.1", upstream)).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let ((mut requests, mut to_client), (mut answers, mut to_server)) = (client.split(), server.split());
+    let ((mut requests, mut to_client), (mut answers, mut to_server)) =
+        (client.split(), server.split());
     let up = async {
         let mut buffer = vec![0; 1 << 16];
         while let count @ 1.. = requests.read(&mut buffer).await? {

@@ -73,10 +73,18 @@ async fn main() -> Result<()> {
     let workloads = [
         ("1 worker", 1, 2000, Duration::ZERO, 0),
         ("16 workers", 16, 10_000, Duration::ZERO, 0),
-        ("16 workers, distant database", 16, 3000, Duration::from_millis(1), 0),
+        (
+            "16 workers, distant database",
+            16,
+            3000,
+            Duration::from_millis(1),
+            0,
+        ),
         (&full, 16, 10_000, Duration::ZERO, options.inbox_rows),
     ];
-    println!("| Messages a second | Callboard | ruststream-sqlx | sqlx loop | Against the better |");
+    println!(
+        "| Messages a second | Callboard | ruststream-sqlx | sqlx loop | Against the better |"
+    );
     println!("|---|--:|--:|--:|--:|");
     let count = workloads.len() - usize::from(options.inbox_rows == 0);
     for (name, workers, messages, delay, inbox_rows) in workloads.into_iter().take(count) {

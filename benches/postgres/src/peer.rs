@@ -26,7 +26,12 @@ struct Event {
 struct Place(PgPool);
 
 impl Handle<Order> for Place {
-    async fn handle(&self, order: &Order, _: &(), ctx: &mut Context<'_>) -> Result<(), HandlerOutcome> {
+    async fn handle(
+        &self,
+        order: &Order,
+        _: &(),
+        ctx: &mut Context<'_>,
+    ) -> Result<(), HandlerOutcome> {
         let id = ctx.headers().get_str("Nats-Msg-Id").expect("an id");
         let placed = async { plain::place(&mut *self.0.acquire().await?, id, order).await };
         placed.await.map_err(|_| HandlerOutcome::retry())
@@ -37,8 +42,15 @@ impl Handle<Order> for Place {
 struct Relay(jetstream::Context);
 
 impl Handle<[Order]> for Relay {
-    async fn handle(&self, orders: &[Order], _: &(), _: &mut Context<'_>) -> Result<(), Vec<HandlerOutcome>> {
-        let events = orders.iter().map(|it| (it.id, serde_json::to_vec(it).expect("JSON")));
+    async fn handle(
+        &self,
+        orders: &[Order],
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<(), Vec<HandlerOutcome>> {
+        let events = orders
+            .iter()
+            .map(|it| (it.id, serde_json::to_vec(it).expect("JSON")));
         let sent = plain::publish(&self.0, events.collect()).await;
         sent.map_err(|_| orders.iter().map(|_| HandlerOutcome::retry()).collect())
     }
@@ -46,9 +58,15 @@ impl Handle<[Order]> for Relay {
 
 pub async fn serve(job: Job) -> Result<()> {
     let pool = || PgPoolOptions::new().test_before_acquire(false);
-    let own = pool().max_connections(job.workers.try_into()?).connect(&job.database).await?;
+    let own = pool()
+        .max_connections(job.workers.try_into()?)
+        .connect(&job.database)
+        .await?;
     let jetstream = jetstream::new(async_nats::connect(&job.nats).await?);
-    let (workers, batch) = (NonZeroUsize::try_from(job.workers)?, NonZeroUsize::try_from(1000)?);
+    let (workers, batch) = (
+        NonZeroUsize::try_from(job.workers)?,
+        NonZeroUsize::try_from(1000)?,
+    );
     let tables = SqlxBroker::new(pool().connect(&job.database).await?);
     let _running = RustStream::new(AppInfo::new("bench", "0"))
         .with_broker(NatsBroker::new(&job.nats), |b| {

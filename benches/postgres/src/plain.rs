@@ -16,11 +16,16 @@ pub const POLL: Duration = Duration::from_millis(20);
 /// One transaction: the inbox row, the order, and its event.
 pub async fn place(connection: &mut PgConnection, id: &str, order: &Order) -> Result<()> {
     let mut tx = connection.begin().await?;
-    let claim = query("INSERT INTO callboard_inbox VALUES ('bench', 'place', 'id:' || $1) ON CONFLICT DO NOTHING");
+    let claim = query(
+        "INSERT INTO callboard_inbox VALUES ('bench', 'place', 'id:' || $1) ON CONFLICT DO NOTHING",
+    );
     if claim.bind(id).execute(&mut *tx).await?.rows_affected() > 0 {
         book(&mut tx, order).await?;
         let event = query("INSERT INTO events (payload) VALUES ($1)");
-        event.bind(serde_json::to_vec(order)?).execute(&mut *tx).await?;
+        event
+            .bind(serde_json::to_vec(order)?)
+            .execute(&mut *tx)
+            .await?;
     }
     Ok(tx.commit().await?)
 }
@@ -29,28 +34,57 @@ pub async fn place(connection: &mut PgConnection, id: &str, order: &Order) -> Re
 pub async fn publish(jetstream: &jetstream::Context, events: Vec<(i64, Vec<u8>)>) -> Result<()> {
     let mut receipts = Vec::new();
     for (id, payload) in events {
-        let message = PublishMessage::build().payload(payload.into()).message_id(id.to_string());
-        receipts.push(jetstream.send_publish("events", message).await?.into_future());
+        let message = PublishMessage::build()
+            .payload(payload.into())
+            .message_id(id.to_string());
+        receipts.push(
+            jetstream
+                .send_publish("events", message)
+                .await?
+                .into_future(),
+        );
     }
     Ok(try_join_all(receipts).await.map(drop)?)
 }
 
 pub async fn serve(job: Job) -> Result<()> {
     let jetstream = jetstream::new(async_nats::connect(&job.nats).await?);
-    let config = pull::Config { durable_name: Some("workers".into()), ..Default::default() };
-    let consumer = jetstream.create_consumer_on_stream(config, "ORDERS").await?;
-    let (messages, mut tasks) = (Arc::new(Mutex::new(consumer.messages().await?)), JoinSet::new());
+    let config = pull::Config {
+        durable_name: Some("workers".into()),
+        ..Default::default()
+    };
+    let consumer = jetstream
+        .create_consumer_on_stream(config, "ORDERS")
+        .await?;
+    let (messages, mut tasks) = (
+        Arc::new(Mutex::new(consumer.messages().await?)),
+        JoinSet::new(),
+    );
     for _ in 0..job.workers {
-        tasks.spawn(work(PgConnection::connect(&job.database).await?, messages.clone()));
+        tasks.spawn(work(
+            PgConnection::connect(&job.database).await?,
+            messages.clone(),
+        ));
     }
-    tasks.spawn(relay(PgConnection::connect(&job.database).await?, jetstream));
+    tasks.spawn(relay(
+        PgConnection::connect(&job.database).await?,
+        jetstream,
+    ));
     tasks.join_next().await.context("no tasks")??
 }
 
 async fn work(mut connection: PgConnection, messages: Arc<Mutex<pull::Stream>>) -> Result<()> {
     loop {
-        let message = messages.lock().await.next().await.context("no more messages")??;
-        let id = message.headers.as_ref().and_then(|it| it.get("Nats-Msg-Id"));
+        let message = messages
+            .lock()
+            .await
+            .next()
+            .await
+            .context("no more messages")??;
+        let id = message
+            .headers
+            .as_ref()
+            .and_then(|it| it.get("Nats-Msg-Id"));
         let order = serde_json::from_slice(&message.payload)?;
         place(&mut connection, id.context("no id")?.as_str(), &order).await?;
         message.ack().await.map_err(|error| anyhow!(error))?;

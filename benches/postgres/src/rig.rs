@@ -38,12 +38,21 @@ impl Drop for Service {
 impl Rig {
     pub async fn start() -> Result<Self> {
         // So that filling the inbox starts no checkpoint that lasts into a run.
-        let (nats, postgres) = (Nats::start(), Postgres::with_settings(&["max_wal_size=8GB"]));
+        let (nats, postgres) = (
+            Nats::start(),
+            Postgres::with_settings(&["max_wal_size=8GB"]),
+        );
         let mut admin = PgConnection::connect(&postgres.url()).await?;
         admin.execute(callboard::postgres::SCHEMA).await?;
         admin.execute(TABLES).await?;
         let jetstream = jetstream::new(async_nats::connect(nats.url()).await?);
-        Ok(Self { nats, postgres, jetstream, admin, next_id: 0 })
+        Ok(Self {
+            nats,
+            postgres,
+            jetstream,
+            admin,
+            next_id: 0,
+        })
     }
 
     /// The URL of the database, at this distance.
@@ -75,12 +84,25 @@ impl Rig {
     }
 
     /// Messages a second, from when a tenth of their events are in the stream until all are.
-    pub async fn run(&mut self, contestant: Contestant, database: &str, workers: usize, messages: u64) -> Result<f64> {
-        self.admin.execute("TRUNCATE orders, events, callboard_outbox").await?;
+    pub async fn run(
+        &mut self,
+        contestant: Contestant,
+        database: &str,
+        workers: usize,
+        messages: u64,
+    ) -> Result<f64> {
+        self.admin
+            .execute("TRUNCATE orders, events, callboard_outbox")
+            .await?;
         self.new_stream("ORDERS", "orders").await?;
         let mut events = self.new_stream("EVENTS", "events").await?;
         self.send(messages).await?;
-        let job = Job { contestant, nats: self.nats.url(), database: database.to_owned(), workers };
+        let job = Job {
+            contestant,
+            nats: self.nats.url(),
+            database: database.to_owned(),
+            workers,
+        };
         let mut service = Command::new(env::current_exe()?);
         service.args(["--serve", &serde_json::to_string(&job)?]);
         let (mut service, mut warm) = (Service(service.spawn()?), None);
@@ -103,7 +125,11 @@ impl Rig {
 
     async fn new_stream(&self, name: &str, subject: &str) -> Result<stream::Stream> {
         let _ = self.jetstream.delete_stream(name).await;
-        let config = stream::Config { name: name.into(), subjects: vec![subject.into()], ..Default::default() };
+        let config = stream::Config {
+            name: name.into(),
+            subjects: vec![subject.into()],
+            ..Default::default()
+        };
         Ok(self.jetstream.create_stream(config).await?)
     }
 
@@ -112,11 +138,22 @@ impl Rig {
         for left in (0..messages).rev() {
             self.next_id += 1;
             let id = self.next_id;
-            let order = Order { id, customer: format!("customer-{}", id % 1000), cents: id % 9973 };
+            let order = Order {
+                id,
+                customer: format!("customer-{}", id % 1000),
+                cents: id % 9973,
+            };
             // Scattered, as random ids are.
-            let message_id = format!("{:016x}", (id as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1);
+            let message_id = format!(
+                "{:016x}",
+                (id as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
+            );
             let message = PublishMessage::build().payload(serde_json::to_vec(&order)?.into());
-            receipts.push(self.jetstream.send_publish("orders", message.message_id(message_id)).await?);
+            receipts.push(
+                self.jetstream
+                    .send_publish("orders", message.message_id(message_id))
+                    .await?,
+            );
             if left % 1000 == 0 {
                 for receipt in receipts.drain(..) {
                     receipt.await?;

@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use callboard_core::{MAX_DELAY, Message};
 use sha2::{Digest, Sha256};
-use sqlx::{Error, PgConnection, Row, query};
+use sqlx::{AssertSqlSafe, Error, Executor, PgConnection, Row, query};
 
 use crate::{row::unique_id, sql};
 
@@ -49,8 +49,6 @@ pub(crate) async fn claim(
     connection: &mut PgConnection,
     names: &[String],
 ) -> Result<HashSet<String>, Error> {
-    use sqlx::{AssertSqlSafe, Executor};
-
     if let [name] = names {
         let sql = format!("BEGIN;EXECUTE callboard_claim({})", sql::text(name));
         let added = connection

@@ -32,9 +32,10 @@ const RECONNECT: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(60);
 
 /// A lost deletion only repeats a message, so no commit waits for the disk. A relay that freezes
-/// loses its lock. The table is often empty when it is analysed, which must not lead to full scans.
+/// loses its lock. A slow statement ends in an error, and so is not taken for a dead link. The table
+/// is often empty when it is analysed, which must not lead to full scans.
 const SETTINGS: &str = "SET synchronous_commit = off; SET idle_in_transaction_session_timeout = '15s'; \
-    SET default_transaction_isolation = 'read committed'; SET lock_timeout = '5s'; \
+    SET default_transaction_isolation = 'read committed'; SET statement_timeout = '8s'; \
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off";
 
 pub(crate) async fn run(database: &Database, mut stopping: watch::Receiver<bool>) {

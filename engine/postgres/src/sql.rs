@@ -7,7 +7,7 @@ use std::{fmt::Write, time::Duration};
 use sqlx::{AssertSqlSafe, Error, Executor, PgConnection, postgres::PgRow};
 
 /// How long the database may take over what should be quick, before it counts as away.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Appends `value` as a string constant, which reads the same under any server setting.
 pub(crate) fn push_text(sql: &mut String, value: &str) {
@@ -55,8 +55,18 @@ pub(crate) async fn run(connection: &mut PgConnection, sql: String) -> Result<Ve
 
 /// `work`, or an error after [`PATIENCE`].
 pub(crate) async fn patiently<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let late = |_| Err(Error::Io(std::io::ErrorKind::TimedOut.into()));
-    (tokio::time::timeout(PATIENCE, work).await).unwrap_or_else(late)
+    within(PATIENCE, work).await
+}
+
+pub(crate) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    (tokio::time::timeout(limit, work).await).unwrap_or_else(|_| Err(silence()))
+}
+
+pub(crate) fn silence() -> Error {
+    Error::Io(std::io::ErrorKind::TimedOut.into())
 }
 
 pub(crate) fn is_silence(error: &Error) -> bool {

@@ -110,5 +110,6 @@ impl<S> Extract<S> for Tx {
 
     fn declare(needs: &mut Needs) {
         needs.tasks.push((TypeId::of::<Database>(), NO_DATABASE));
+        needs.has_inbox = true;
     }
 }

@@ -39,7 +39,7 @@ async fn check(blueprint: Blueprint) -> CheckReport {
             let missing = new
                 .mounts
                 .iter()
-                .filter_map(|it| it.missing_tasks(&blueprint.tasks));
+                .filter_map(|it| it.unmet_need(&blueprint.tasks));
             report.problems.extend(missing);
             report.add(brokers.review(&new.mounts, Depth::Check).await);
             if blueprint.has_fleet {

@@ -38,10 +38,16 @@ pub(crate) struct Placed {
 }
 
 impl Placed {
-    /// The tasks that its handler uses, and that are not among `tasks`.
-    pub(crate) fn missing_tasks(&self, tasks: &Tasks) -> Option<Problem> {
-        let mut needed = self.mount.needs.tasks.iter();
-        let (_, text) = needed.find(|(of, _)| tasks.find(*of).is_none())?;
+    /// What its handler's arguments need, and an app with these `tasks` cannot give.
+    pub(crate) fn unmet_need(&self, tasks: &Tasks) -> Option<Problem> {
+        let needs = &self.mount.needs;
+        let text = match needs.has_inbox && !needs.entities.is_empty() {
+            true => {
+                "it takes both `Tx` and `Entity`, which cannot commit together; let one handler \
+                 publish to another"
+            }
+            false => needs.tasks.iter().find(|it| tasks.find(it.0).is_none())?.1,
+        };
         Some(Problem::of(&self.mount.name, text))
     }
 }

@@ -98,7 +98,7 @@ impl Registry {
     pub(crate) fn bind(&self, new: NewMounts) -> Result<Vec<Arc<Entry>>, Vec<Problem>> {
         let (mut entries, mut problems) = (Vec::new(), Vec::new());
         for (placed, bind) in new.mounts.into_iter().zip(new.binds) {
-            problems.extend(placed.missing_tasks(&self.tasks));
+            problems.extend(placed.unmet_need(&self.tasks));
             let handler = self.state.clone().map(bind);
             if matches!(handler, Some(None)) {
                 let text = "it takes another state than the app has; call every `on_startup` before `with_broker`";

@@ -19,6 +19,7 @@ mod replicas;
 mod simulation;
 mod sources;
 mod supervision;
+mod tasks;
 mod test_app;
 mod threads;
 mod transactions;

@@ -94,3 +94,13 @@ tests:
         exp_alerts:
           - exp_labels: { job: shop, subscription: billing, cause: rejected, severity: warning }
             exp_annotations: { summary: "billing has new dead letters: rejected" }
+  - interval: 1m
+    input_series:
+      - { series: 'callboard_task_troubles{job="shop", instance="a", task="postgres"}', values: 1x9 }
+    alert_rule_test:
+      - { alertname: CallboardTaskInTrouble, eval_time: 4m }
+      - alertname: CallboardTaskInTrouble
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { job: shop, instance: a, task: postgres, severity: warning }
+            exp_annotations: { summary: "The task postgres on a is in trouble; `status` says why" }

@@ -13,6 +13,7 @@ mod letter_stores;
 mod letters;
 mod logs;
 mod orders;
+mod outbox;
 mod overload;
 mod pauses;
 mod payloads;

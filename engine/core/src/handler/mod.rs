@@ -73,6 +73,8 @@ pub struct Needs {
     pub entities: Vec<(&'static str, StateCheck)>,
     /// The type of each [`Task`](crate::Task) that they use, and the error if the app lacks it.
     pub tasks: Vec<(std::any::TypeId, &'static str)>,
+    /// Whether one of them keeps a record of its own by which it skips repeats.
+    pub has_inbox: bool,
 }
 
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].

@@ -29,6 +29,8 @@ use crate::{
 
 /// Between tries while the database is away.
 const PAUSE: Duration = Duration::from_millis(250);
+/// After this, a commit that has had no answer is looked up.
+const COMMITTING: Duration = Duration::from_secs(60);
 /// A message whose calls lose their connection more often than this is itself the cause.
 const EXCUSED_LOSSES: u32 = 10;
 
@@ -61,7 +63,7 @@ impl Link {
         let mut silences = self.shared.silences.subscribe();
         async move {
             let _ = silences.changed().await;
-            Error::Io(std::io::ErrorKind::TimedOut.into())
+            sql::silence()
         }
     }
 
@@ -90,7 +92,8 @@ impl Link {
                     self.pool.end_abandoned(&mut session).await;
                     inbox::claim(&mut session.connection, names).await
                 });
-                match added.await {
+                // Also where only this connection has gone silent.
+                match patiently(added).await {
                     Ok(added) => Ok((session, added)),
                     Err(error) => {
                         self.pool.abandon(session);
@@ -240,10 +243,8 @@ impl Open {
             .take_session()
             .ok_or("the handler returned while its `Tx` was in use")?;
         let (link, (sql, has_rows)) = (&self.link, self.ending(ctx, reply)?);
-        match link
-            .unless_silent(sql::run(&mut session.connection, sql))
-            .await
-        {
+        let committing = link.unless_silent(sql::run(&mut session.connection, sql));
+        match sql::within(COMMITTING, committing).await {
             Ok(_) => link.pool.put(session),
             Err(error) if error.as_database_error().is_some() && !is_outage(&error) => {
                 // The server has answered, so nothing was committed.

@@ -35,6 +35,8 @@ pub(super) fn of_kinds(
     plan.needs
         .tasks
         .extend(each().flat_map(|it| &it.needs.tasks));
+    // One kind may have an inbox and another an entity.
+    plan.needs.has_inbox = each().any(|it| it.needs.has_inbox && !it.needs.entities.is_empty());
     for its in each().map(|it| &it.needs.entities) {
         let is_new = |new: &&(&str, _)| plan.needs.entities.iter().all(|it| it.0 != new.0);
         let new = Vec::from_iter(its.iter().filter(is_new).cloned());

@@ -9,6 +9,7 @@ mod jetstream;
 mod journal;
 mod lateness;
 mod order;
+mod postgres;
 mod publisher;
 mod replica;
 mod service;
@@ -83,6 +84,8 @@ enum Mode {
     Cluster,
     /// The same on Pulsar
     Pulsar,
+    /// Each JetStream message must give one row in PostgreSQL, and one event by id
+    Postgres,
     /// The oldest pending retry that kill -9 loses must be under 200 ms old
     Core,
     /// On one replica, a JetStream retry must come under 250 ms late
@@ -113,6 +116,7 @@ async fn run(options: Options) -> Result<()> {
                 Mode::JetStream => storm::run(Broker::jetstream().await, &options).await,
                 Mode::Cluster => storm::run(Broker::cluster().await, &options).await,
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
+                Mode::Postgres => postgres::run(&options).await,
                 Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,
             }

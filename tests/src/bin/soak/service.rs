@@ -149,6 +149,7 @@ pub async fn serve(orders: Orders) -> Result<()> {
             let source = Server::jobs().ack_wait(ms(3000));
             engine.with_broker(NatsBroker::new(orders.url), unreliable(source.into()))
         }
+        Mode::Postgres => crate::postgres::service(engine, &orders.url),
         Mode::Pulsar => {
             let source = PulsarSubscription::new(SUBJECT, Topic::WORKERS);
             engine.with_broker(PulsarBroker::new(orders.url), unreliable(source.into()))
