@@ -75,7 +75,8 @@ pub async fn serve(job: Job) -> Result<()> {
         })
         .with_broker(tables, |b| {
             let events = InboxQueue::<Event>::new("events").poll_interval(plain::POLL);
-            b.include(subscriber(events, Relay(jetstream)).batch(batch).build());
+            let relay = subscriber("events", Relay(jetstream)).map_source(|_| events);
+            b.include(relay.batch(batch).build());
         })
         .start()
         .await?;

@@ -106,7 +106,9 @@ impl Rig {
         let mut service = Command::new(env::current_exe()?);
         service.args(["--serve", &serde_json::to_string(&job)?]);
         let (mut service, mut warm) = (Service(service.spawn()?), None);
+        let deadline = Instant::now() + Duration::from_secs(60);
         let rate = loop {
+            ensure!(Instant::now() < deadline, "{contestant:?} did not finish");
             sleep(Duration::from_millis(10)).await;
             ensure!(service.0.try_wait()?.is_none(), "{contestant:?} ended");
             let count = events.info().await?.state.messages;
