@@ -61,7 +61,10 @@ pub(crate) fn advice(concern: Concern) -> &'static str {
         }
         Concern::Budget => "mend the cause of the crashes",
         Concern::Hung => "find what those calls wait for, and give the mount a shorter `timeout`",
-        Concern::HeldKey => {
+        Concern::State => {
+            "deploy a type that reads it, as with `#[serde(default)]`; `entity show` prints it"
+        }
+        Concern::HeldKey | Concern::WaitingKey => {
             "mend what that message waits for, or set `give_up_after` or `max_attempts`"
         }
         Concern::Standstill => {
@@ -100,7 +103,12 @@ pub(crate) fn plain_cause(concern: Concern, cause: &str) -> String {
         Concern::Outputs => "what entities have committed cannot be published",
         Concern::Budget => "the crash budget is spent",
         Concern::Hung => "calls run far longer than usual",
-        Concern::HeldKey => "messages are parked behind one that has long been retried",
+        Concern::State => {
+            "deploy a type that reads it, as with `#[serde(default)]`; `entity show` prints it"
+        }
+        Concern::HeldKey | Concern::WaitingKey => {
+            "messages are parked behind one that has long been retried"
+        }
     })
 }
 

@@ -145,8 +145,9 @@ pub(crate) async fn boot(
 
     // An app that fails to start has nothing to clean up.
     let (set_cleanup, cleanup) = oneshot::channel::<LocalBoxFuture<_>>();
+    let is_virtual = observer.is_some();
     let children = supervise(Config {
-        threads: if observer.is_some() {
+        threads: if is_virtual {
             Threads::local()
         } else {
             Threads::real()
@@ -170,6 +171,7 @@ pub(crate) async fn boot(
         producers,
         all_tasks,
         state.clone(),
+        is_virtual,
     ));
     let replica = Replica::this(&instance.id, &info.version);
     if joins_fleet {

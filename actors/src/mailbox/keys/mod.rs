@@ -32,6 +32,8 @@ pub(super) struct Keys {
     pub(super) parked: usize,
     /// Of the parked, those whose key has been held up. They leave the mailbox's length to the others.
     pub(super) set_aside: usize,
+    /// It has parked deliveries that came with their keys, and the feed has not heard of that room.
+    pub(super) has_parked: bool,
     pub(super) awaited: usize,
     pub(super) overdue: usize,
     pub(super) breaks: u64,
@@ -83,9 +85,11 @@ impl Keys {
 
     /// Sorts in the first deliveries, as far as they have their keys already.
     pub(super) fn sort_keyed(&mut self, ready: &mut VecDeque<Delivery>) {
+        let parked = self.parked;
         while let Some(queued) = self.unkeyed.pop_front_if(|it| it.key.is_some()) {
             self.sort(queued, ready);
         }
+        self.has_parked |= self.parked > parked;
     }
 
     #[inline]
@@ -114,17 +118,20 @@ impl Keys {
         }
     }
 
-    /// Stops waiting for a key's retry, and takes what is parked behind it.
-    pub(super) fn take_key(&mut self, key: NonZeroU64) -> VecDeque<Delivery> {
-        let Some(queue) = self.queues.get_mut(&key).filter(|it| it.retry.is_some()) else {
+    /// Takes what is parked of a key, if it waits for a retry exactly when it `is_retried`. That
+    /// wait then ends.
+    pub(super) fn take_key(&mut self, key: NonZeroU64, is_retried: bool) -> VecDeque<Delivery> {
+        let queue = self.queues.get_mut(&key);
+        let Some(queue) = queue.filter(|it| it.retry.is_some() == is_retried) else {
             return VecDeque::new();
         };
         let parked = std::mem::take(&mut queue.parked);
-        queue.retry = None;
-        self.awaited -= 1;
         self.parked -= parked.len();
         self.set_aside -= parked.len() * usize::from(queue.is_set_aside);
-        self.release(key, &mut VecDeque::new());
+        if queue.retry.take().is_some() {
+            self.awaited -= 1;
+            self.release(key, &mut VecDeque::new());
+        }
         parked
     }
 

@@ -29,6 +29,9 @@ pub enum Outcome {
     KilledProcess(u32),
     /// Its stream dropped it while it waited for a retry. The handler was not called again.
     Expired,
+    /// Its entity's stored state could not be read, for this reason. The handler was not called, and
+    /// no cap ends the wait for a type that can read it.
+    UnreadableState(String),
 }
 
 impl Outcome {
@@ -36,6 +39,9 @@ impl Outcome {
     pub fn error(&self) -> Option<String> {
         match self {
             Self::Ack | Self::RetryAfter(_) | Self::Retry | Self::Dropped => None,
+            Self::UnreadableState(text) => {
+                Some(format!("its entity's state cannot be read: {text}"))
+            }
             Self::Failed(text)
             | Self::Unavailable(text)
             | Self::Rejected(text)

@@ -109,6 +109,20 @@ impl<S: Send + Sync + 'static> Kinds<S> {
         self.on(Selector::subject(pattern.into()), handler)
     }
 
+    /// Gives `handler` the entity's [reminders](crate::Entity::remind) of its payload's type, and no
+    /// message of the source. They find it by its [name](Kind::name), so keep that while any wait.
+    ///
+    /// A reminder of another kind's type goes to that kind.
+    pub fn on_reminder<H, In, R, O>(&mut self, handler: impl IntoSubscriber<H, In>) -> &mut Kind
+    where
+        H: Handle<In, R, O, (), S> + 'static,
+        In: Payload + 'static,
+        R: Answer + 'static,
+        O: Extract<S> + 'static,
+    {
+        self.on(Selector::Reminder, handler)
+    }
+
     /// Discards the messages that match no handler, and counts them.
     pub fn skip_others(&mut self) -> &mut Self {
         self.skips_others = true;

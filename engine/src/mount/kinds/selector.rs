@@ -16,6 +16,8 @@ pub(crate) enum Selector {
     Header(String, String),
     /// A NATS pattern, and the same text as a topic, which has several spellings and may have partitions.
     Subject(String, Box<PulsarSubscription>),
+    /// No message of the source, so only reminders.
+    Reminder,
 }
 
 impl Selector {
@@ -33,6 +35,7 @@ impl Selector {
                     || matches!(message.position, Position::Entry { .. })
                         && topic.reads(&message.subject)
             }
+            Self::Reminder => false,
         }
     }
 
@@ -51,6 +54,7 @@ impl Selector {
     pub(crate) fn may_match(&self, source: &Source, address: &str) -> bool {
         match self {
             Self::Header(..) => true,
+            Self::Reminder => false,
             Self::Subject(pattern, topic) if source.get::<PulsarSubscription>().is_some() => {
                 // An address that the source does not read is a pattern of topics.
                 topic.reads(address) || !source.reads(address) || subject::has_wildcard(pattern)
@@ -67,6 +71,7 @@ impl Selector {
                 let is_plain = !name.is_empty() && !name.contains(char::is_whitespace);
                 is_plain.then_some(()).ok_or("is empty or has white space")
             }),
+            Self::Reminder => None,
             Self::Subject(pattern, _) => mistake("subject", pattern, subject::check_pattern)
                 .or_else(|| (!is_read()).then(|| format!("{self} is no part of {source}"))),
         }
@@ -83,6 +88,7 @@ impl fmt::Display for Selector {
                     one_line(&format!("{name}: {value}"), 200)
                 )
             }
+            Self::Reminder => f.write_str("reminders"),
             Self::Subject(pattern, _) => write!(f, "the subject {:?}", one_line(pattern, 200)),
         }
     }

@@ -124,3 +124,13 @@ async fn a_handler_with_tx_needs_a_database() {
         &["`place`", "with_database"],
     );
 }
+
+#[subscriber(callboard_tests::Server::jobs())]
+async fn both(_id: &i64, _tx: Tx, _total: callboard::Entity<i64>) {}
+
+#[tokio::test]
+async fn a_handler_cannot_take_both_tx_and_an_entity() {
+    let world = World::new().await;
+    let app = world.app(world.database(), |b| _ = b.include(both).by_key());
+    assert_mentions(app.start().await.unwrap_err(), &["cannot commit together"]);
+}
