@@ -97,6 +97,7 @@ pub async fn run(options: &Options) -> Result<()> {
             folder: folder.path().into(),
             seed: options.seed,
             is_keyed: false,
+            partitions: None,
         };
         replicas.push((orders.start().await?, orders, proxy));
     }
