@@ -12,6 +12,9 @@ struct Publishing;
 #[doc = include_str!("../../docs/postgres.md")]
 struct Postgres;
 
+#[doc = include_str!("../../docs/entities.md")]
+struct Entities;
+
 #[doc = include_str!("../../docs/time.md")]
 struct Time;
 

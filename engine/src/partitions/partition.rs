@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     entries::{self, LETTER, OPEN, Place, REPEAT, Reminder, STATE},
-    letters::REPLAYED,
+    letters::{is_replayed, replay_position},
     log::{Commit, Committer, Restored},
     outbox::Outbox,
     progress::{Input, Progress},
@@ -224,7 +224,7 @@ impl Partition {
                     data.last_id += 1;
                     let (id, mut message) = (data.last_id, Message::from(replay.message));
                     drop(data);
-                    message.position = REPLAYED;
+                    message.position = replay_position(token);
                     return self.add_local(
                         id,
                         &request.key,
@@ -295,7 +295,7 @@ impl Partition {
     pub(super) fn finish(&mut self, receipt: u64, letter: Option<&Message>) {
         if self.progress.finish(receipt).is_some()
             && let Some(letter) =
-                letter.filter(|it| self.shared.setup.has_entities && it.position != REPLAYED)
+                letter.filter(|it| self.shared.setup.has_entities && !is_replayed(it))
         {
             (self.store.data.lock()).note_letter(&letter.position.to_string());
         }

@@ -77,7 +77,7 @@ fn bank() -> impl App {
             .partitions(4)
             .workers(8)
             .max_attempts(5)
-            .reply_to("balances");
+            .reply_to(Destination::stream("balances"));
     })
 }
 
@@ -163,6 +163,20 @@ async fn an_overdue_reminder_follows_what_was_published_before_it_fell_due() {
 }
 
 #[tokio::test]
+async fn so_does_one_that_fell_due_while_its_owner_was_frozen() {
+    let test = TestApp::start(bank()).await.unwrap();
+    test.publish("ledger.1", &Change::Later("deadline".into(), 1, -50))
+        .await;
+    test.replica(0).freeze().await;
+    test.publish("ledger.1", &Change::Cancel("deadline".into()))
+        .await;
+    test.advance(HOUR * 2).await;
+    test.replica(0).thaw().await;
+    test.advance(HOUR).await;
+    assert_eq!(balances(&test), [0, 0]);
+}
+
+#[tokio::test]
 async fn what_could_never_be_stored_or_sent_fails_its_call() {
     let test = TestApp::start(bank()).await.unwrap();
     test.publish("ledger.1", &Change::WrongReminder).await;
@@ -199,6 +213,7 @@ async fn a_replayed_letter_goes_through_its_owner_and_stays_if_it_fails_again() 
         (Some(11), None)
     );
     assert_eq!(test.dead_letters().len(), 6);
+    assert_eq!(balances(&test), [10, 10, 10, 10, 11, 11, 11, 11]);
 }
 
 #[tokio::test]

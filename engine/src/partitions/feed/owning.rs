@@ -48,7 +48,11 @@ impl Running {
         if must_revoke {
             self.revoke();
         }
+        let had_lease = self.shared.has_lease();
         if self.shared.lease.replace(until) != until {
+            if !had_lease {
+                self.restart_reading();
+            }
             self.shared.intake.set_lease(until);
         }
         self.shared
@@ -127,6 +131,7 @@ impl Running {
 }
 
 async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event, BrokerError> {
+    let _turn = shared.restores.acquire().await;
     // A claim would stop whoever has taken over.
     if !shared.has_lease() {
         return Err(BrokerError::unavailable("this replica's lease is in doubt"));
