@@ -83,7 +83,7 @@ fn bank() -> impl App {
 
 async fn cents(test: &TestApp, account: u32) -> Option<i64> {
     let account: Option<Account> = test
-        .run(test.running().entity("book", &account))
+        .run(test.running().entity("book", account))
         .await
         .unwrap();
     account.map(|it| it.cents)
