@@ -105,7 +105,7 @@ async fn a_call_that_fails_leaves_nothing_and_its_key_waits_through_a_restart() 
         (None, Some(7))
     );
     assert_mentions(
-        &test.health().to_string(),
+        test.health(),
         &["1 messages wait behind", "ledger.1"],
     );
 
@@ -232,7 +232,7 @@ async fn any_replica_can_ask_an_entity() {
         assert_eq!(ask(account, Change::Send(9, 1)).await.unwrap(), 2);
     }
     let refusal = ask(1, Change::Needs(10)).await.unwrap_err();
-    assert_mentions(&refusal.to_string(), &["not applied", "too little"]);
+    assert_mentions(refusal, &["not applied", "too little"]);
     assert_eq!(cents(&test, 9).await, Some(8));
 }
 
@@ -277,7 +277,7 @@ async fn a_state_that_cannot_be_read_holds_up_its_key_until_a_type_can() {
     }
     test.advance(HOUR).await;
     assert_mentions(
-        &test.health().to_string(),
+        test.health(),
         &["cannot be read", "Renamed", "ledger.1"],
     );
     assert!(
