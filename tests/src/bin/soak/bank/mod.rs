@@ -129,7 +129,7 @@ async fn accounts(
         }
         Change::Credit(number) if number % 101 == 0 => {
             account.remind(
-                &number.to_string(),
+                number.to_string(),
                 ms(number % 2000),
                 &Change::Cleared(number),
             );
