@@ -4,14 +4,17 @@
 
 pub mod blocking;
 pub mod failures;
+pub mod logs;
 pub mod promises;
 mod script;
+mod site;
 pub mod tuning;
 mod wait;
 mod world;
 
 pub use self::{
     script::{Job, Scripted, Seen, Step},
+    site::{Place, Site},
     wait::{PATIENCE, assert_mentions, cause, eventually, health, healthy, ms},
     world::{Letter, MakeSetup, Setup, ThroughApp, World},
 };
@@ -106,6 +109,25 @@ macro_rules! worlds {
         #[tokio::test]
         async fn $promise() {
             $crate::$suite::$promise::<$world>().await;
+        }
+    )*};
+}
+
+/// Makes the tests of a broker that has logs, in each [`Site`]. `where logs` adds those of the
+/// `LogStore` itself, which a simulated site has none of.
+#[macro_export]
+macro_rules! sites {
+    ($($module:ident: $site:ty $(where $logs:ident)?,)*) => {$(
+        mod $module {
+            use super::*;
+
+            $crate::sites! { @tests $site: $($logs)? }
+        }
+    )*};
+    (@tests $site:ty: $($suite:ident)*) => {$(
+        #[tokio::test]
+        async fn $suite() {
+            $crate::$suite::all::<$site>().await;
         }
     )*};
 }

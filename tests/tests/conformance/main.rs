@@ -2,11 +2,12 @@
 
 mod live;
 mod outsider;
+mod sites;
 mod worlds;
 
 use callboard::MemoryBroker;
 
-use self::worlds::*;
+use self::{sites::*, worlds::*};
 
 callboard_conformance::broker!(memory, MemoryBroker::new(), "jobs", "jobs");
 
@@ -22,4 +23,15 @@ callboard_conformance::worlds! {
     oldest_nats_jetstream: Real<JetStream, OldestNode>,
     oldest_cluster_jetstream: Real<JetStream, OldestCluster>,
     pulsar: RealPulsar where threads,
+}
+
+callboard_conformance::sites! {
+    replicas_memory: MemorySite where logs,
+    replicas_test_app_jetstream: SimulatedJetStream,
+    replicas_test_app_pulsar: SimulatedPulsar,
+    replicas_nats: NatsSite<OneNode> where logs,
+    replicas_cluster: NatsSite<Cluster> where logs,
+    replicas_oldest_nats: NatsSite<OldestNode> where logs,
+    replicas_oldest_cluster: NatsSite<OldestCluster> where logs,
+    replicas_pulsar: PulsarSite where logs,
 }
