@@ -5,7 +5,10 @@
 pub mod blocking;
 pub mod failures;
 pub mod logs;
+pub mod ownership;
+mod partitions;
 pub mod promises;
+mod replicas;
 mod script;
 mod site;
 pub mod tuning;
@@ -121,7 +124,7 @@ macro_rules! sites {
         mod $module {
             use super::*;
 
-            $crate::sites! { @tests $site: $($logs)? }
+            $crate::sites! { @tests $site: ownership $($logs)? }
         }
     )*};
     (@tests $site:ty: $($suite:ident)*) => {$(

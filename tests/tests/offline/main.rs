@@ -9,6 +9,7 @@ mod examples;
 mod faults;
 mod handlers;
 mod memory;
+mod ownership;
 mod pacing;
 mod panics;
 mod progress;
@@ -35,4 +36,13 @@ async fn test_app(mount: impl FnOnce(&mut Mounts<()>)) -> TestApp {
     TestApp::start(engine().with_broker(nats(), mount))
         .await
         .unwrap()
+}
+
+/// The first `count`, unless `CALLBOARD_SEEDS` names others.
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    let Ok(seeds) = std::env::var("CALLBOARD_SEEDS") else {
+        return 0..count;
+    };
+    let (first, end) = seeds.split_once("..").expect("a range, as in 0..100");
+    first.parse().unwrap()..end.parse().unwrap()
 }

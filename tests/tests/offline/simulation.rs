@@ -322,9 +322,7 @@ impl Simulation {
 
 #[tokio::test]
 async fn books_balance_good_messages_finish_and_no_stall_is_silent() {
-    let seeds = std::env::var("CALLBOARD_SEEDS").unwrap_or("0..40".to_owned());
-    let (first, end) = seeds.split_once("..").expect("a range, as in 0..100");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in crate::seeds(40) {
         eprintln!("seed {seed}");
         // The engine's jitter.
         fastrand::seed(seed);
