@@ -76,3 +76,16 @@ async fn tuning_prints_a_row_of_figures_for_each_setting() {
         assert!(in_handler >= 4.0, "{row}");
     }
 }
+
+#[tokio::test]
+async fn bank_finishes_every_transfer_once_after_a_kill() {
+    let lines = output(env!("CARGO_BIN_EXE_example-bank")).await;
+    assert!(!lines[2].contains("after 200"), "{lines:#?}");
+    assert_eq!(
+        lines[3..],
+        [
+            "ten seconds later, the other has made it 200",
+            "  ada 10150  bob 9950  cy 9950  dee 9950  in all 40000"
+        ]
+    );
+}

@@ -92,8 +92,12 @@ impl Simulation {
         // The engine's jitter, and the replicas' names.
         fastrand::seed(seed);
         let time = std::time::UNIX_EPOCH + SECOND * 2_000_000_000;
+        Self::of(TestApp::start_at(time, app()).await.unwrap(), seed, app)
+    }
+
+    fn of(test: TestApp, seed: u64, app: impl Fn() -> Engine + 'static) -> Self {
         Self {
-            test: TestApp::start_at(time, app()).await.unwrap(),
+            test,
             random: Rng::with_seed(!seed),
             app: Box::new(app),
             held: Vec::new(),
@@ -190,7 +194,7 @@ impl Simulation {
         if self.test.replicas().is_empty() {
             self.join().await;
         }
-        for _ in 0..300 {
+        for _ in 0..1000 {
             if is_done(&self.test) {
                 break;
             }
