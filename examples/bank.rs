@@ -40,9 +40,12 @@ async fn book(command: &Command, mut account: Entity<Account>) {
 }
 
 fn bank() -> impl App {
-    Engine::new(AppInfo::new("bank", "0.1.0")).with_broker(NatsBroker::new("nats://localhost:4222"), |b| {
-        b.include(book).by_token(1).partitions(4).workers(4);
-    })
+    Engine::new(AppInfo::new("bank", "0.1.0")).with_broker(
+        NatsBroker::new("nats://localhost:4222"),
+        |b| {
+            b.include(book).by_token(1).partitions(4).workers(4);
+        },
+    )
 }
 
 async fn show(bank: &TestApp) -> Result<(), Box<dyn Error>> {
@@ -60,7 +63,11 @@ async fn show(bank: &TestApp) -> Result<(), Box<dyn Error>> {
 async fn main() -> Result<(), Box<dyn Error>> {
     let replicas = TestApp::start(bank()).await?;
     let second = replicas.add_replica(bank()).await?;
-    let send = async |name, command| replicas.publish(&format!("accounts.{name}"), &command).await;
+    let send = async |name, command| {
+        replicas
+            .publish(&format!("accounts.{name}"), &command)
+            .await
+    };
     for name in NAMES {
         send(name, Command::Deposit { cents: 10_000 }).await;
     }

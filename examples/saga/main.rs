@@ -87,7 +87,10 @@ async fn saga(event: &Event, Path(id): Path<u64>, mut order: Entity<Order>) {
 
 #[callboard::app]
 fn app() -> impl App {
-    Engine::new(AppInfo::new("saga", "0.1.0")).with_broker(NatsBroker::new("nats://localhost:4222"), |b| {
-        b.include(saga).by_token(1).partitions(8).workers(32);
-    })
+    Engine::new(AppInfo::new("saga", "0.1.0")).with_broker(
+        NatsBroker::new("nats://localhost:4222"),
+        |b| {
+            b.include(saga).by_token(1).partitions(8).workers(32);
+        },
+    )
 }

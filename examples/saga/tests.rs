@@ -21,7 +21,8 @@ async fn stage(test: &TestApp) -> Stage {
 async fn an_order_that_is_paid_and_reserved_ships_once() {
     let test = after(&[Event::Placed, Event::Paid, Event::Reserved, Event::Paid]).await;
     test.advance(DEADLINE * 2).await;
-    test.published("commands.7").assert_payloads(&[Charge, Reserve, Ship]);
+    test.published("commands.7")
+        .assert_payloads(&[Charge, Reserve, Ship]);
     assert_eq!(stage(&test).await, Stage::Shipped);
 }
 
@@ -37,5 +38,6 @@ async fn the_deadline_outlives_a_crash_and_undoes_what_was_done() {
     assert_eq!(stage(&test).await, Stage::Cancelled);
 
     test.publish("orders.7", &Event::Paid).await;
-    test.published("commands.7").assert_payloads(&[Charge, Reserve, Release, Refund]);
+    test.published("commands.7")
+        .assert_payloads(&[Charge, Reserve, Release, Refund]);
 }

@@ -1,14 +1,15 @@
 //! The app's subscriptions. Start-up and a running app add them in the same way.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, OnceCell, RefCell},
     rc::Rc,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use callboard_actors::{ChildId, Children, ErasedHandler, Mounted, ReplyRoute, Spec};
 use callboard_core::{
-    broker::{AT_ONCE, Depth, Feed, Problem},
+    BrokerError,
+    broker::{AT_ONCE, Depth, Feed, Membership, Problem},
     one_line,
     publish::{Producers, Router},
 };
@@ -23,6 +24,7 @@ use super::{
 };
 use crate::{
     Error,
+    fleet::Fleet,
     state::{CopyWriter, SectionNumber},
 };
 
@@ -34,6 +36,9 @@ pub(crate) struct Registry {
     /// Turns true once every subscription has stopped.
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) writer: CopyWriter,
+    /// Whether new mounts are listed and not run, as for a subcommand.
+    pub(crate) only_lists: Cell<bool>,
+    pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
@@ -58,7 +63,10 @@ pub(crate) struct Entry {
 }
 
 /// Subscriptions that are open at their brokers, and not yet running.
-pub(crate) struct Opened(Vec<(Arc<Entry>, Box<dyn Feed>)>);
+pub(crate) struct Opened(Vec<(Arc<Entry>, OpenFeed)>);
+
+/// A feed, and its place among the replicas if it needs an owner.
+type OpenFeed = (Box<dyn Feed>, Option<Membership>);
 
 impl Registry {
     pub(crate) fn new(
@@ -74,6 +82,8 @@ impl Registry {
             entries: Entries::default(),
             closing: watch::Sender::new(false),
             writer,
+            only_lists: Cell::new(false),
+            fleet: OnceCell::new(),
             producers,
             state,
             mounting: Default::default(),
@@ -144,9 +154,11 @@ impl Registry {
             let feeds = stream::iter(&group).map(async |entry| {
                 let Placed { broker, mount } = &entry.placed;
                 let connection = self.brokers.connection(*broker);
-                connection
+                let feed = connection
                     .subscribe(&mount.for_broker(), &plans[*broker])
-                    .await
+                    .await?;
+                let membership = self.join_replicas(&entry.placed, &*feed).await?;
+                Ok::<_, BrokerError>((feed, membership))
             });
             let feeds: Vec<_> = feeds.buffered(AT_ONCE).collect().await;
             for (entry, feed) in group.into_iter().zip(feeds) {
@@ -162,13 +174,33 @@ impl Registry {
         unless(problems, Opened(opened))
     }
 
+    async fn join_replicas(
+        &self,
+        placed: &Placed,
+        feed: &dyn Feed,
+    ) -> Result<Option<Membership>, BrokerError> {
+        let durable = placed
+            .mount
+            .source
+            .durable()
+            .filter(|_| feed.capabilities().needs_owner);
+        let Some((durable, logs)) = durable.zip(self.brokers.connection(placed.broker).logs())
+        else {
+            return Ok(None);
+        };
+        let joined = Membership::join(logs, &durable, &self.brokers.instance.id, 1).await;
+        let why = "a keyed mount needs a lease, so that one replica works at a time";
+        joined.map(Some).map_err(|error| error.context(why))
+    }
+
     /// Has the supervisor run them. Says whether it does, which it does not during shutdown.
     pub(crate) async fn start(&self, Opened(opened): Opened) -> bool {
         let (mut mounts, mut entries) = (Vec::new(), Vec::new());
-        for (entry, feed) in opened {
+        for (entry, (feed, membership)) in opened {
             let Some(mut spec) = entry.spec.clone() else {
                 continue;
             };
+            self.fleet.get().inspect(|it| it.admit(&mut spec));
             let (copies, mut section) = (feed.copies(), None);
             if let Some(handler) = copies.as_ref().and_then(|it| it.retry_handler()) {
                 entry.retry_handler.get_or_init(|| handler);
@@ -187,6 +219,7 @@ impl Registry {
                 spec,
                 feed,
                 letters,
+                membership,
                 is_listed: true,
             });
             entries.push((entry, section));
@@ -194,6 +227,7 @@ impl Registry {
         let Some(ids) = self.children.add(mounts).await else {
             return false;
         };
+        self.fleet.get().inspect(|it| it.steer());
         self.writer.start();
         self.warn_of(entries.iter().map(|(it, _)| it.placed.clone()).collect());
         for ((entry, section), id) in entries.into_iter().zip(ids) {
@@ -225,7 +259,12 @@ impl Registry {
         self.brokers.prepare(broker, list, &mut new);
         let mut problems = self.brokers.mistakes(&old, &new.mounts);
         problems.extend(self.brokers.check(&old, &mut new.mounts).await);
-        let opened = self.open(self.bind(unless(problems, new)?)?).await?;
+        let mut entries = self.bind(unless(problems, new)?)?;
+        if self.only_lists.get() {
+            self.entries.lock().append(&mut entries);
+            return Ok(());
+        }
+        let opened = self.open(entries).await?;
         match self.start(opened).await {
             true => Ok(()),
             false => Err(vec![Problem::general("the app is shutting down")]),
@@ -261,6 +300,7 @@ impl Registry {
             Some(section) => self.writer.release(section).await,
             None => Ok(()),
         };
+        self.fleet.get().inspect(|it| it.forget(name));
         self.entries.lock().retain(|it| !Arc::ptr_eq(it, &entry));
         stopped.and(saved).map_err(|error| Error::Stopped(error.0))
     }

@@ -56,7 +56,10 @@ async fn assert_replies(replicas: &Replicas, count: u32) {
     let has_all = |replies: &Vec<u32>| (0..count).all(|it| replies.contains(&it));
     let replies = replicas.until(async || replicas.outputs(), has_all).await;
     let place = |number| replies.iter().position(|it| *it == number);
-    assert!((KEYS..count).all(|it| place(it - KEYS) < place(it)), "{replies:?}");
+    assert!(
+        (KEYS..count).all(|it| place(it - KEYS) < place(it)),
+        "{replies:?}"
+    );
 }
 
 async fn joins_and_clean_stops_repeat_nothing<S: Site>(site: &S) {
@@ -66,7 +69,10 @@ async fn joins_and_clean_stops_repeat_nothing<S: Site>(site: &S) {
     send(&replicas, 24..48).await;
     assert_replies(&replicas, 48).await;
     let calls = replicas.test.subscription(NAME);
-    assert!((0..2).all(|replica| calls.iter().any(|it| it.replica == replica)), "{calls}");
+    assert!(
+        (0..2).all(|replica| calls.iter().any(|it| it.replica == replica)),
+        "{calls}"
+    );
 
     let stop = replicas.test.replica(0).shutdown();
     tokio::join!(stop, send(&replicas, 48..72)).0.unwrap();
@@ -122,6 +128,9 @@ async fn a_dead_letter_frees_its_key<S: Site>(site: &S) {
     send(&replicas, 0..1).await;
     assert_replies(&replicas, 1).await;
     let causes = replicas.test.dead_letters().into_iter().map(|it| it.cause);
-    assert_eq!(Vec::from_iter(causes), [Cause::Rejected, Cause::Undecodable]);
+    assert_eq!(
+        Vec::from_iter(causes),
+        [Cause::Rejected, Cause::Undecodable]
+    );
     replicas.stop().await;
 }

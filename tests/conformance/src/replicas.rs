@@ -115,8 +115,14 @@ impl Replicas {
             false => callboard::Destination::stream(input),
         };
         let mut publish = client.publisher().publish(to, &Raw(payload.into()));
-        publish = key.into_iter().fold(publish, |it, key| it.header(KEY_HEADER, key));
-        own_key.into_iter().fold(publish, |it, key| it.key(key)).await.unwrap();
+        publish = key
+            .into_iter()
+            .fold(publish, |it, key| it.header(KEY_HEADER, key));
+        own_key
+            .into_iter()
+            .fold(publish, |it, key| it.key(key))
+            .await
+            .unwrap();
     }
 
     pub(crate) async fn pass(&self, time: Duration) {

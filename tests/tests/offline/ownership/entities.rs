@@ -14,10 +14,24 @@ const ACCOUNTS: usize = 8;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum Command {
     /// Its id is also its amount.
-    Transfer { id: i64, from: usize, to: usize, snag: Snag },
-    Credit { id: i64, from: usize },
-    Remind { id: i64, after: u64 },
-    Reminded { id: i64, due: SystemTime },
+    Transfer {
+        id: i64,
+        from: usize,
+        to: usize,
+        snag: Snag,
+    },
+    Credit {
+        id: i64,
+        from: usize,
+    },
+    Remind {
+        id: i64,
+        after: u64,
+    },
+    Reminded {
+        id: i64,
+        due: SystemTime,
+    },
     /// A reminder that is replaced, and then cancelled.
     Never,
 }
@@ -46,7 +60,11 @@ struct Account {
 }
 
 #[subscriber("jobs")]
-async fn book(command: &Command, ctx: &mut Context<'_>, mut account: Entity<Account>) -> Result<Option<Reply<(usize, i64)>>, HandlerOutcome> {
+async fn book(
+    command: &Command,
+    ctx: &mut Context<'_>,
+    mut account: Entity<Account>,
+) -> Result<Option<Reply<(usize, i64)>>, HandlerOutcome> {
     account.ballast = "x".repeat(6000 + account.debits.len());
     match *command {
         Command::Transfer { id, from, to, snag } => {
@@ -56,7 +74,9 @@ async fn book(command: &Command, ctx: &mut Context<'_>, mut account: Entity<Acco
                 Some(_) => Destination::stream("jobs"),
                 None => Destination::topic("jobs"),
             };
-            account.publish(home, &Command::Credit { id, from }).key(to.to_string());
+            account
+                .publish(home, &Command::Credit { id, from })
+                .key(to.to_string());
             match (snag, ctx.attempt()) {
                 (Snag::Slow, _) => sleep(ms(200)).await,
                 (Snag::Waits, 1) => return Err(HandlerOutcome::retry_after(ms(4000))),
@@ -80,7 +100,9 @@ async fn book(command: &Command, ctx: &mut Context<'_>, mut account: Entity<Acco
             account.cancel(&format!("{id}!"));
             account.reminded.push(id);
             account.reminded.sort();
-            account.wrongs.extend((ctx.now() < due).then(|| format!("{id} came early")));
+            account
+                .wrongs
+                .extend((ctx.now() < due).then(|| format!("{id} came early")));
             if id % 4 == 0 && ctx.attempt() == 1 {
                 return Err(HandlerOutcome::retry_after(ms(2000)));
             }
@@ -111,7 +133,13 @@ impl Model {
             self.sent += 1;
             let (id, random) = (self.sent, &mut simulation.random);
             let (from, to) = (random.usize(..ACCOUNTS), random.usize(..ACCOUNTS));
-            let snags = [Snag::Slow, Snag::Slow, Snag::Waits, Snag::Fails, Snag::Rejected];
+            let snags = [
+                Snag::Slow,
+                Snag::Slow,
+                Snag::Waits,
+                Snag::Fails,
+                Snag::Rejected,
+            ];
             let snag = snags.get(random.usize(..16)).copied().unwrap_or(Snag::None);
             let mut command = Command::Transfer { id, from, to, snag };
             if random.u32(..5) == 0 {
@@ -145,7 +173,10 @@ impl Model {
             // In seeded mode a question may be lost.
             for _ in 0..5 {
                 if account.is_err() {
-                    account = replica.entity::<Account>(NAME, &key).await.map_err(|it| eprintln!("{it}"));
+                    account = replica
+                        .entity::<Account>(NAME, &key)
+                        .await
+                        .map_err(|it| eprintln!("{it}"));
                 }
             }
             let mut account = account.unwrap().unwrap_or_default();
@@ -184,7 +215,9 @@ async fn each_input_counts_once_through_every_fault() {
 async fn each_input_counts_once_in_seeded_mode() {
     for seed in seeds(9) {
         eprintln!("seed {seed}");
-        let test = TestApp::start_seeded(seed, move || bank(seed)).await.unwrap();
+        let test = TestApp::start_seeded(seed, move || bank(seed))
+            .await
+            .unwrap();
         let mut simulation = Simulation::of(test, seed, move || bank(seed));
         for _ in 0..seed / 3 % 3 {
             simulation.join().await;

@@ -53,10 +53,19 @@ impl Bookkeeper {
         for (is_wrong, what) in [
             (!is_next, "before the one before it was done"),
             (number > book.last_started + 1, "out of order"),
-            (attempt > 1 && due.is_some_and(|it| now < *it) && self.is_clean, "early"),
+            (
+                attempt > 1 && due.is_some_and(|it| now < *it) && self.is_clean,
+                "early",
+            ),
             (self.is_clean && book.running > 0, "beside another"),
-            (self.is_clean && book.finished.contains_key(&number), "again"),
-            (self.is_clean && attempt != 1 + u32::from(due.is_some()), "with the wrong attempt"),
+            (
+                self.is_clean && book.finished.contains_key(&number),
+                "again",
+            ),
+            (
+                self.is_clean && attempt != 1 + u32::from(due.is_some()),
+                "with the wrong attempt",
+            ),
         ] {
             let wrong = || format!("{step:?} started {what}, as attempt {attempt} at {now:?}");
             book.wrongs.extend(is_wrong.then(wrong));
@@ -67,7 +76,12 @@ impl Bookkeeper {
 }
 
 impl Handle<Step, Reply<(usize, usize)>> for Bookkeeper {
-    async fn handle(&self, step: &Step, _: &(), ctx: &mut Context<'_>) -> Result<Reply<(usize, usize)>, HandlerOutcome> {
+    async fn handle(
+        &self,
+        step: &Step,
+        _: &(),
+        ctx: &mut Context<'_>,
+    ) -> Result<Reply<(usize, usize)>, HandlerOutcome> {
         self.start(step, ctx.attempt(), ctx.now());
         sleep(ms(step.takes)).await;
         let book = &mut self.books.lock()[step.key];
@@ -143,12 +157,18 @@ async fn run(seed: u64, upsets: &[Upset]) {
     for step in sent.iter().flatten().filter(|it| it.is_rejected) {
         let payload = serde_json::to_vec(step).unwrap();
         let count = (letters.iter().filter(|it| it.message.payload == payload)).count();
-        assert!(count == 1 || count > 1 && !keeper.is_clean, "{count} letters of {step:?}");
+        assert!(
+            count == 1 || count > 1 && !keeper.is_clean,
+            "{count} letters of {step:?}"
+        );
     }
     for replica in test.replicas() {
         let health = replica.health().subscriptions.remove(0);
         assert_eq!((health.unsettled, health.counts.order_breaks), (0, 0));
-        assert!(health.partitions.iter().all(|it| it.lag == 0), "{health:#?}");
+        assert!(
+            health.partitions.iter().all(|it| it.lag == 0),
+            "{health:#?}"
+        );
     }
 }
 

@@ -18,7 +18,11 @@ async fn assert_recovery(simulation: &mut Simulation, upset: Upset, keys: u32) {
     let replicas = simulation.test.replicas();
     let victim = *simulation.random.choice(&replicas).unwrap();
     let handled = simulation.test.subscription(NAME).len();
-    let limit = if matches!(upset, Kill | Freeze) { SECOND * 10 } else { SECOND };
+    let limit = if matches!(upset, Kill | Freeze) {
+        SECOND * 10
+    } else {
+        SECOND
+    };
     let deadline = simulation.test.now() + limit;
     let mut changed = victim.number();
     match upset {
@@ -36,9 +40,13 @@ async fn assert_recovery(simulation: &mut Simulation, upset: Upset, keys: u32) {
     assert_eq!(calls, keys as usize, "within {limit:?} of {upset:?}");
 
     let after = simulation.owners();
-    let is_needless = |(old, new): &(&usize, &usize)| old != new && ![**old, **new].contains(&changed);
+    let is_needless =
+        |(old, new): &(&usize, &usize)| old != new && ![**old, **new].contains(&changed);
     let needless = before.iter().zip(&after).filter(is_needless).count();
-    assert_eq!(needless, 0, "{upset:?} of {changed}: {before:?} became {after:?}");
+    assert_eq!(
+        needless, 0,
+        "{upset:?} of {changed}: {before:?} became {after:?}"
+    );
     if let Freeze = upset {
         simulation.test.replica(changed).thaw().await;
         simulation.pass(SECOND * 5).await;
@@ -86,7 +94,9 @@ async fn a_year_with_one_replica_takes_no_heartbeats() {
     simulation.join().await.kill().await;
     simulation.send(1, &1).await;
     // With a timer each second, this would not end.
-    (simulation.test).advance(Duration::from_secs(365 * 86_400)).await;
+    (simulation.test)
+        .advance(Duration::from_secs(365 * 86_400))
+        .await;
     simulation.send(1, &2).await;
     simulation.test.published("done").assert_payloads(&[1, 2]);
 }
