@@ -34,6 +34,7 @@
 mod broker;
 mod calls;
 mod client;
+mod entities;
 mod environment;
 mod faults;
 mod feed;
@@ -219,7 +220,7 @@ impl TestApp {
         let line = format!("the test published a message on `{subject}`");
         self.environment.record.note(line);
         for client in clients.of(subject) {
-            if let Err(error) = self.run(send(client)).await {
+            if let Err(error) = self.drive(send(client)).await {
                 panic!("cannot publish: {error}");
             }
         }
@@ -268,7 +269,7 @@ impl TestApp {
             R::decode(&client.request(request, timeout).await?, &codec)
                 .map_err(|error| BrokerError::invalid(error).context("its answer cannot be read"))
         };
-        let answer = self.run(answer).await;
+        let answer = self.drive(answer).await;
         answer.map_err(|cause| PublishError::new(subject, cause))
     }
 
@@ -279,7 +280,7 @@ impl TestApp {
 
     /// Moves time on, firing each timer in order.
     pub async fn advance(&self, time: Duration) {
-        self.run(tokio::time::sleep(time)).await;
+        self.drive(tokio::time::sleep(time)).await;
     }
 
     /// Moves time on until a subscription has finished `calls` calls in all, and returns them.
@@ -292,7 +293,7 @@ impl TestApp {
         let is_met = |facts: &Facts| facts.calls.get(name).map_or(0, Vec::len) >= calls;
         let met = async { _ = facts.wait_for(is_met).await };
         let _ = self
-            .run(tokio::time::timeout(limit.min(MAX_DELAY), met))
+            .drive(tokio::time::timeout(limit.min(MAX_DELAY), met))
             .await;
         let seen = self.subscription(name);
         assert!(
@@ -316,7 +317,7 @@ impl TestApp {
         (self.environment.record).note(format!("fault: disconnected for {time:?}"));
         self.environment.link.disconnect(time, false);
         (self.processes.borrow().iter()).for_each(|it| it.link.disconnect(time, false));
-        self.run(async {}).await;
+        self.drive(async {}).await;
     }
 
     /// Stops the app, cancelling its running calls, and starts `app` in its place. Call
@@ -333,12 +334,12 @@ impl TestApp {
         &self,
         mount: impl FnOnce(&mut Mounts<S>),
     ) -> Result<(), Error> {
-        self.run(self.running().mount(mount)).await
+        self.drive(self.running().mount(mount)).await
     }
 
     /// Does as [`RunningApp::unmount`], letting time pass as far as that needs.
     pub async fn unmount(&self, name: &str) -> Result<(), Error> {
-        self.run(self.running().unmount(name)).await
+        self.drive(self.running().unmount(name)).await
     }
 
     /// The finished calls of a subscription so far.
@@ -399,7 +400,7 @@ impl TestApp {
     }
 
     /// The app's handle, for its events and controls. The app acts on them in the next method
-    /// called here, so its own `shutdown` would wait for ever.
+    /// called here, so pass whatever waits for it to [`drive`](Self::drive).
     pub fn running(&self) -> RunningApp {
         self.first().running()
     }
@@ -408,7 +409,9 @@ impl TestApp {
         self.first().process().clients.clone()
     }
 
-    async fn run<T>(&self, future: impl Future<Output = T>) -> T {
+    /// Runs the app until `future` is done, letting time pass as far as that needs. It is for what
+    /// waits on the app, such as a replay.
+    pub async fn drive<T>(&self, future: impl Future<Output = T>) -> T {
         let processes = self.processes.borrow().clone();
         self.environment.run(&processes, future).await
     }

@@ -35,7 +35,7 @@ impl Process {
 /// One replica of a [`TestApp`]. All share its brokers, its clock and its record.
 #[derive(Clone, Copy)]
 pub struct Replica<'a> {
-    test: &'a TestApp,
+    pub(super) test: &'a TestApp,
     number: usize,
 }
 
@@ -48,7 +48,7 @@ impl TestApp {
         let link = self.environment.link.successor();
         let process = self.environment.launch(app, number, link).await?;
         self.processes.borrow_mut().push(process.into());
-        self.run(async {}).await;
+        self.drive(async {}).await;
         Ok(replica)
     }
 
@@ -78,7 +78,7 @@ impl TestApp {
         let mut processes = self.processes.borrow().clone();
         processes.retain(|it| it.link.life() == Life::Running);
         let stops = processes.iter().map(|it| it.running.shutdown());
-        self.run(join_all(stops)).await.into_iter().collect()
+        self.drive(join_all(stops)).await.into_iter().collect()
     }
 
     /// The first replica that runs, or else the first of all.
@@ -104,7 +104,7 @@ impl Replica<'_> {
             // Its threads have to end, but nothing that they do reaches a broker.
             None => drop(process.running.shutdown_now().now_or_never()),
         }
-        self.test.run(async {}).await;
+        self.test.drive(async {}).await;
     }
 
     /// Holds it still, as a paused machine would be, until it is [thawed](Self::thaw).
@@ -119,7 +119,7 @@ impl Replica<'_> {
             process.link.set_life(Life::FrozenSince(Instant::now()));
             tasks.set_frozen(true);
         }
-        self.test.run(async {}).await;
+        self.test.drive(async {}).await;
     }
 
     /// Lets a frozen replica go on from where it was, with all its timers overdue.
@@ -130,7 +130,7 @@ impl Replica<'_> {
             process.link.set_life(Life::Running);
             tasks.set_frozen(false);
         }
-        self.test.run(async {}).await;
+        self.test.drive(async {}).await;
     }
 
     /// Does as [`TestApp::disconnect`], to this replica alone.
@@ -141,7 +141,7 @@ impl Replica<'_> {
     pub(super) async fn cut_off(self, time: Duration, spares_core: bool) {
         self.note(&format!("is disconnected for {time:?}"));
         self.process().link.disconnect(time, spares_core);
-        self.test.run(async {}).await;
+        self.test.drive(async {}).await;
     }
 
     /// Shuts it down as in production, letting time pass as far as that needs. A frozen one is
@@ -159,7 +159,7 @@ impl Replica<'_> {
         let link = self.process().link.successor();
         let process = self.test.environment.launch(app, self.number, link).await?;
         self.test.processes.borrow_mut()[self.number] = process.into();
-        self.test.run(async {}).await;
+        self.test.drive(async {}).await;
         Ok(())
     }
 
@@ -179,7 +179,7 @@ impl Replica<'_> {
             Life::FrozenSince(_) => self.thaw().await,
             Life::Running => {}
         }
-        self.test.run(stop).await
+        self.test.drive(stop).await
     }
 
     pub(super) fn process(self) -> Rc<Process> {

@@ -3,6 +3,7 @@
 //! A broker's crate runs them with [`broker!`]. It needs `tokio` with `macros` as a dev-dependency.
 
 pub mod blocking;
+mod entities;
 pub mod failures;
 pub mod logs;
 pub mod ownership;

@@ -41,7 +41,7 @@ pub(crate) fn all<S: Site>(site: &S) -> Vec<LocalBoxFuture<'_, ()>> {
 }
 
 async fn start(site: &impl Site, name: &str) -> Replicas {
-    Replicas::start(site, name, |b, _| b.include(work).workers(4)).await
+    Replicas::start(site, name, |b| b.include(work).workers(4)).await
 }
 
 async fn send(replicas: &Replicas, numbers: Range<u32>) {

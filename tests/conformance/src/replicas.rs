@@ -3,26 +3,24 @@
 use std::{fmt::Debug, time::Duration};
 
 use callboard::{
-    Message, Mount, Mounts, Raw, RunningApp,
+    Destination, Message, Mount, Mounts, Publish, RunningApp,
     prelude::{App, AppInfo, Engine},
     testing::{Replica, TestApp},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use crate::{PATIENCE, Place, Site, ms};
 
 /// The subscription's name.
 pub(crate) const NAME: &str = "shared";
-const KEY_HEADER: &str = "key";
+pub(crate) const KEY_HEADER: &str = "key";
 
 /// Includes the app's one handler.
-pub(crate) trait Include: for<'a> Fn(&'a mut Mounts, &Route) -> &'a mut Mount {}
-
-impl<F: for<'a> Fn(&'a mut Mounts, &Route) -> &'a mut Mount> Include for F {}
+type Include = fn(&mut Mounts) -> &mut Mount;
 
 /// How a message gets to a key of the mount.
-#[derive(Clone)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Route {
     pub(crate) input: String,
     pub(crate) is_partitioned: bool,
@@ -31,18 +29,14 @@ pub(crate) struct Route {
 pub(crate) struct Replicas {
     pub(crate) test: TestApp,
     pub(crate) place: Place,
-    include: Box<dyn Include>,
+    include: Include,
     /// On a real broker, so that sending depends on no replica.
     client: Option<RunningApp>,
 }
 
-fn engine(place: &Place, include: &dyn Include) -> Engine {
-    let route = Route {
-        input: place.input.clone(),
-        is_partitioned: place.is_partitioned,
-    };
+fn engine(place: &Place, include: Include) -> Engine {
     Engine::new(AppInfo::new(&place.app, "1")).with_broker((place.broker)(), |b| {
-        let mount = include(b, &route).name(NAME).source(place.source.clone());
+        let mount = include(b).name(NAME).source(place.source.clone());
         mount.reply_to(place.output.clone()).backoff(ms(100));
         match place.is_partitioned {
             true => mount.by_key(),
@@ -56,10 +50,10 @@ impl Replicas {
     pub(crate) async fn start<S: Site>(
         site: &S,
         name: &str,
-        include: impl for<'a> Fn(&'a mut Mounts, &Route) -> &'a mut Mount + 'static,
+        include: Include,
     ) -> Self {
         let place = site.place(name).await;
-        let app = engine(&place, &include);
+        let app = engine(&place, include);
         let (test, client) = match S::IS_SIMULATED {
             true => (TestApp::start(app).await, None),
             false => {
@@ -71,13 +65,25 @@ impl Replicas {
         Self {
             test: test.unwrap(),
             place,
-            include: Box::new(include),
+            include,
             client,
         }
     }
 
     pub(crate) fn app(&self) -> Engine {
-        engine(&self.place, &self.include)
+        self.app_with(self.include)
+    }
+
+    /// Another version of the app.
+    pub(crate) fn app_with(&self, include: Include) -> Engine {
+        engine(&self.place, include)
+    }
+
+    pub(crate) fn route(&self) -> Route {
+        Route {
+            input: self.place.input.clone(),
+            is_partitioned: self.place.is_partitioned,
+        }
     }
 
     /// Starts another, and waits until all have their shares.
@@ -101,35 +107,40 @@ impl Replicas {
         self.until(async || shares(), is_even).await;
     }
 
+    pub(crate) fn publish(&self, app: &RunningApp, key: Option<&str>, value: &impl Serialize) -> Publish {
+        let (input, publisher) = (&*self.place.input, app.publisher());
+        let publish = match self.place.is_partitioned {
+            true => publisher.publish(input, value),
+            false => publisher.publish(Destination::stream(input), value),
+        };
+        match key {
+            Some(key) if self.place.is_partitioned => publish.key(key),
+            Some(key) => publish.header(KEY_HEADER, key),
+            None => publish,
+        }
+    }
+
     pub(crate) async fn send(&self, key: Option<&str>, value: &impl Serialize) {
-        let (input, payload) = (&*self.place.input, serde_json::to_vec(value).unwrap());
-        let own_key = key.filter(|_| self.place.is_partitioned);
-        let Some(client) = &self.client else {
-            let headers = key.iter().map(|key| (KEY_HEADER.to_owned(), *key));
-            let mut message = Message::new(input, payload).with_headers(headers.collect());
-            message.details_mut().key = own_key.map(str::to_owned);
-            return self.test.publish_message(message).await;
-        };
-        let to = match self.place.is_partitioned {
-            true => callboard::Destination::from(input),
-            false => callboard::Destination::stream(input),
-        };
-        let mut publish = client.publisher().publish(to, &Raw(payload.into()));
-        publish = key
-            .into_iter()
-            .fold(publish, |it, key| it.header(KEY_HEADER, key));
-        own_key
-            .into_iter()
-            .fold(publish, |it, key| it.key(key))
-            .await
-            .unwrap();
+        if let Some(client) = &self.client {
+            return _ = self.publish(client, key, value).await.unwrap();
+        }
+        let headers = key.iter().map(|key| (KEY_HEADER.to_owned(), *key));
+        let message = Message::new(&*self.place.input, serde_json::to_vec(value).unwrap());
+        let mut message = message.with_headers(headers.collect());
+        message.details_mut().key = key.map(str::to_owned);
+        self.test.publish_message(message).await;
+    }
+
+    /// A live app runs by itself, and need not come to rest.
+    pub(crate) async fn drive<T>(&self, future: impl Future<Output = T>) -> T {
+        match self.client {
+            Some(_) => future.await,
+            None => self.test.drive(future).await,
+        }
     }
 
     pub(crate) async fn pass(&self, time: Duration) {
-        match self.client {
-            Some(_) => sleep(time).await,
-            None => self.test.advance(time).await,
-        }
+        self.drive(sleep(time)).await;
     }
 
     /// Lets time pass until what `read` gives `is_met`, and returns that.

@@ -116,6 +116,7 @@ fn bank(seed: u64) -> Engine {
     app(seed, |b| {
         (b.include(book).workers([1, 4, 32][seed as usize / 3 % 3]))
             .mailbox([2, 1000][seed as usize / 9 % 2])
+            .mailbox_bytes([64 << 20, 2000][seed as usize % 5 / 4])
             .backoff(ms(300))
     })
 }

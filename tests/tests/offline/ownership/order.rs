@@ -110,6 +110,7 @@ async fn run(seed: u64, upsets: &[Upset]) {
             // A small mailbox leaves most of what waits in the source.
             (mount.workers([1, 4, 32][seed as usize / 3 % 3]))
                 .mailbox([2, 1000][seed as usize / 9 % 2])
+                .mailbox_bytes([64 << 20, 2000][seed as usize % 5 / 4])
                 .backoff(ms(300))
         })
     })
