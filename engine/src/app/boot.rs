@@ -5,10 +5,11 @@ use std::{rc::Rc, sync::Arc, time::Duration};
 use callboard_actors::{
     Config, Control, Observer, StopError, Threads, panics, spawn_system, supervise,
 };
+use callboard_core::{Tasks, broker::Depth};
 use futures_util::future::LocalBoxFuture;
 use tokio::{runtime::Handle, sync::oneshot};
 
-use super::{Blueprint, Engine, RunningApp, hooks::Hooks, publisher, running::View};
+use super::{Blueprint, Engine, RunningApp, hooks::Hooks, publisher, running::View, tasks};
 use crate::{
     DeadLetters, Error, Problem,
     fleet::{self, Fleet, Replica},
@@ -94,6 +95,7 @@ pub(crate) async fn boot(
         shutdown_timeout,
         layers,
         producers,
+        tasks,
         after_start,
         mut on_shutdown,
         purpose,
@@ -121,6 +123,9 @@ pub(crate) async fn boot(
         brokers.producers.clone(),
         trace::publishing(&brokers.layers),
     ));
+    for it in tasks.all() {
+        it.task.attach(&info.name, publisher(&producers));
+    }
     let state = match purpose {
         Purpose::Inspect | Purpose::Fleet => {
             on_shutdown = Hooks::default();
@@ -129,16 +134,27 @@ pub(crate) async fn boot(
         Purpose::Serve | Purpose::Replay | Purpose::Hooks => Some(state.await?),
     };
 
+    let (all_tasks, tasks) = match purpose {
+        Purpose::Inspect | Purpose::Fleet => (tasks, Tasks::default()),
+        Purpose::Serve | Purpose::Replay | Purpose::Hooks => (tasks.clone(), tasks),
+    };
+    let problems = tasks::check(&tasks, Depth::Start).await.problems;
+    if !problems.is_empty() {
+        return Err(Error::Startup(problems));
+    }
+
     // An app that fails to start has nothing to clean up.
     let (set_cleanup, cleanup) = oneshot::channel::<LocalBoxFuture<_>>();
+    let is_virtual = observer.is_some();
     let children = supervise(Config {
-        threads: if observer.is_some() {
+        threads: if is_virtual {
             Threads::local()
         } else {
             Threads::real()
         },
         shutdown_timeout,
         observer,
+        tasks: tasks.clone(),
         cleanup: Box::pin(async {
             cleanup
                 .await
@@ -153,7 +169,9 @@ pub(crate) async fn boot(
         children,
         writer,
         producers,
+        all_tasks,
         state.clone(),
+        is_virtual,
     ));
     let replica = Replica::this(&instance.id, &info.version);
     if joins_fleet {
@@ -188,12 +206,13 @@ pub(crate) async fn boot(
     let state = state.unwrap_or_else(|| Arc::new(()));
     let limit = shutdown_timeout.max(Duration::from_secs(1));
     let farewell = on_shutdown.run(host.clone(), state.clone(), publisher, limit);
-    let closing = registry.clone();
+    let (closing, stop_tasks) = (registry.clone(), tasks::start(tasks));
     let _ = set_cleanup.send(Box::pin(async move {
         closing.end_reviews();
         let saved = closing.writer.close().await;
         remote_closed.await;
         let farewell = farewell.await;
+        stop_tasks.await;
         if let Some(fleet) = closing.fleet.get() {
             fleet.leave().await;
         }

@@ -24,7 +24,7 @@ impl TestApp {
         message: Publish,
         timeout: Duration,
     ) -> Result<R, Error> {
-        self.drive(self.running().ask(subscription, message, timeout))
+        self.run(self.running().ask(subscription, message, timeout))
             .await
     }
 }
@@ -37,7 +37,7 @@ impl Replica<'_> {
         key: impl Key,
     ) -> Result<Option<T>, Error> {
         self.test
-            .drive(self.running().entity(subscription, key))
+            .run(self.running().entity(subscription, key))
             .await
     }
 }

@@ -18,14 +18,24 @@ const TWINS: [&str; 2] = ["8yn0iYCKYHlIj4-BwPqk", "GReLUrM4wMqfg9yzV3KQ"];
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Command {
     Add(i64),
-    Transfer { to: String, cents: i64, route: Route },
+    Transfer {
+        to: String,
+        cents: i64,
+        route: Route,
+    },
     /// Adds, publishes and sets a reminder, and then ends badly.
     Spoil(Spoil, Route),
     /// Is rejected before this time.
     AddFrom(SystemTime, i64),
-    Remind { name: String, cents: i64 },
+    Remind {
+        name: String,
+        cents: i64,
+    },
     Cancel(String),
-    Reminded { due: SystemTime, cents: i64 },
+    Reminded {
+        due: SystemTime,
+        cents: i64,
+    },
     Grow(usize),
 }
 
@@ -49,7 +59,11 @@ struct Account {
 }
 
 #[subscriber("replaced")]
-async fn book(command: &Command, ctx: &mut Context<'_>, mut account: Entity<Account>) -> Result<Reply<i64>, HandlerOutcome> {
+async fn book(
+    command: &Command,
+    ctx: &mut Context<'_>,
+    mut account: Entity<Account>,
+) -> Result<Reply<i64>, HandlerOutcome> {
     let add = |account: &mut Entity<Account>, route: &Route, to: &str, cents| {
         let output = account.publish(&*route.input, &Command::Add(cents));
         match route.is_partitioned {
@@ -78,14 +92,20 @@ async fn book(command: &Command, ctx: &mut Context<'_>, mut account: Entity<Acco
                 Spoil::Outgrow => account.ballast = "x".repeat(2 << 20),
             }
         }
-        Command::AddFrom(time, _) if ctx.now() < time => return Err(HandlerOutcome::reject("too soon")),
+        Command::AddFrom(time, _) if ctx.now() < time => {
+            return Err(HandlerOutcome::reject("too soon"));
+        }
         Command::AddFrom(_, cents) => account.changes.push(cents),
         Command::Remind { name, cents } => {
             let due = ctx.now() + SECOND * 8;
             account.remind(name, SECOND * 8, &Command::Reminded { due, cents });
         }
         Command::Cancel(name) => account.cancel(name),
-        Command::Reminded { due, cents } => account.changes.push(if ctx.now() < due { 0 } else { cents }),
+        Command::Reminded { due, cents } => {
+            account
+                .changes
+                .push(if ctx.now() < due { 0 } else { cents })
+        }
         Command::Grow(bytes) => account.ballast = "x".repeat(bytes),
     }
     Ok(Reply(account.changes.last().copied().unwrap_or_default()))
@@ -111,8 +131,12 @@ async fn start(site: &impl Site, name: &str) -> Replicas {
 /// Waits until the entity has that many changes, and returns them.
 async fn changes(replicas: &Replicas, key: &str, count: usize) -> Vec<i64> {
     let read = async || {
-        let account = replicas.drive(replicas.test.running().entity::<Account>(NAME, key)).await;
-        account.map(|it| it.unwrap_or_default().changes).map_err(|it| it.to_string())
+        let account = replicas
+            .drive(replicas.test.running().entity::<Account>(NAME, key))
+            .await;
+        account
+            .map(|it| it.unwrap_or_default().changes)
+            .map_err(|it| it.to_string())
     };
     let has_all = |it: &Result<Vec<i64>, _>| it.as_ref().is_ok_and(|it| it.len() >= count);
     replicas.until(read, has_all).await.unwrap()
@@ -120,9 +144,23 @@ async fn changes(replicas: &Replicas, key: &str, count: usize) -> Vec<i64> {
 
 async fn a_call_that_is_not_acknowledged_leaves_nothing<S: Site>(site: &S) {
     use Spoil::*;
-    let replicas = Replicas::start(site, "spoilt", |b| b.include(book).max_attempts(1).timeout(SECOND * 3)).await;
-    for spoil in [Fail, Retry, Reject, Drop, Panic, Hang, RemindOfAnotherType, Outgrow] {
-        replicas.send(Some("a"), &Command::Spoil(spoil, replicas.route())).await;
+    let replicas = Replicas::start(site, "spoilt", |b| {
+        b.include(book).max_attempts(1).timeout(SECOND * 3)
+    })
+    .await;
+    for spoil in [
+        Fail,
+        Retry,
+        Reject,
+        Drop,
+        Panic,
+        Hang,
+        RemindOfAnotherType,
+        Outgrow,
+    ] {
+        replicas
+            .send(Some("a"), &Command::Spoil(spoil, replicas.route()))
+            .await;
     }
     for cents in [1, 2] {
         replicas.send(Some("a"), &Command::Add(cents)).await;
@@ -131,7 +169,10 @@ async fn a_call_that_is_not_acknowledged_leaves_nothing<S: Site>(site: &S) {
     assert_eq!(changes(&replicas, "a", 2).await, [1, 2]);
     let outputs = replicas.until(async || replicas.outputs::<i64>(), |it| it.len() >= 2);
     assert_eq!(outputs.await, [1, 2]);
-    replicas.test.published(&replicas.place.input).assert_count(0);
+    replicas
+        .test
+        .published(&replicas.place.input)
+        .assert_count(0);
     let letters = replicas.test.dead_letters();
     assert_eq!(letters.len(), 7);
     assert_mentions(&letters[5].error, &["`u8`", "Command"]);
@@ -145,7 +186,13 @@ async fn each_transfer_counts_once_through_lost_receipts_a_cut_link_and_a_kill<S
     for cents in 1..=36 {
         match cents {
             7 | 25 => {
-                for fault in [Fault::LostCommit, Fault::LostCommitReceipt, Fault::LostReceipt].repeat(3) {
+                for fault in [
+                    Fault::LostCommit,
+                    Fault::LostCommitReceipt,
+                    Fault::LostReceipt,
+                ]
+                .repeat(3)
+                {
                     replicas.test.inject(fault, ">");
                 }
             }
@@ -153,9 +200,14 @@ async fn each_transfer_counts_once_through_lost_receipts_a_cut_link_and_a_kill<S
             31 => second.kill().await,
             _ => {}
         }
-        let (from, to) = (keys[cents as usize % 6], keys[(cents as usize + 1) % 6].to_owned());
+        let (from, to) = (
+            keys[cents as usize % 6],
+            keys[(cents as usize + 1) % 6].to_owned(),
+        );
         let route = replicas.route();
-        replicas.send(Some(from), &Command::Transfer { to, cents, route }).await;
+        replicas
+            .send(Some(from), &Command::Transfer { to, cents, route })
+            .await;
     }
     for key in keys {
         changes(&replicas, key, 12).await;
@@ -171,7 +223,10 @@ async fn each_transfer_counts_once_through_lost_receipts_a_cut_link_and_a_kill<S
         assert_eq!((of(-1), of(1)), (sent_by(place), sent_by((place + 5) % 6)));
     }
     let outputs = replicas.test.published(&replicas.place.input);
-    for (a, b) in outputs.iter().flat_map(|a| outputs.iter().map(move |b| (a, b))) {
+    for (a, b) in outputs
+        .iter()
+        .flat_map(|a| outputs.iter().map(move |b| (a, b)))
+    {
         assert_eq!(a.id().unwrap() == b.id().unwrap(), a.payload == b.payload);
     }
     replicas.stop().await;
@@ -179,12 +234,23 @@ async fn each_transfer_counts_once_through_lost_receipts_a_cut_link_and_a_kill<S
 
 async fn reminders_outlive_their_replica_and_come_once<S: Site>(site: &S) {
     let replicas = start(site, "reminders").await;
-    for (name, cents) in [("cancelled", 1), ("replaced", 2), ("kept", 3), ("replaced", 4)] {
+    for (name, cents) in [
+        ("cancelled", 1),
+        ("replaced", 2),
+        ("kept", 3),
+        ("replaced", 4),
+    ] {
         let name = name.to_owned();
-        replicas.send(Some("a"), &Command::Remind { name, cents }).await;
+        replicas
+            .send(Some("a"), &Command::Remind { name, cents })
+            .await;
     }
-    replicas.send(Some("a"), &Command::Cancel("cancelled".into())).await;
-    replicas.until(async || replicas.outputs::<i64>(), |it| it.len() >= 5).await;
+    replicas
+        .send(Some("a"), &Command::Cancel("cancelled".into()))
+        .await;
+    replicas
+        .until(async || replicas.outputs::<i64>(), |it| it.len() >= 5)
+        .await;
     replicas.test.replica(0).kill().await;
     replicas.join().await;
     assert_eq!(changes(&replicas, "a", 2).await, [3, 4]);
@@ -204,7 +270,9 @@ async fn any_replica_reads_and_asks_any_entity<S: Site>(site: &S) {
         let read = || replicas.drive(reads.entity::<Account>(NAME, key));
         assert!(read().await.unwrap().is_none());
         let message = replicas.publish(asks, Some(key), &Command::Add(cents));
-        let reply = replicas.drive(asks.ask::<i64>(NAME, message, PATIENCE)).await;
+        let reply = replicas
+            .drive(asks.ask::<i64>(NAME, message, PATIENCE))
+            .await;
         assert_eq!(reply.unwrap(), cents);
         assert_eq!(read().await.unwrap().unwrap().changes, [cents]);
     }
@@ -241,11 +309,19 @@ async fn a_replayed_letter_counts_once<S: Site>(site: &S) {
     for key in ["a", "b", "c"] {
         assert_eq!(changes(&replicas, key, 1).await, [1]);
     }
-    replicas.until(async || replicas.test.now(), |now| *now >= time).await;
+    replicas
+        .until(async || replicas.test.now(), |now| *now >= time)
+        .await;
     for (app, expected) in apps.iter().zip([3, 0]) {
-        let replay = app.dead_letters().replay(Selection::default(), ReplayOptions::default());
+        let replay = app
+            .dead_letters()
+            .replay(Selection::default(), ReplayOptions::default());
         let report = replicas.drive(replay.finished()).await;
-        assert_eq!((report.succeeded, report.failed), (expected, 0), "{report:?}");
+        assert_eq!(
+            (report.succeeded, report.failed),
+            (expected, 0),
+            "{report:?}"
+        );
     }
     for key in ["a", "b", "c"] {
         assert_eq!(changes(&replicas, key, 2).await, [1, 7]);
@@ -279,15 +355,25 @@ async fn a_state_may_grow_and_one_that_cannot_be_read_is_kept<S: Site>(site: &S)
     replicas.send(Some("a"), &Command::Add(1)).await;
     changes(&replicas, "a", 1).await;
 
-    replicas.test.restart(replicas.app_with(|b| b.include(unrelated))).await.unwrap();
+    replicas
+        .test
+        .restart(replicas.app_with(|b| b.include(unrelated)))
+        .await
+        .unwrap();
     replicas.send(Some("a"), &Command::Add(2)).await;
     replicas.send(Some("b"), &Command::Add(3)).await;
     let health = async || replicas.test.health().to_string();
-    replicas.until(health, |it| it.contains("cannot be read as a `u32`")).await;
+    replicas
+        .until(health, |it| it.contains("cannot be read as a `u32`"))
+        .await;
     let count = async || replicas.test.entity::<u32>(NAME, "b").await.unwrap();
     replicas.until(count, |it| *it == Some(1)).await;
 
-    replicas.test.restart(replicas.app_with(|b| b.include(grown))).await.unwrap();
+    replicas
+        .test
+        .restart(replicas.app_with(|b| b.include(grown)))
+        .await
+        .unwrap();
     assert_eq!(changes(&replicas, "a", 2).await, [1, 100]);
     replicas.stop().await;
 }
@@ -303,7 +389,8 @@ async fn a_compacted_log_is_restored_and_can_move<S: Site>(site: &S) {
     }
     let (name, cents) = ("moves".to_owned(), 10);
     old.send(Some("b"), &Command::Remind { name, cents }).await;
-    old.until(async || old.outputs::<i64>(), |it| it.len() >= 17).await;
+    old.until(async || old.outputs::<i64>(), |it| it.len() >= 17)
+        .await;
     old.test.restart(old.app()).await.unwrap();
     old.send(Some("a"), &Command::Add(9)).await;
     assert_eq!(changes(&old, "a", 9).await, Vec::from_iter(1..=9));
@@ -314,7 +401,9 @@ async fn a_compacted_log_is_restored_and_can_move<S: Site>(site: &S) {
     for partition in 0..old.drive(from.partitions()).await.unwrap() {
         all.extend(old.drive(from.list(partition)).await.unwrap());
     }
-    let added = new.drive(new.test.running().entities(NAME).import(all, false)).await;
+    let added = new
+        .drive(new.test.running().entities(NAME).import(all, false))
+        .await;
     assert_eq!(added.unwrap(), 2);
     new.send(Some("a"), &Command::Add(10)).await;
     assert_eq!(changes(&new, "a", 10).await, Vec::from_iter(1..=10));

@@ -8,7 +8,9 @@ use crate::{Site, entities, partitions};
 /// clock.
 pub async fn all<S: Site>() {
     let site = S::open().await;
-    let tests = partitions::all(&site).into_iter().chain(entities::all(&site));
+    let tests = partitions::all(&site)
+        .into_iter()
+        .chain(entities::all(&site));
     if S::IS_SIMULATED {
         for test in tests {
             test.await;

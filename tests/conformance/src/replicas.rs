@@ -47,11 +47,7 @@ fn engine(place: &Place, include: Include) -> Engine {
 
 impl Replicas {
     /// Starts one.
-    pub(crate) async fn start<S: Site>(
-        site: &S,
-        name: &str,
-        include: Include,
-    ) -> Self {
+    pub(crate) async fn start<S: Site>(site: &S, name: &str, include: Include) -> Self {
         let place = site.place(name).await;
         let app = engine(&place, include);
         let (test, client) = match S::IS_SIMULATED {
@@ -107,7 +103,12 @@ impl Replicas {
         self.until(async || shares(), is_even).await;
     }
 
-    pub(crate) fn publish(&self, app: &RunningApp, key: Option<&str>, value: &impl Serialize) -> Publish {
+    pub(crate) fn publish(
+        &self,
+        app: &RunningApp,
+        key: Option<&str>,
+        value: &impl Serialize,
+    ) -> Publish {
         let (input, publisher) = (&*self.place.input, app.publisher());
         let publish = match self.place.is_partitioned {
             true => publisher.publish(input, value),
@@ -122,7 +123,8 @@ impl Replicas {
 
     pub(crate) async fn send(&self, key: Option<&str>, value: &impl Serialize) {
         if let Some(client) = &self.client {
-            return _ = self.publish(client, key, value).await.unwrap();
+            self.publish(client, key, value).await.unwrap();
+            return;
         }
         let headers = key.iter().map(|key| (KEY_HEADER.to_owned(), *key));
         let message = Message::new(&*self.place.input, serde_json::to_vec(value).unwrap());
@@ -135,7 +137,7 @@ impl Replicas {
     pub(crate) async fn drive<T>(&self, future: impl Future<Output = T>) -> T {
         match self.client {
             Some(_) => future.await,
-            None => self.test.drive(future).await,
+            None => self.test.run(future).await,
         }
     }
 

@@ -26,6 +26,7 @@ mod other_streams;
 mod outages;
 mod overload;
 mod pauses;
+mod postgres;
 mod processes;
 mod publishing;
 mod replies;

@@ -70,6 +70,11 @@ pub(super) async fn run(
             let [id, version] = [&status["replica"]["id"], &status["version"]].map(cell);
             output.line(&format!("Replica {id}, version {version}"))?;
             show(items(&status["subscriptions"]), fleet, output)?;
+            for task in items(&status["tasks"]) {
+                for cause in items(&task["causes"]) {
+                    output.line(&format!("{}: {}", cell(&task["name"]), cell(cause)))?;
+                }
+            }
         }
         Some(subscription) => {
             show(std::slice::from_ref(subscription), fleet, output)?;
