@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, future::ready, sync::Arc};
 
 use callboard_core::{
-    Message,
+    Message, Position,
     broker::{Batch, BrokerFuture, Delivery, Offset, Plan, Reader, Resume, Seekable},
     until,
 };
@@ -19,6 +19,8 @@ const BATCH_BYTES: usize = 4 << 20;
 
 /// The messages of a queue that have been given offsets.
 pub(super) struct Retained {
+    /// Its queue's.
+    id: u64,
     /// One for each partition of a Pulsar topic, or else one for all.
     sequences: Vec<Sequence>,
     /// By partition, the offset through which it needs nothing.
@@ -36,10 +38,18 @@ impl Retained {
         self.sequences.iter().map(|it| it.messages.len()).sum()
     }
 
-    fn push(&mut self, message: Arc<Message>) {
+    fn push(&mut self, mut message: Arc<Message>) {
         let count = self.sequences.len() as u32;
         let place = message.key().map_or(0, |key| partition_of(key, count));
-        self.sequences[place as usize].messages.push_back(message);
+        let Sequence { freed, messages } = &mut self.sequences[place as usize];
+        // An entity tells its dead letters apart by their positions.
+        if message.position == Position::Nowhere {
+            let mut position = [0; 32];
+            position[..8].copy_from_slice(&self.id.to_be_bytes());
+            position[8..16].copy_from_slice(&((*freed + messages.len() + 1) as u64).to_be_bytes());
+            Arc::make_mut(&mut message).position = Position::Opaque(position);
+        }
+        messages.push_back(message);
     }
 
     /// The place of the sequence that a partition reads.
@@ -87,6 +97,7 @@ impl MemorySeekable {
         let id = locked.open(&plan.source, Some(name.clone()), None);
         let queue = locked.queue(id).expect("it was just opened");
         let retained = queue.retained.get_or_insert_with(|| Retained {
+            id,
             sequences: Vec::from_iter(
                 (0..if is_topic { count } else { 1 }).map(|_| Sequence::default()),
             ),

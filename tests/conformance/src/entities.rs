@@ -301,21 +301,27 @@ async fn whole_keys_name_entities_and_no_key_is_a_dead_letter<S: Site>(site: &S)
 async fn a_replayed_letter_counts_once<S: Site>(site: &S) {
     let replicas = start(site, "replayed").await;
     let apps = [replicas.test.running(), replicas.join().await.running()];
+    // More than there are partitions.
+    let keys = ["a", "b", "c", "d", "e"];
     let time = replicas.test.now() + SECOND * 8;
-    for key in ["a", "b", "c"] {
+    for key in keys {
         replicas.send(Some(key), &Command::AddFrom(time, 7)).await;
         replicas.send(Some(key), &Command::Add(1)).await;
     }
-    for key in ["a", "b", "c"] {
+    for key in keys {
         assert_eq!(changes(&replicas, key, 1).await, [1]);
     }
     replicas
         .until(async || replicas.test.now(), |now| *now >= time)
         .await;
-    for (app, expected) in apps.iter().zip([3, 0]) {
+    let selection = Selection {
+        error: Some("too soon".into()),
+        ..Selection::default()
+    };
+    for (app, expected) in apps.iter().zip([5, 0]) {
         let replay = app
             .dead_letters()
-            .replay(Selection::default(), ReplayOptions::default());
+            .replay(selection.clone(), ReplayOptions::default());
         let report = replicas.drive(replay.finished()).await;
         assert_eq!(
             (report.succeeded, report.failed),
@@ -323,7 +329,7 @@ async fn a_replayed_letter_counts_once<S: Site>(site: &S) {
             "{report:?}"
         );
     }
-    for key in ["a", "b", "c"] {
+    for key in keys {
         assert_eq!(changes(&replicas, key, 2).await, [1, 7]);
     }
     replicas.stop().await;

@@ -39,7 +39,7 @@ fn engine(place: &Place, include: Include) -> Engine {
         let mount = include(b).name(NAME).source(place.source.clone());
         mount.reply_to(place.output.clone()).backoff(ms(100));
         match place.is_partitioned {
-            true => mount.by_key(),
+            true => mount.by_key().partitions(4),
             false => mount.by_header(KEY_HEADER).partitions(4),
         };
     })
@@ -129,7 +129,9 @@ impl Replicas {
         let headers = key.iter().map(|key| (KEY_HEADER.to_owned(), *key));
         let message = Message::new(&*self.place.input, serde_json::to_vec(value).unwrap());
         let mut message = message.with_headers(headers.collect());
-        message.details_mut().key = key.map(str::to_owned);
+        if self.place.is_partitioned {
+            message.details_mut().key = key.map(str::to_owned);
+        }
         self.test.publish_message(message).await;
     }
 

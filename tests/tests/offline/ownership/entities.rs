@@ -7,7 +7,7 @@ use callboard_tests::ms;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{ALL, NAME, Simulation, app, seeds};
+use super::{ALL, KEY, NAME, Simulation, app, seeds};
 
 const ACCOUNTS: usize = 8;
 
@@ -70,13 +70,11 @@ async fn book(
         Command::Transfer { id, from, to, snag } => {
             account.cents -= id;
             account.debits.push(id);
-            let home = match ctx.stream() {
-                Some(_) => Destination::stream("jobs"),
-                None => Destination::topic("jobs"),
+            let (credit, to) = (Command::Credit { id, from }, to.to_string());
+            match ctx.stream() {
+                Some(_) => account.publish("jobs", &credit).header(KEY, to),
+                None => account.publish("jobs", &credit).key(to),
             };
-            account
-                .publish(home, &Command::Credit { id, from })
-                .key(to.to_string());
             match (snag, ctx.attempt()) {
                 (Snag::Slow, _) => sleep(ms(200)).await,
                 (Snag::Waits, 1) => return Err(HandlerOutcome::retry_after(ms(4000))),

@@ -21,6 +21,7 @@ use tokio::time::Instant;
 use crate::{engine, nats, seeds};
 
 const SECOND: Duration = Duration::from_secs(1);
+const KEY: &str = "key";
 const NAME: &str = "shared";
 
 #[derive(Clone, Copy, Debug)]
@@ -57,9 +58,13 @@ const ALL: &[Upset] = &[
     LongOutage,
 ];
 
-/// An app whose one mount reads `jobs`: a stream, or for every third seed a topic.
+fn is_topic(seed: u64) -> bool {
+    seed % 3 == 2
+}
+
+/// An app whose one mount reads `jobs`, which is a stream or a topic.
 fn app(seed: u64, include: impl FnOnce(&mut Mounts) -> &mut Mount) -> Engine {
-    let is_topic = seed % 3 == 2;
+    let is_topic = is_topic(seed);
     let (broker, source): (Broker, Source) = match is_topic {
         true => (
             PulsarBroker::new("pulsar://127.0.0.1:1").into(),
@@ -68,17 +73,18 @@ fn app(seed: u64, include: impl FnOnce(&mut Mounts) -> &mut Mount) -> Engine {
         false => (nats().into(), Server::jobs().into()),
     };
     engine().with_broker(broker, |b| {
-        let mount = include(b).name(NAME).source(source).by_key();
+        let mount = include(b).name(NAME).source(source);
         match is_topic {
-            true => mount.reply_to(Destination::topic("done")),
-            false => (mount.reply_to(Destination::stream("done")))
-                .partitions([1, 2, 7, 16][seed as usize % 4]),
+            true => mount.by_key().reply_to(Destination::topic("done")),
+            false => mount.by_header(KEY).reply_to(Destination::stream("done")),
         };
+        mount.partitions([1, 2, 7, 16][seed as usize % 4]);
     })
 }
 
 struct Simulation {
     test: TestApp,
+    seed: u64,
     random: Rng,
     app: Box<dyn Fn() -> Engine>,
     /// The replicas that are frozen or paused, and until when.
@@ -98,6 +104,7 @@ impl Simulation {
     fn of(test: TestApp, seed: u64, app: impl Fn() -> Engine + 'static) -> Self {
         Self {
             test,
+            seed,
             random: Rng::with_seed(!seed),
             app: Box::new(app),
             held: Vec::new(),
@@ -107,7 +114,10 @@ impl Simulation {
 
     async fn send(&self, key: impl ToString, value: &impl Serialize) {
         let mut message = Message::new("jobs", serde_json::to_vec(value).unwrap());
-        message.details_mut().key = Some(key.to_string());
+        match is_topic(self.seed) {
+            true => message.details_mut().key = Some(key.to_string()),
+            false => message.headers.insert(KEY, key.to_string()),
+        }
         self.test.publish_message(message).await;
     }
 

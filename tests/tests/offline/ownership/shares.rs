@@ -5,7 +5,7 @@ use std::time::Duration;
 use callboard::prelude::*;
 use callboard_tests::{Server, ms};
 
-use super::{NAME, SECOND, Simulation, Upset, Upset::*, app, engine, nats, seeds};
+use super::{KEY, NAME, SECOND, Simulation, Upset, Upset::*, app, engine, nats, seeds};
 
 #[subscriber("jobs")]
 async fn echo(number: &u32) -> Reply<u32> {
@@ -75,7 +75,7 @@ async fn fifty_replicas_share_1024_partitions() {
     let mut simulation = Simulation::start(0, || {
         engine().with_broker(nats(), |b| {
             let mount = b.include(echo).name(NAME).source(Server::jobs());
-            (mount.by_key().partitions(1024)).reply_to(Destination::stream("done"));
+            (mount.by_header(KEY).partitions(1024)).reply_to(Destination::stream("done"));
         })
     })
     .await;
