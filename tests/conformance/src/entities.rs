@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use callboard::{Outcome, ReplayOptions, Selection, prelude::*, testing::Fault};
 use futures_util::{FutureExt, future::LocalBoxFuture};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -15,6 +16,8 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Two keys with one hash.
 const TWINS: [&str; 2] = ["8yn0iYCKYHlIj4-BwPqk", "GReLUrM4wMqfg9yzV3KQ"];
 
+static MENDED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Command {
     Add(i64),
@@ -25,8 +28,8 @@ enum Command {
     },
     /// Adds, publishes and sets a reminder, and then ends badly.
     Spoil(Spoil, Route),
-    /// Is rejected before this time.
-    AddFrom(SystemTime, i64),
+    /// Is rejected until its number is [`MENDED`].
+    AddOnceMended(u64, i64),
     Remind {
         name: String,
         cents: i64,
@@ -92,10 +95,10 @@ async fn book(
                 Spoil::Outgrow => account.ballast = "x".repeat(2 << 20),
             }
         }
-        Command::AddFrom(time, _) if ctx.now() < time => {
+        Command::AddOnceMended(bug, _) if !MENDED.lock().contains(&bug) => {
             return Err(HandlerOutcome::reject("too soon"));
         }
-        Command::AddFrom(_, cents) => account.changes.push(cents),
+        Command::AddOnceMended(_, cents) => account.changes.push(cents),
         Command::Remind { name, cents } => {
             let due = ctx.now() + SECOND * 8;
             account.remind(name, SECOND * 8, &Command::Reminded { due, cents });
@@ -303,17 +306,17 @@ async fn a_replayed_letter_counts_once<S: Site>(site: &S) {
     let apps = [replicas.test.running(), replicas.join().await.running()];
     // More than there are partitions.
     let keys = ["a", "b", "c", "d", "e"];
-    let time = replicas.test.now() + SECOND * 8;
+    let bug = fastrand::u64(..);
     for key in keys {
-        replicas.send(Some(key), &Command::AddFrom(time, 7)).await;
+        replicas
+            .send(Some(key), &Command::AddOnceMended(bug, 7))
+            .await;
         replicas.send(Some(key), &Command::Add(1)).await;
     }
     for key in keys {
         assert_eq!(changes(&replicas, key, 1).await, [1]);
     }
-    replicas
-        .until(async || replicas.test.now(), |now| *now >= time)
-        .await;
+    MENDED.lock().push(bug);
     let selection = Selection {
         error: Some("too soon".into()),
         ..Selection::default()

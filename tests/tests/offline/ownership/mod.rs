@@ -172,7 +172,7 @@ impl Simulation {
         }
         self.outages_end = self.outages_end.max(Instant::now() + outage);
         if let LongOutage = upset {
-            self.pass(outage - ms(200)).await;
+            self.pass(outage.saturating_sub(ms(200))).await;
         }
     }
 
