@@ -42,8 +42,8 @@
 //! | `msgpack`, `cbor`, `protobuf`, `avro` | More payload formats |
 //! | `admin`, `otel`, `asyncapi` | The HTTP API and console, trace propagation, an AsyncAPI document |
 
-// Each folder imports only those before it: `state`, `fleet`, `partitions`, `mount`, `entity`,
-// `dead_letters`, `app`, `memory`, `testing`, `ops`.
+// Each folder imports only those before it: `state`, `fleet`, `schedule`, `partitions`, `mount`,
+// `entity`, `dead_letters`, `app`, `memory`, `testing`, `ops`.
 
 mod app;
 mod dead_letters;
@@ -55,6 +55,7 @@ mod memory;
 mod mount;
 mod ops;
 mod partitions;
+mod schedule;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -117,6 +118,7 @@ pub use self::{
         kinds::{Kind, Kinds},
         subscriber::{IntoSubscriber, Subscriber, SubscriberBuilder, subscriber, subscriber_from},
     },
+    schedule::{Missed, Schedule, Tick},
 };
 
 /// What the macros expand to.
@@ -146,7 +148,8 @@ pub mod prelude {
         App, AppInfo, Backoff, CircuitBreaker, Codec, Context, CoreSubject, CoreWildcard, Dedupe,
         Destination, Engine, Entity, FromRef, Handle, HandlerOutcome, Headers, Incoming,
         JetStreamSubject, Kinds, MemoryBroker, Middleware, Mounts, Next, Path, Publisher,
-        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, State,
-        StreamSettings, SubscriptionType, Supervision, TypedHeaders, subscriber, subscriber_from,
+        PulsarSubscription, RETRY_COUNT_HEADER, Raw, Reply, Response, RunningApp, Schedule, State,
+        StreamSettings, SubscriptionType, Supervision, Tick, TypedHeaders, subscriber,
+        subscriber_from,
     };
 }

@@ -19,6 +19,7 @@ mod panics;
 mod partitions;
 mod progress;
 mod replicas;
+mod schedules;
 mod simulation;
 mod sources;
 mod supervision;

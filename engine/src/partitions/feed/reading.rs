@@ -312,6 +312,18 @@ impl Running {
         lane.again = is_needed.then_some(Pass { position, scan });
     }
 
+    /// After an outage, no reminder may go before what was published meanwhile has been read.
+    pub(super) fn restart_reading(&mut self) {
+        for lane in &mut self.lanes {
+            (lane.first, lane.again) = (None, None);
+            lane.chunks.clear();
+        }
+        for owned in reading(&mut self.slots) {
+            owned.is_reading = false;
+            owned.partition.progress.held.end_rereading(false);
+        }
+    }
+
     /// Has a lane's partitions ask the source where they are.
     pub(super) fn lose_lane(&mut self, number: usize, cause: &BrokerError) {
         let subscription = &*self.shared.setup.subscription;

@@ -90,12 +90,12 @@ async fn book(
         }
         Command::Remind { id, after } => {
             let due = ctx.now() + ms(after);
-            account.remind(&id.to_string(), ms(after), &Command::Never);
-            account.remind(&id.to_string(), ms(after), &Command::Reminded { id, due });
-            account.remind(&format!("{id}!"), ms(after + 1), &Command::Never);
+            account.remind(id.to_string(), ms(after), &Command::Never);
+            account.remind(id.to_string(), ms(after), &Command::Reminded { id, due });
+            account.remind(format!("{id}!"), ms(after + 1), &Command::Never);
         }
         Command::Reminded { id, due } => {
-            account.cancel(&format!("{id}!"));
+            account.cancel(format!("{id}!"));
             account.reminded.push(id);
             account.reminded.sort();
             account

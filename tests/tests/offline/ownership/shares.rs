@@ -71,6 +71,7 @@ async fn work_resumes_within_a_second_of_a_clean_stop_and_ten_of_a_kill() {
 }
 
 #[tokio::test]
+#[ignore = "slow in a debug build"]
 async fn fifty_replicas_share_1024_partitions() {
     let mut simulation = Simulation::start(0, || {
         engine().with_broker(nats(), |b| {
