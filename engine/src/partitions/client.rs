@@ -110,7 +110,10 @@ impl Client {
 
     /// An entity's committed state.
     pub(crate) async fn state(&self, key: &[u8]) -> Result<Option<Bytes>, BrokerError> {
-        if let Ok(Ok(Ok(state))) = timeout(PATIENCE, self.request(key, None)).await {
+        // Beginning to listen can take longer than that, and would be cut short each time.
+        if self.expect().await.is_ok()
+            && let Ok(Ok(Ok(state))) = timeout(PATIENCE, self.request(key, None)).await
+        {
             return Ok(state);
         }
         let name = entries::key(entries::STATE, key);

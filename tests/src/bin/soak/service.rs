@@ -17,7 +17,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Mode, Result, journal::Journal, order};
+use crate::{Mode, Result, bank, journal::Journal, order};
 
 pub const SUBJECT: &str = "jobs";
 pub const CORE_DELAY: Duration = Duration::from_secs(1);
@@ -31,6 +31,7 @@ pub struct Orders {
     pub folder: PathBuf,
     pub seed: u64,
     pub is_keyed: bool,
+    pub has_bank: bool,
     pub partitions: Option<u32>,
 }
 
@@ -126,6 +127,14 @@ pub async fn serve(orders: Orders) -> Result<()> {
             .transpose()?,
         deferred: Journal::open(&orders.folder, Journal::DEFERRED)?,
     };
+    let bank = match orders.has_bank {
+        true => Some(
+            bank::app(orders.mode, &orders.url, &orders.folder)?
+                .start()
+                .await?,
+        ),
+        false => None,
+    };
     let engine = Engine::new(AppInfo::new("test", "1"))
         .state_dir(orders.folder)
         .on_startup(async |()| Ok::<_, std::io::Error>(desk));
@@ -153,6 +162,7 @@ pub async fn serve(orders: Orders) -> Result<()> {
             let source = Server::jobs().ack_wait(ms(3000));
             engine.with_broker(NatsBroker::new(orders.url), unreliable(source.into()))
         }
+        Mode::Postgres => crate::postgres::service(engine, &orders.url),
         Mode::Pulsar => {
             let source = PulsarSubscription::new(SUBJECT, Topic::WORKERS);
             engine.with_broker(PulsarBroker::new(orders.url), unreliable(source.into()))
@@ -171,5 +181,9 @@ pub async fn serve(orders: Orders) -> Result<()> {
             _ = deploy.recv() => {}
         }
     };
-    Ok(app.run_until(end).await?)
+    app.run_until(end).await?;
+    if let Some(bank) = bank {
+        bank.shutdown().await?;
+    }
+    Ok(())
 }

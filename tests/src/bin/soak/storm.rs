@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use crate::{
     Options, Result,
+    bank::{self, Progress},
     books::{Books, Fate},
     broker::Broker,
     faults::{self, Fault},
@@ -29,6 +30,7 @@ struct Storm<'a> {
     books: Books,
     /// Whether one replica works, and the others stand by.
     has_owner: bool,
+    bank: Option<Progress>,
     /// Whether the position is in a log, so that the broker knows of no backlog.
     has_log: bool,
 }
@@ -38,6 +40,13 @@ impl Storm<'_> {
     async fn follow(&mut self, wait: Duration) -> Result<()> {
         sleep(wait).await;
         for replica in &mut self.replicas {
+            if let Some(bank) = &mut self.bank {
+                replica
+                    .credited
+                    .news()?
+                    .iter()
+                    .for_each(|it| bank.enter(it.0));
+            }
             let numbers = replica.news()?;
             // A message can be handled before its receipt arrives.
             self.books.expect(self.traffic.offered());
@@ -107,7 +116,31 @@ impl Storm<'_> {
                 .all(|replica| replica.newest >= fresh)
         })
         .await?;
+        self.follow_bank(fresh).await?;
         Ok(self.traffic.confirmed() - before)
+    }
+
+    /// Follows until each account has been credited with `number` or a later one.
+    async fn follow_bank(&mut self, number: Option<u64>) -> Result<()> {
+        let (mut last, mut since) = (None, Instant::now());
+        while let Some(reached) = self
+            .bank
+            .as_ref()
+            .map(Progress::reached)
+            .filter(|it| *it < number)
+        {
+            if std::mem::replace(&mut last, reached) != reached {
+                since = Instant::now();
+            } else if since.elapsed() > PATIENCE {
+                let logs = Vec::from_iter(self.replicas.iter().map(Replica::log)).join("\n");
+                return Err(format!(
+                    "an account has stood at {reached:?} for {PATIENCE:?}. {logs}"
+                )
+                .into());
+            }
+            self.follow(ms(20)).await?;
+        }
+        Ok(())
     }
 
     /// The number of each dead letter.
@@ -152,12 +185,18 @@ impl Storm<'_> {
         for number in &letters {
             self.books.enter(*number, Fate::DeadLettered)?;
         }
+        if self.bank.is_some() {
+            println!("{}", bank::audit(self.broker, sent).await?);
+        }
         Ok((self.books, order.check(letters.into_iter().collect())?))
     }
 }
 
 pub async fn run(broker: Broker, options: &Options) -> Result<()> {
     let (start, mut dice) = (Instant::now(), Rng::with_seed(options.seed));
+    if options.bank {
+        bank::prepare(&broker).await;
+    }
     let mut replicas = Vec::new();
     for _ in 0..REPLICAS {
         replicas.push(Replica::start(&broker, options).await?);
@@ -167,6 +206,7 @@ pub async fn run(broker: Broker, options: &Options) -> Result<()> {
         replicas,
         traffic: Traffic::start(broker.publisher(dice.fork())),
         books: Books::default(),
+        bank: options.bank.then(Progress::default),
         has_owner: options.keyed && options.partitions.is_none(),
         has_log: options.partitions.is_some(),
     };
