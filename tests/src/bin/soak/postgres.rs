@@ -98,6 +98,7 @@ pub async fn run(options: &Options) -> Result<()> {
             seed: options.seed,
             is_keyed: false,
             partitions: None,
+            has_bank: false,
         };
         replicas.push((orders.start().await?, orders, proxy));
     }
