@@ -46,6 +46,8 @@ struct TopicCursor {
     signature: Signature,
     /// A default topic of a mount that names another, so the app may have no right to it.
     is_optional: bool,
+    /// Its messages came from no topic.
+    is_schedule: bool,
     from: Key,
     chunks: Chunks,
     /// Read, and not yet looked into.
@@ -70,11 +72,12 @@ pub(super) async fn open(
     source: &PulsarSubscription,
 ) -> Result<Vec<Box<dyn LetterCursor>>, Fault> {
     let defaults = default_topics(connection, source).await?;
-    let mut places = Vec::from_iter(
-        defaults
-            .into_iter()
-            .map(|name| (name, Signature::default())),
-    );
+    let is_schedule = plan.source.get::<PulsarSubscription>().is_none();
+    let usual = match is_schedule {
+        true => Signature::default().with("handler", &plan.name),
+        false => Signature::default(),
+    };
+    let mut places = Vec::from_iter(defaults.into_iter().map(|name| (name, usual.clone())));
     let own = plan.dead_letter.as_deref().map(topic::full);
     if let Some(own) = &own
         && places.iter().all(|(name, _)| name != own)
@@ -105,6 +108,7 @@ pub(super) async fn open(
                 source: source.clone(),
                 signature: signature.clone(),
                 is_optional,
+                is_schedule,
                 from: Key::default(),
                 chunks: Chunks::default(),
                 ahead: VecDeque::new(),
@@ -143,7 +147,7 @@ impl TopicCursor {
 
     fn is_ours(&self, headers: &Headers) -> bool {
         let get = |name| headers.get_str(name);
-        let is_read = |name| get(name).is_some_and(|it| self.source.reads(it));
+        let is_read = |name| get(name).is_some_and(|it| self.is_schedule || self.source.reads(it));
         get("REAL_SUBSCRIPTION") == Some(&self.source.name)
             && is_read("REAL_TOPIC")
             // This names the partition, if the mount reads only one.
