@@ -124,9 +124,13 @@ impl LogWriter for Proxy<(Box<dyn LogWriter>, String)> {
 
 impl LogCursor for Proxy<Box<dyn LogCursor>> {
     fn next(&mut self) -> BrokerFuture<'_, Vec<Bytes>> {
+        let Self(cursor, shared) = self;
         Box::pin(async {
-            self.1.lose_if(self.1.faults.is_unlucky()).await?;
-            self.0.next().await
+            // With no answer lost, since that would skip its records.
+            if shared.has_started.load(Relaxed) {
+                shared.lose_if(shared.faults.is_unlucky()).await?;
+            }
+            cursor.next().await
         })
     }
 }
