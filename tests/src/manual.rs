@@ -9,6 +9,12 @@ struct Handlers;
 #[doc = include_str!("../../docs/publishing.md")]
 struct Publishing;
 
+#[doc = include_str!("../../docs/postgres.md")]
+struct Postgres;
+
+#[doc = include_str!("../../docs/entities.md")]
+struct Entities;
+
 #[doc = include_str!("../../docs/time.md")]
 struct Time;
 

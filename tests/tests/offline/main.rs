@@ -22,6 +22,7 @@ mod schedules;
 mod simulation;
 mod sources;
 mod supervision;
+mod tasks;
 mod test_app;
 mod threads;
 mod transactions;

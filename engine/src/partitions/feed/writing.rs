@@ -64,7 +64,7 @@ impl Running {
             let subscription = &*self.shared.setup.subscription;
             tracing::warn!(
                 subscription,
-                "the log of partition {number} was claimed by another writer"
+                "the log of partition {number} was claimed by another writer, or its link was lost"
             );
             return self.reopen(number);
         };
@@ -79,7 +79,7 @@ impl Running {
             owned.released = floor;
             // A later one makes up for a failure.
             self.tasks.detach(async move {
-                let _ = source.release(number, floor).await;
+                let _ = source.release(number, floor + 1).await;
                 Event::Nothing
             });
         }

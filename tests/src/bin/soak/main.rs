@@ -1,5 +1,6 @@
 //! The soak command.
 
+mod bank;
 mod books;
 mod broker;
 mod cluster;
@@ -9,6 +10,7 @@ mod jetstream;
 mod journal;
 mod lateness;
 mod order;
+mod postgres;
 mod publisher;
 mod replica;
 mod service;
@@ -36,7 +38,7 @@ struct Options {
     /// How often a replica of the service gets kill -9
     #[arg(long, default_value_t = 20)]
     kills: usize,
-    /// How often a replica on Pulsar gets SIGTERM, and is started again
+    /// How often a replica on Pulsar, or with a bank, gets SIGTERM, and is started again
     #[arg(long, default_value_t = 6)]
     deploys: usize,
     /// How often Pulsar unloads the service's topics
@@ -66,6 +68,12 @@ struct Options {
     /// Keeps keys in order, and fails if a key's messages are first handled out of order
     #[arg(long)]
     keyed: bool,
+    /// Also makes a transfer between entities for each message, and fails unless each applies once
+    #[arg(long)]
+    bank: bool,
+    /// How often a replica with a bank is stopped for longer than its leases last
+    #[arg(long, default_value_t = 3)]
+    stops: usize,
     /// With --keyed, shares the keys over the replicas in this many parts. Not for Pulsar
     #[arg(long, requires = "keyed")]
     partitions: Option<u32>,
@@ -86,6 +94,8 @@ enum Mode {
     Cluster,
     /// The same on Pulsar
     Pulsar,
+    /// Each JetStream message must give one row in PostgreSQL, and one event by id
+    Postgres,
     /// The oldest pending retry that kill -9 loses must be under 200 ms old
     Core,
     /// On one replica, a JetStream retry must come under 250 ms late
@@ -119,6 +129,7 @@ async fn run(options: Options) -> Result<()> {
                     Err("--partitions needs `jetstream` or `cluster`".into())
                 }
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
+                Mode::Postgres => postgres::run(&options).await,
                 Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,
             }

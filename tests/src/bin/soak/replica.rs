@@ -14,6 +14,7 @@ pub struct Replica {
     orders: Orders,
     proxies: Vec<Proxy>,
     journal: Journal,
+    pub credited: Journal,
     /// The highest number that it has handled.
     pub newest: Option<u64>,
     pub last_progress: Instant,
@@ -29,6 +30,7 @@ impl Replica {
             folder: folder.path().into(),
             seed: options.seed,
             is_keyed: options.keyed,
+            has_bank: options.bank,
             partitions: options.partitions,
         };
         Ok(Self {
@@ -36,6 +38,7 @@ impl Replica {
             orders,
             proxies,
             journal: Journal::open(folder.path(), Journal::HANDLED)?,
+            credited: Journal::open(folder.path(), Journal::CREDITED)?,
             newest: None,
             last_progress: Instant::now(),
             _folder: folder,
@@ -48,6 +51,13 @@ impl Replica {
         self.process.exit().await;
         self.process = self.orders.start().await?;
         Ok(())
+    }
+
+    /// It wakes with the partitions that it had, which others have taken since.
+    pub async fn stop(&self, length: Duration) {
+        self.process.signal("STOP");
+        sleep(length).await;
+        self.process.signal("CONT");
     }
 
     pub fn cut(&self) {
