@@ -35,7 +35,7 @@ impl Process {
 /// One replica of a [`TestApp`]. All share its brokers, its clock and its record.
 #[derive(Clone, Copy)]
 pub struct Replica<'a> {
-    test: &'a TestApp,
+    pub(super) test: &'a TestApp,
     number: usize,
 }
 

@@ -13,6 +13,7 @@ mod key_order;
 mod letter_stores;
 mod letters;
 mod logs;
+mod outbox;
 mod overload;
 mod pauses;
 mod payloads;

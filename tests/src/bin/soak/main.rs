@@ -10,6 +10,7 @@ mod jetstream;
 mod journal;
 mod lateness;
 mod order;
+mod postgres;
 mod publisher;
 mod replica;
 mod service;
@@ -93,6 +94,8 @@ enum Mode {
     Cluster,
     /// The same on Pulsar
     Pulsar,
+    /// Each JetStream message must give one row in PostgreSQL, and one event by id
+    Postgres,
     /// The oldest pending retry that kill -9 loses must be under 200 ms old
     Core,
     /// On one replica, a JetStream retry must come under 250 ms late
@@ -126,6 +129,7 @@ async fn run(options: Options) -> Result<()> {
                     Err("--partitions needs `jetstream` or `cluster`".into())
                 }
                 Mode::Pulsar => storm::run(Broker::pulsar(), &options).await,
+                Mode::Postgres => postgres::run(&options).await,
                 Mode::Lateness => lateness::measure().await,
                 Mode::Core => core_retries::measure(&options).await,
             }
