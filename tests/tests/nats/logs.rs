@@ -173,7 +173,7 @@ async fn a_deleted_record_a_purge_and_a_deleted_stream_are_told() {
             .api(&format!("STREAM.MSG.DELETE.{LOGS}"), json!({ "seq": 3 }))
             .await;
         assert_mentions(
-            &read(&*logs, "log").await.unwrap_err().to_string(),
+            read(&*logs, "log").await.unwrap_err().to_string(),
             &["damaged", "sequence 3"],
         );
         for (operation, word) in [("PURGE", "purged"), ("DELETE", "deleted")] {

@@ -104,10 +104,7 @@ async fn a_call_that_fails_leaves_nothing_and_its_key_waits_through_a_restart() 
         (cents(&test, 1).await, cents(&test, 2).await),
         (None, Some(7))
     );
-    assert_mentions(
-        test.health(),
-        &["1 messages wait behind", "ledger.1"],
-    );
+    assert_mentions(test.health(), &["1 messages wait behind", "ledger.1"]);
 
     test.restart(bank()).await.unwrap();
     test.advance(HOUR / 4).await;
@@ -276,10 +273,7 @@ async fn a_state_that_cannot_be_read_holds_up_its_key_until_a_type_can() {
             .await;
     }
     test.advance(HOUR).await;
-    assert_mentions(
-        test.health(),
-        &["cannot be read", "Renamed", "ledger.1"],
-    );
+    assert_mentions(test.health(), &["cannot be read", "Renamed", "ledger.1"]);
     assert!(
         test.run(test.running().entity::<Renamed>("book", 2))
             .await

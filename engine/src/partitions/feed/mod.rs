@@ -156,6 +156,8 @@ struct Owned {
     failed_rounds: u32,
     /// Whether its lane has been moved back far enough for it.
     is_reading: bool,
+    /// Since when another replica may have had it, until a commit from after that has succeeded.
+    doubted_since: Option<Instant>,
     /// While it leaves and its calls have ended, until when it sends its outputs.
     flush_until: Option<Instant>,
     /// The source has been told that it needs nothing through here.

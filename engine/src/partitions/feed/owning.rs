@@ -53,7 +53,7 @@ impl Running {
         let had_lease = self.shared.has_lease();
         if self.shared.lease.replace(until) != until {
             if !had_lease {
-                self.restart_reading();
+                self.doubt(now);
             }
             self.shared.intake.set_lease(until);
         }
@@ -66,10 +66,20 @@ impl Running {
         }
     }
 
-    /// Takes back what is queued for partitions that are lost or leaving.
+    /// While the lease had lapsed, another replica may have taken a partition, worked, and let it go.
+    fn doubt(&mut self, now: Instant) {
+        self.restart_reading();
+        for owned in self.slots.iter_mut().filter_map(Slot::owned) {
+            (owned.doubted_since, owned.partition.must_commit) = (Some(now), true);
+            // So that a commit which is under way does not count.
+            owned.writing_since = owned.writing_since.min(now - Duration::from_nanos(1));
+        }
+        self.revoke();
+    }
+
+    /// Takes back what is queued for partitions that are lost, leaving or in doubt.
     pub(super) fn revoke(&mut self) {
-        let is_kept =
-            |slot: &Slot| matches!(slot, Slot::Owned(it) if !it.partition.progress.is_leaving);
+        let is_kept = |slot: &Slot| matches!(slot, Slot::Owned(it) if it.may_work());
         let slots = &self.slots;
         (self.shared.intake).revoke(&|it| !is_kept(&slots[partition_of(it.receipt) as usize]));
         self.follow_instructions();
@@ -132,6 +142,12 @@ impl Running {
     }
 }
 
+impl Owned {
+    pub(super) fn may_work(&self) -> bool {
+        !self.partition.progress.is_leaving && self.doubted_since.is_none()
+    }
+}
+
 async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event, BrokerError> {
     let _turn = shared.restores.acquire().await;
     // A claim would stop whoever has taken over.
@@ -150,6 +166,7 @@ async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event
         sending: None,
         failed_rounds: 0,
         is_reading: false,
+        doubted_since: None,
         flush_until: None,
         released: 0,
         release_at: Instant::now(),

@@ -103,7 +103,7 @@ impl Running {
     fn admit(&mut self, lane: usize, alarm: &mut Alarm) {
         let lane = &mut self.lanes[lane];
         let slots = &mut self.slots[lane.partitions.clone()];
-        let is_new = |it: &&mut Owned| !it.is_reading && !it.partition.progress.is_leaving;
+        let is_new = |it: &&mut Owned| !it.is_reading && it.may_work();
         let new = slots.iter_mut().filter_map(Slot::owned).filter(is_new);
         let Some(start) = new.map(|it| it.partition.progress.read).min() else {
             if lane.first.is_some() && reading(slots).next().is_none() {
@@ -348,7 +348,7 @@ impl Running {
         };
         let number = self.shared.setup.layout.partition_of(&request.key) as usize;
         let owned = self.slots.get_mut(number).and_then(Slot::owned);
-        if let Some(owned) = owned.filter(|it| !it.partition.progress.is_leaving) {
+        if let Some(owned) = owned.filter(|it| it.may_work()) {
             let mut deliveries = Vec::new();
             owned.partition.serve(request, &mut deliveries);
             self.dispatcher.deliver(deliveries);

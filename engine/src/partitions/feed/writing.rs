@@ -69,6 +69,7 @@ impl Running {
             return self.reopen(number);
         };
         owned.partition.outbox.committed();
+        (owned.doubted_since).take_if(|since| *since <= owned.writing_since);
         let shared = self.shared.clone();
         if !owned.answers.is_empty() {
             self.tasks
