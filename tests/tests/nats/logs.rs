@@ -173,7 +173,7 @@ async fn a_deleted_record_a_purge_and_a_deleted_stream_are_told() {
             .api(&format!("STREAM.MSG.DELETE.{LOGS}"), json!({ "seq": 3 }))
             .await;
         assert_mentions(
-            &read(&*logs, "log").await.unwrap_err().to_string(),
+            read(&*logs, "log").await.unwrap_err().to_string(),
             &["damaged", "sequence 3"],
         );
         for (operation, word) in [("PURGE", "purged"), ("DELETE", "deleted")] {
@@ -182,7 +182,7 @@ async fn a_deleted_record_a_purge_and_a_deleted_stream_are_told() {
                 .await;
             let lost = writer.append("four".into()).await.unwrap_err();
             assert_eq!(lost.kind(), ErrorKind::Busy);
-            assert_mentions(&lost.to_string(), &[word]);
+            assert_mentions(lost.to_string(), &[word]);
             writer = claim(&*logs, "log").await;
             assert!(read(&*logs, "log").await.unwrap().is_empty());
         }
@@ -206,7 +206,7 @@ async fn a_stream_that_would_lose_records_is_refused() {
             config[field] = value;
             server.create_stream(LOGS, config).await;
             let refusal = logs.claim("log").await.err().unwrap();
-            assert_mentions(&refusal.to_string(), &[LOGS, words]);
+            assert_mentions(refusal.to_string(), &[LOGS, words]);
             server
                 .api(&format!("STREAM.DELETE.{LOGS}"), Value::Null)
                 .await;
@@ -232,7 +232,7 @@ async fn an_account_that_demands_sizes_gets_logs_and_a_full_one_says_so() {
             }
         };
         assert_eq!(full.kind(), ErrorKind::Refused);
-        assert_mentions(&full.to_string(), &[LOGS, "more room"]);
+        assert_mentions(full.to_string(), &[LOGS, "more room"]);
     })
     .await;
 }

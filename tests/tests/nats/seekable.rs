@@ -212,7 +212,7 @@ async fn what_was_removed_unread_is_reported_and_other_subjects_are_not() {
 
         server.api("STREAM.PURGE.JOBS", json!({ "keep": 1 })).await;
         let (_, losses) = read(&mut *source.reader(None, reached, false), 7..8).await;
-        assert_mentions(&losses.concat(), &["JOBS", "11 to 13"]);
+        assert_mentions(losses.concat(), &["JOBS", "11 to 13"]);
     })
     .await;
 }
@@ -277,7 +277,7 @@ async fn a_source_needs_a_durable_name_and_limits_retention() {
             ),
         ] {
             let refusal = open_at(server.url(), source).await.err().unwrap();
-            assert_mentions(&refusal.to_string(), &[words]);
+            assert_mentions(refusal.to_string(), &[words]);
         }
         let made = JetStreamSubject::new("new", "NEW")
             .durable("d")
