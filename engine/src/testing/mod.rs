@@ -34,6 +34,7 @@
 mod broker;
 mod calls;
 mod client;
+mod entities;
 mod environment;
 mod faults;
 mod feed;
@@ -399,7 +400,7 @@ impl TestApp {
     }
 
     /// The app's handle, for its events and controls. The app acts on them in the next method
-    /// called here, so its own `shutdown` would wait for ever.
+    /// called here, so pass whatever waits for it to [`run`](Self::run).
     pub fn running(&self) -> RunningApp {
         self.first().running()
     }

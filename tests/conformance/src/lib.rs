@@ -3,15 +3,22 @@
 //! A broker's crate runs them with [`broker!`]. It needs `tokio` with `macros` as a dev-dependency.
 
 pub mod blocking;
+mod entities;
 pub mod failures;
+pub mod logs;
+pub mod ownership;
+mod partitions;
 pub mod promises;
+mod replicas;
 mod script;
+mod site;
 pub mod tuning;
 mod wait;
 mod world;
 
 pub use self::{
     script::{Job, Scripted, Seen, Step},
+    site::{Place, Site},
     wait::{PATIENCE, assert_mentions, cause, eventually, health, healthy, ms},
     world::{Letter, MakeSetup, Setup, ThroughApp, World},
 };
@@ -108,6 +115,25 @@ macro_rules! worlds {
         #[tokio::test]
         async fn $promise() {
             $crate::$suite::$promise::<$world>().await;
+        }
+    )*};
+}
+
+/// Makes the tests of a broker that has logs, in each [`Site`]. `where logs` adds those of the
+/// `LogStore` itself, which a simulated site has none of.
+#[macro_export]
+macro_rules! sites {
+    ($($module:ident: $site:ty $(where $logs:ident)?,)*) => {$(
+        mod $module {
+            use super::*;
+
+            $crate::sites! { @tests $site: ownership $($logs)? }
+        }
+    )*};
+    (@tests $site:ty: $($suite:ident)*) => {$(
+        #[tokio::test]
+        async fn $suite() {
+            $crate::$suite::all::<$site>().await;
         }
     )*};
 }
