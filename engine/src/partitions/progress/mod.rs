@@ -306,8 +306,11 @@ impl Progress {
                 *after = input.before.min(*after);
             }
         }
-        if is_all_open && !self.is_leaving {
-            self.furthest = self.read;
+        if is_all_open {
+            let taken_back = self.is_leaving.then(|| self.held.floor()).flatten();
+            self.furthest = self
+                .furthest
+                .max(taken_back.unwrap_or(self.read).min(self.read));
         }
         let mut keys = std::mem::replace(&mut self.were_out, open.keys().copied().collect());
         keys.extend(open.keys().copied().chain(self.held.take_changed()));
