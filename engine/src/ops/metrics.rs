@@ -190,27 +190,24 @@ impl Page<'_> {
     }
 
     fn tasks(&mut self) {
-        let mut families = BTreeMap::<_, (_, Vec<_>)>::new();
+        const COMMON: [(&str, &str); 3] = [
+            ("task_ready", "1 while the task can do its work."),
+            ("task_troubles", "Things that are wrong with it."),
+            ("task_restarts_total", "Times that it was run again."),
+        ];
+        let mut families = BTreeMap::from(COMMON.map(|(name, help)| (name, (help, Vec::new()))));
         for it in &self.health.tasks {
-            let common = [
-                (
-                    "task_ready",
-                    "1 while the task can do its work.",
-                    u8::from(it.is_ready).into(),
-                ),
-                (
-                    "task_troubles",
-                    "Things that are wrong with it.",
-                    it.causes.len() as f64,
-                ),
-                (
-                    "task_restarts_total",
-                    "Times that it was run again.",
-                    it.restarts as f64,
-                ),
+            let values = [
+                u8::from(it.is_ready).into(),
+                it.causes.len() as f64,
+                it.restarts as f64,
             ];
+            let common = COMMON
+                .into_iter()
+                .zip(values)
+                .map(|((name, help), value)| (name, help, value));
             let own = it.metrics.iter().map(|it| (it.name, it.help, it.value));
-            for (name, help, value) in common.into_iter().chain(own) {
+            for (name, help, value) in common.chain(own) {
                 let (_, samples) = families.entry(name).or_insert((help, Vec::new()));
                 samples.push((label("task", &it.name), value));
             }
