@@ -22,7 +22,7 @@ use super::{
     steering::Steering,
     store,
 };
-use crate::{BrokerError, ErrorKind};
+use crate::BrokerError;
 
 const CHANNEL: &str = "fleet";
 /// How often the overrides are read with no sign of a change.
@@ -95,12 +95,7 @@ impl Fleet {
             fleet.read().await?;
             fleet.call_roll().await
         };
-        let mut heard = loop {
-            match attempt().await {
-                Err(it) if it.kind() == ErrorKind::Unavailable && wait.pause(&it).await => {}
-                result => break result?,
-            }
-        };
+        let mut heard = wait.outlast(attempt).await?;
         // Not a strong one, so that an app that fails to start drops it.
         let weak = Rc::downgrade(&fleet);
         fleet.tasks.borrow_mut().spawn_local(async move {

@@ -168,8 +168,12 @@ impl Registry {
                 let Placed { broker, mount } = &entry.placed;
                 if mount.has_log() {
                     let router = entry.spec.as_ref().map(|it| it.router.clone());
-                    let open =
-                        self.open_partitions(&entry.placed, router.unwrap_or_default(), &plans);
+                    let router = router.unwrap_or_default();
+                    let open = async || {
+                        self.open_partitions(&entry.placed, router.clone(), &plans)
+                            .await
+                    };
+                    let open = self.brokers.instance.wait.outlast(open);
                     return open.await.map(|(feed, letters)| (feed, letters, None));
                 }
                 let (connection, plan) = (self.brokers.connection(*broker), mount.for_broker());
@@ -205,7 +209,9 @@ impl Registry {
         else {
             return Ok(None);
         };
-        let joined = Membership::join(logs, &durable, &self.brokers.instance.id, 1).await;
+        let instance = &self.brokers.instance;
+        let join = async || Membership::join(logs.clone(), &durable, &instance.id, 1).await;
+        let joined = instance.wait.outlast(join).await;
         let why = "a keyed mount needs a lease, so that one replica works at a time";
         joined.map(Some).map_err(|error| error.context(why))
     }

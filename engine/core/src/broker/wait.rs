@@ -7,6 +7,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use crate::{BrokerError, ErrorKind};
+
+const LEAST_TRIES: u32 = 4;
 const STARTING: &str = "starting";
 const PAUSE: Duration = Duration::from_millis(250);
 const REMIND_EVERY: Duration = Duration::from_secs(10);
@@ -50,6 +53,28 @@ impl BrokerWait {
         true
     }
 
+    /// Tries again while the broker is unavailable and start-up waits. It tries a few times in any
+    /// case, since a stream that was just made has no leader yet.
+    pub async fn outlast<T>(
+        &self,
+        attempt: impl AsyncFn() -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            match attempt().await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    if tries < LEAST_TRIES {
+                        sleep(PAUSE).await;
+                    } else if !self.pause(&error).await {
+                        return Err(error);
+                    }
+                }
+                result => return result,
+            }
+        }
+    }
+
     /// Gives the next step of start-up the whole time again.
     pub fn renew(&self) {
         self.since.set(None);
@@ -64,5 +89,21 @@ impl BrokerWait {
     /// Why the app is not ready.
     pub fn cause(&self) -> watch::Receiver<String> {
         self.cause.subscribe()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_broker_that_is_unavailable_is_tried_again() {
+        let (wait, tries) = (BrokerWait::new(Duration::ZERO), Cell::new(0));
+        let attempt = async || match tries.replace(tries.get() + 1) {
+            0 => Err::<(), _>(BrokerError::unavailable("no leader")),
+            _ => Err(BrokerError::denied("no")),
+        };
+        let error = wait.outlast(attempt).await.unwrap_err();
+        assert_eq!((error.kind(), tries.get()), (ErrorKind::Denied, 2));
     }
 }

@@ -27,6 +27,8 @@ pub(crate) use self::{
 const SLACK: usize = 64 << 10;
 /// Removing records costs a broker far more than adding them.
 const COMPACT_EVERY: Duration = Duration::from_secs(2);
+/// A log that is this much larger than four times its table does not wait for that.
+const URGENT: usize = 2 << 20;
 /// The least that a commit copies. Handlers wait for the table meanwhile.
 const COPY_BYTES: usize = 128 << 10;
 
@@ -83,10 +85,12 @@ impl Committer {
     pub(crate) fn commit(&mut self, table: &mut Table, now: Instant) -> Commit {
         let mut entries = Vec::new();
         table.write_changes(&mut entries);
-        let is_due = self.compaction_due(table).is_some_and(|due| due <= now);
+        let is_due = self.compaction_due(table).is_some_and(|due| due <= now)
+            || self.bytes > 4 * table.bytes() + URGENT;
         let begins_compaction = is_due && self.compaction.is_none();
         if begins_compaction {
             self.compaction = Some((self.next_record, self.bytes));
+            self.compact_at = now;
             table.begin_copy();
         }
         // Faster than the changes come, so that the log does not grow much meanwhile.
