@@ -33,6 +33,8 @@ impl Running {
                     (owned.partition.progress.is_leaving, owned.is_reading) = (true, false);
                     // Even with no input of its own, or the expiry of others' would look like a loss.
                     owned.partition.must_commit = true;
+                    // A later reading begins elsewhere, and would take its keys past what they lack.
+                    owned.partition.progress.held.end_rereading(false);
                     must_revoke = true;
                 }
                 (Some(Tenure::Leaving), Slot::Free | Slot::Opening(..)) => {

@@ -186,3 +186,8 @@ async fn no_fault_loses_a_message_or_breaks_a_key_s_order() {
         run(seed, ALL).await;
     }
 }
+
+#[tokio::test]
+async fn a_partition_that_leaves_while_a_key_is_read_again_skips_nothing() {
+    run(534, ALL).await;
+}
