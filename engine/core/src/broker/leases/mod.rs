@@ -39,6 +39,8 @@ pub struct Heartbeat {
     has_left: bool,
     /// It is alone on a local channel, and sends no more until that changes.
     is_resting: bool,
+    /// Its lease had lapsed, so it starts no call for what it holds.
+    is_in_doubt: bool,
     /// With the lag of each.
     holds: BTreeMap<u32, u64>,
     asks: Vec<u32>,
@@ -215,6 +217,7 @@ impl Leases {
             partitions: self.partitions,
             is_willing: self.is_willing,
             has_left: false,
+            is_in_doubt: self.until().is_some_and(|until| until <= now),
             is_resting: self.is_alone() && self.has_joined(),
             holds: (own().filter(|it| !is_asked(it)).map(|it| (it.0, it.1.1))).collect(),
             asks: own().filter(is_asked).map(|it| it.0).collect(),
@@ -260,6 +263,7 @@ impl Leases {
         // One heartbeat proves nothing, since it may have been sent before its lease ended.
         if let Some(before) = self.peers.get(&heard.replica)
             && heard.replica < self.replica
+            && !heard.is_in_doubt
             && heard.partitions == self.partitions
             && at >= before.at + RENEW_EVERY / 2
         {

@@ -197,3 +197,19 @@ fn an_outage_moves_nothing() {
     world.assert_even("after it");
     assert_eq!(world.moves, 0);
 }
+
+#[test]
+fn an_old_owner_that_sends_before_it_hears_takes_nothing_back() {
+    let mut world = World::new(1, 1, 3);
+    world.run(Duration::from_secs(2));
+    let mut old = world.replicas.remove(0).leases;
+    world.add();
+    // The name that would lose a tie.
+    world.replicas[0].leases.replica = "z".into();
+    world.run(Duration::from_secs(10));
+    for _ in 0..3 {
+        (world.channel).push((world.now - world.start, old.heartbeat(world.now)));
+        world.run(RENEW_EVERY);
+        world.assert_even("while the old owner is deaf");
+    }
+}
