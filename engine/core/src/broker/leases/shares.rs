@@ -44,7 +44,10 @@ impl Leases {
         }
         let peers = self.peers.values().map(|it| &it.last);
         let peers = peers.filter(|it| it.is_willing && it.partitions == self.partitions);
-        let mut replicas = Vec::from_iter(peers.map(|it| (&*it.replica, it.listed().count())));
+        // One that lists what this replica has is about to lose it, as after a freeze.
+        let is_theirs = |it: &u32| self.tenure(*it).is_none_or(|it| it == Tenure::Asked);
+        let counts = peers.map(|it| (&*it.replica, it.listed().filter(is_theirs).count()));
+        let mut replicas = Vec::from_iter(counts);
         replicas.push((&self.replica, self.own.len()));
         let all = self.partitions as usize;
         let (least, more) = (all / replicas.len(), all % replicas.len());
