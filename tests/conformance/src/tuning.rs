@@ -278,7 +278,9 @@ pub async fn a_pause_keeps_keys_in_order_and_retries_on_time<W: World>() {
     for id in 2..8 {
         send_keyed(&world, ["a", "b"][id as usize % 2], id, &[]).await;
     }
+    // The call at the gate must have begun, or the pause would hold it back.
     world.until(|it| it.parked >= 3).await;
+    world.until(|_| handler.ids().contains(&1)).await;
     let tuner = world.app().subscription("jobs").unwrap();
     tuner.pause();
     handler.open_gate();

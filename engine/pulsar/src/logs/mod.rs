@@ -5,7 +5,12 @@ mod channel;
 mod cursor;
 mod writer;
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    rc::Rc,
+    sync::{Arc, Weak},
+};
 
 use bytes::Bytes;
 use callboard_core::{
@@ -14,6 +19,7 @@ use callboard_core::{
 };
 use futures_util::stream::LocalBoxStream;
 use pulsar::proto::ServerError;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use self::{channel::Channel, cursor::Cursor, writer::Writer};
 use crate::{
@@ -112,7 +118,26 @@ impl TopicLogs {
     }
 }
 
+thread_local! {
+    /// By topic. A reader that subscribed while a writer was making the topic would leave the
+    /// subscription without the mark that lets the engine override policies there.
+    static OPENING: RefCell<HashMap<String, Weak<Mutex<()>>>> = RefCell::default();
+}
+
 impl LogTopic {
+    async fn opening(&self) -> OwnedMutexGuard<()> {
+        let lock = OPENING.with_borrow_mut(|locks| {
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks
+                .get(&self.name)
+                .and_then(Weak::upgrade)
+                .unwrap_or_default();
+            locks.insert(self.name.clone(), Arc::downgrade(&lock));
+            lock
+        });
+        lock.lock_owned().await
+    }
+
     /// Joins the durable subscription, on the first partition if the broker has made several.
     async fn join(&self, partition: &str) -> Result<Attachment, Fault> {
         let (connection, pool) = (&self.connection, &self.connection.lookup.pool);
@@ -122,6 +147,7 @@ impl LogTopic {
 
     /// The partition in use and its durable subscription, unless the topic does not exist.
     async fn find(&self) -> Result<Option<(String, Attachment)>, Fault> {
+        let _alone = self.opening().await;
         let partitions = patiently(|| self.connection.lookup.existing_partitions(&self.name));
         let Some(partition) = partitions.await?.into_iter().next() else {
             return Ok(None);
@@ -134,6 +160,7 @@ impl LogTopic {
 
     /// The same, and it makes them if need be.
     async fn provide(&self) -> Result<(String, Attachment), Fault> {
+        let _alone = self.opening().await;
         let provided = provide(
             &self.connection,
             &self.name,
