@@ -220,3 +220,38 @@ async fn a_missing_permission_is_named_by_check_and_by_start_up_or_health() {
     });
     futures_util::future::join_all(each).await;
 }
+
+#[tokio::test]
+async fn check_leaves_every_stream_of_an_app_that_has_run_as_it_was() {
+    for node in [Nats::start(), Nats::oldest()] {
+        let server = prepare(vec![node]).await;
+        let app = || {
+            server
+                .engine()
+                .fleet()
+                .with_broker(NatsBroker::new(server.url()), ledger)
+        };
+        let running = app().start().await.unwrap();
+        store(&server, 0..KEYS).await;
+        server
+            .jetstream
+            .publish("jobs", "junk".into())
+            .await
+            .unwrap();
+        assert_booked(&server, &running, KEYS).await;
+        server.filled(Server::DEFAULT_STORE, 1).await;
+        running.shutdown().await.unwrap();
+
+        let contents = async || {
+            let mut all = Vec::new();
+            for name in [LOGS, Server::DEFAULT_STORE, "JOBS", "BOOKED"] {
+                let state = server.stream(name).await.cached_info().state.clone();
+                all.push((name, state.messages, state.last_sequence));
+            }
+            all
+        };
+        let before = contents().await;
+        assert_eq!(app().check().await.problems, []);
+        assert_eq!(contents().await, before);
+    }
+}

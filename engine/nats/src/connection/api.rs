@@ -264,10 +264,27 @@ impl Api {
         }
     }
 
-    /// Whether this user may call `operation`. The server can do nothing with the body that is sent.
+    /// Whether this user may call `operation`, which must only read, or need a body to change anything.
+    /// That rules out deletes and purges: the server may take an unreadable body for none.
     pub(crate) async fn permits(&self, operation: &str) -> Result<(), BrokerError> {
+        self.permits_with(operation, "{?".into()).await
+    }
+
+    /// Whether this user may purge `stream`. The server refuses `seq` beside `keep`, and one that did
+    /// not would find nothing on the subject `unused`.
+    pub(crate) async fn permits_purge(
+        &self,
+        stream: &str,
+        unused: &str,
+    ) -> Result<(), BrokerError> {
+        let body = json!({ "filter": unused, "seq": 1, "keep": 1 }).to_string();
+        self.permits_with(&format!("STREAM.PURGE.{stream}"), body.into())
+            .await
+    }
+
+    async fn permits_with(&self, operation: &str, body: Bytes) -> Result<(), BrokerError> {
         let subject = self.subject(operation);
-        match self.request(&subject, HeaderMap::new(), "?".into()).await {
+        match self.request(&subject, HeaderMap::new(), body).await {
             Ok(_) | Err(ApiError::Refused(..)) => Ok(()),
             Err(error) => Err(BrokerError::from(error).context(subject)),
         }

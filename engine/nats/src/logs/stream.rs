@@ -218,7 +218,7 @@ impl OwnStream {
             self.ordered(self.any_subject()).rehearse().await?;
         }
         if api.link.is_own && self.content == Content::Logs {
-            api.permits(&format!("STREAM.PURGE.{name}")).await?;
+            api.permits_purge(name, &self.any_subject()).await?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A commit as the records of a log, and a log as a table again. `docs/entities.md` has the layout.
+//! A commit as the records of a log, and a log as a table again. `docs/formats.md` has the layout.
 
 use bytes::{Buf, BufMut, Bytes};
 use callboard_core::{

@@ -1,4 +1,4 @@
-//! A message as it waits in the delay stream. docs/time.md describes the format.
+//! A message as it waits in the delay stream. docs/formats.md describes the format.
 
 use std::{sync::Arc, time::Duration};
 
