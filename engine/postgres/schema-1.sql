@@ -32,8 +32,9 @@ COMMENT ON TABLE callboard_outbox IS 'callboard format 1';
 
 -- A row that was added in the middle of a transaction gets a new id as that commits, when it holds
 -- all its locks. So ids follow the order in which transactions changed the same rows.
+-- The table is mostly empty when it is analysed, which must not lead to a full scan for each row.
 CREATE FUNCTION callboard_outbox_commit() RETURNS trigger
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
     UPDATE callboard_outbox SET id = DEFAULT WHERE app = NEW.app AND id = NEW.id;
     PERFORM pg_notify('callboard_outbox', NEW.app);

@@ -55,6 +55,26 @@ async fn other_code_publishes_if_its_transaction_commits() {
 }
 
 #[tokio::test]
+async fn a_commit_does_not_scan_an_outbox_that_was_analysed_while_empty() {
+    let world = World::new().await;
+    let ((database, _app), mut connection) = (relay(&world).await, world.connect().await);
+    add(&database, &mut connection, "events.a", "k", 0).await;
+    assert_eq!(world.relayed("EVENTS").await, [0]);
+    run(&mut connection, "VACUUM ANALYZE callboard_outbox").await;
+
+    // Another session, whose counts have no earlier scans.
+    let mut connection = world.connect().await;
+    run(&mut connection, "BEGIN; SET CONSTRAINTS ALL IMMEDIATE").await;
+    for number in 1..=10 {
+        add(&database, &mut connection, "events.a", "k", number).await;
+    }
+    let counts = sqlx::query_as::<_, (i64, i64)>(
+        "SELECT n_tup_upd, seq_scan FROM pg_stat_xact_user_tables WHERE relname = 'callboard_outbox'",
+    );
+    assert_eq!(counts.fetch_one(&mut connection).await.unwrap(), (10, 0));
+}
+
+#[tokio::test]
 async fn what_could_never_be_published_is_refused_at_once() {
     let world = World::new().await;
     let (unstarted, mut connection) = (world.database(), world.connect().await);
