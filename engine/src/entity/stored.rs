@@ -61,7 +61,7 @@ impl Entities {
     /// Runs `task` on the engine's thread.
     pub(super) async fn with<T: Send + 'static>(
         &self,
-        task: impl AsyncFnOnce(Rc<Client>, MountPlan) -> Result<T, BrokerError> + Send + 'static,
+        task: impl AsyncFnOnce(Rc<Client>, Rc<MountPlan>) -> Result<T, BrokerError> + Send + 'static,
     ) -> Result<T, Error> {
         let name = self.subscription.clone();
         let result = self.remote.ask(async move |registry| {
@@ -116,7 +116,9 @@ impl Entities {
         entities: Vec<StoredEntity>,
         replaced: bool,
     ) -> Result<usize, Error> {
-        let checks = self.with(async |_, mount| Ok(mount.needs.entities)).await?;
+        let checks = self
+            .with(async |_, mount| Ok(mount.needs.entities.clone()))
+            .await?;
         for entity in &entities {
             let unreadable = || {
                 let state = entity.state.as_ref()?;

@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration
 
 use callboard_core::{
     BrokerError,
-    broker::{DeadLetterStore, Feed, Plan},
+    broker::{DeadLetterStore, Feed, Plan, Source},
     publish::Router,
 };
 use tokio::time::Instant;
@@ -24,6 +24,8 @@ const HELD_BYTES: usize = 64 << 20;
 /// For how many subjects, and how long, it remembers whether a stream stores them.
 const KNOWN_SUBJECTS: usize = 64 * 1024;
 const KNOWN_FOR: Duration = Duration::from_secs(60);
+
+pub(crate) type EntityClient = (Rc<Client>, Rc<MountPlan>);
 
 impl MountPlan {
     pub(crate) fn has_entities(&self) -> bool {
@@ -92,7 +94,7 @@ impl Registry {
             held_bytes: mount.settings.mailbox_bytes.unwrap_or(HELD_BYTES),
             letters: connection.dead_letters(&plan),
             router,
-            is_stored: is_stored(self.brokers.clone(), plans.to_vec()),
+            is_stored: is_stored(self.brokers.clone(), mount, plans),
             is_virtual: self.is_virtual,
         };
         let (feed, letters) = PartitionFeed::open(setup).await?;
@@ -100,27 +102,19 @@ impl Registry {
     }
 
     /// The way to a subscription's entities, whether or not this process runs it.
-    pub(crate) async fn entity_client(
-        &self,
-        name: &str,
-    ) -> Result<(Rc<Client>, MountPlan), BrokerError> {
+    pub(crate) async fn entity_client(&self, name: &str) -> Result<EntityClient, BrokerError> {
+        if let Some(known) = self.clients.borrow().get(name) {
+            return Ok(known.clone());
+        }
         let entries = self.entries.lock().clone();
-        let with_entities = || {
-            entries
-                .iter()
-                .map(|it| &it.placed)
-                .filter(|it| it.mount.has_entities())
-        };
-        let Some(Placed { broker, mount }) = with_entities().find(|it| *it.mount.name == *name)
-        else {
-            let names = Vec::from_iter(with_entities().map(|it| &it.mount.name));
+        let with_entities = || entries.iter().filter(|it| it.placed.mount.has_entities());
+        let Some(entry) = with_entities().find(|it| *it.placed.mount.name == *name) else {
+            let names = Vec::from_iter(with_entities().map(|it| &it.placed.mount.name));
             return Err(BrokerError::invalid(format!(
                 "no subscription of this name takes an `Entity`; those that do are {names:?}"
             )));
         };
-        if let Some(client) = self.clients.borrow().get(name) {
-            return Ok((client.clone(), mount.clone()));
-        }
+        let Placed { broker, mount } = &entry.placed;
         let plans = self.brokers.plans(entries.iter().map(|it| &it.placed));
         let layout = Layout::open(
             self.brokers.connection(*broker),
@@ -128,19 +122,27 @@ impl Registry {
             &plans[*broker],
         )
         .await?;
+        let new = (Rc::new(Client::new(layout)), Rc::new(mount.clone()));
+        // It may have been unmounted meanwhile, and its name must then not lead here.
+        if !self.entries.lock().iter().any(|it| Arc::ptr_eq(it, entry)) {
+            return Ok(new);
+        }
         let mut clients = self.clients.borrow_mut();
-        let client = clients
-            .entry(mount.name.clone())
-            .or_insert_with(|| Rc::new(Client::new(layout)));
-        Ok((client.clone(), mount.clone()))
+        Ok(clients.entry(mount.name.clone()).or_insert(new).clone())
     }
 }
 
-fn is_stored(brokers: Rc<Brokers>, plans: Vec<Vec<Plan>>) -> IsStored {
+fn is_stored(brokers: Rc<Brokers>, mount: &MountPlan, plans: &[Vec<Plan>]) -> IsStored {
+    // Only entities have outputs, and an app may have thousands of other mounts with a log.
+    let is_kept = |it: &&Source| mount.has_entities() && it.stream().is_some();
+    let streams =
+        Vec::from_iter(plans.iter().map(|plans| {
+            Vec::from_iter(plans.iter().map(|it| &it.source).filter(is_kept).cloned())
+        }));
     let known = Rc::new(RefCell::new((Instant::now(), HashMap::new())));
     Box::new(move |broker, subject| {
-        let is_read = |it: &Plan| it.source.stream().is_some() && it.source.reads(&subject);
-        let is_read = plans.get(broker).map(|plans| plans.iter().any(is_read));
+        let is_read = |sources: &Vec<Source>| sources.iter().any(|it| it.reads(&subject));
+        let is_read = streams.get(broker).map(is_read);
         let (brokers, known) = (brokers.clone(), known.clone());
         Box::pin(async move {
             if is_read.ok_or_else(|| BrokerError::invalid("the app no longer has its broker"))? {

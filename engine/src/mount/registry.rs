@@ -21,12 +21,12 @@ use tokio::{sync::watch, task::JoinSet};
 use super::{
     brokers::{Brokers, NewMounts, Placed},
     mounts::{AnyState, MountList},
+    partitioned::EntityClient,
     trace,
 };
 use crate::{
     Error,
     fleet::Fleet,
-    partitions::Client,
     state::{CopyWriter, SectionNumber},
 };
 
@@ -41,7 +41,7 @@ pub(crate) struct Registry {
     /// Whether all runs on one thread, on a test's clock.
     pub(crate) is_virtual: bool,
     /// By subscription.
-    pub(super) clients: RefCell<HashMap<Arc<str>, Rc<Client>>>,
+    pub(super) clients: RefCell<HashMap<Arc<str>, EntityClient>>,
     /// Whether new mounts are listed and not run, as for a subcommand.
     pub(crate) only_lists: Cell<bool>,
     pub(crate) fleet: OnceCell<Rc<Fleet>>,
