@@ -94,7 +94,7 @@ async fn list(app: &RunningApp, mut selection: Selection, output: Output) -> Res
     let mut last = None;
     while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {
         if output.is_json {
-            page.iter().try_for_each(|letter| output.json(letter))?;
+            output.json_lines(&page)?;
         } else if let Some(last) = last.as_ref().filter(|_| is_paged) {
             output.line(&format!(
                 "There are more. For the next page, add: --after {last}"

@@ -147,16 +147,17 @@ async fn list(
     for partition in 0..partitions {
         let mut found = entities.list(partition).await?;
         found.retain(|it| it.key.starts_with(prefix.as_bytes()));
-        for line in found.iter().take(left).map(Line::from) {
-            match output.is_json {
-                true => output.json(&line)?,
-                false => rows.push([
+        let lines = found.iter().take(left).map(Line::from);
+        match output.is_json {
+            true => output.json_lines(lines)?,
+            false => rows.extend(lines.map(|line| {
+                [
                     line.key_text(),
                     partition.to_string(),
                     line.reminders.len().to_string(),
                     one_line(&line.state_text(false), 80),
-                ]),
-            }
+                ]
+            })),
         }
         has_more = found.len() > left;
         if has_more {

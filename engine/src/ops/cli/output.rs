@@ -1,6 +1,6 @@
 //! Standard output. Whatever came from a message cannot steer the terminal.
 
-use std::io::{self, Write, stdout};
+use std::io::{self, BufWriter, Write, stdout};
 
 use serde::Serialize;
 use serde_json::Value;
@@ -19,13 +19,14 @@ fn is_hidden(character: char) -> bool {
 }
 
 fn replace_hidden(text: &str, spell: impl Fn(char) -> String) -> String {
-    text.chars().fold(String::new(), |mut shown, character| {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
         match is_hidden(character) {
             true => shown += &spell(character),
             false => shown.push(character),
         }
-        shown
-    })
+    }
+    shown
 }
 
 pub(super) fn escape(text: &str) -> String {
@@ -52,11 +53,20 @@ impl Output {
     }
 
     pub(super) fn json(self, value: &impl Serialize) -> io::Result<()> {
-        // JSON itself escapes only the first 32.
-        let text = replace_hidden(&serde_json::to_string(value)?, |it| {
-            format!("\\u{:04x}", it as u32)
-        });
-        writeln!(stdout(), "{text}")
+        self.json_lines([value])
+    }
+
+    /// One value a line, in few writes.
+    pub(super) fn json_lines(self, values: impl IntoIterator<Item: Serialize>) -> io::Result<()> {
+        let mut output = BufWriter::new(stdout());
+        for value in values {
+            // JSON itself escapes only the first 32.
+            let text = replace_hidden(&serde_json::to_string(&value)?, |it| {
+                format!("\\u{:04x}", it as u32)
+            });
+            writeln!(output, "{text}")?;
+        }
+        output.flush()
     }
 
     #[cfg(feature = "asyncapi")]
