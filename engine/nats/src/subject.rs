@@ -47,11 +47,12 @@ pub fn has_wildcard(pattern: &str) -> bool {
 
 /// Whether every subject that `inner` matches, `outer` matches too.
 pub fn covers(outer: &str, inner: &str) -> bool {
-    let mut inner = inner.split('.');
-    for outer in outer.split('.') {
+    // As bytes, which split several times faster. Choosing a kind does this for every message.
+    let [outer, mut inner] = [outer, inner].map(|it| it.as_bytes().split(|byte| *byte == b'.'));
+    for outer in outer {
         match inner.next() {
-            Some(_) if outer == ">" => return true,
-            Some(inner) if inner != ">" && (outer == "*" || outer == inner) => {}
+            Some(_) if outer == b">" => return true,
+            Some(inner) if inner != b">" && (outer == b"*" || outer.iter().eq(inner)) => {}
             _ => return false,
         }
     }

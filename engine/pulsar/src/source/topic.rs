@@ -38,10 +38,9 @@ pub(crate) fn partition(topic: &str, index: u32) -> String {
 
 /// The topic that `name` is a partition of and which one, or `name` itself.
 pub(crate) fn split(name: &str) -> (&str, Option<i32>) {
-    let parts = name.rsplit_once(PARTITION);
-    let parts = parts.filter(|(_, index)| index.bytes().all(|it| it.is_ascii_digit()));
-    parts
-        .and_then(|(topic, index)| Some((topic, Some(index.parse().ok()?))))
+    let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
+    (stem.strip_suffix(PARTITION))
+        .and_then(|topic| Some((topic, Some(name[stem.len()..].parse().ok()?))))
         .unwrap_or((name, None))
 }
 
