@@ -16,13 +16,16 @@ use tokio::{
 
 use super::refusals::names;
 
+/// Boxed, since a channel begins with room for 32, and many an inbox gets one answer.
+type Arrival = (usize, Box<Message>);
+
 pub(crate) struct Answers {
     client: Client,
     /// What it is subscribed to, and the task that reads that.
     subscription: RefCell<Option<(Rc<str>, JoinSet<()>)>>,
     subscribing: Mutex<()>,
     opened: Cell<u64>,
-    waiting: RefCell<HashMap<u64, mpsc::UnboundedSender<(usize, Message)>>>,
+    waiting: RefCell<HashMap<u64, mpsc::UnboundedSender<Arrival>>>,
 }
 
 /// Where the answers to one batch arrive, each with its message's place in the batch. Nothing of
@@ -36,7 +39,7 @@ pub(crate) struct Inbox {
     pub(crate) pattern: Rc<str>,
     /// Whether that was made for it.
     pub(crate) is_first: bool,
-    pub(crate) arrivals: mpsc::UnboundedReceiver<(usize, Message)>,
+    pub(crate) arrivals: mpsc::UnboundedReceiver<Arrival>,
 }
 
 impl Answers {
@@ -114,7 +117,7 @@ async fn sort(mut arrivals: Subscriber, answers: Weak<Answers>) {
         if let (Some(Some(index)), Some(Some(number))) = (tokens.next(), tokens.next())
             && let Some(inbox) = answers.waiting.borrow().get(&number)
         {
-            let _ = inbox.send((index as usize, answer));
+            let _ = inbox.send((index as usize, Box::new(answer)));
         }
     }
 }

@@ -234,7 +234,7 @@ impl Api {
             let needed = [subject, &inbox.pattern];
             loop {
                 let answer = tokio::select! {
-                    Some((_, answer)) = inbox.arrivals.recv() => answer,
+                    Some((_, answer)) = inbox.arrivals.recv() => *answer,
                     cause = refusals.of_any(&needed) => return Err(ApiError::Denied(cause.to_string())),
                 };
                 if answer.status == Some(StatusCode::NO_RESPONDERS) {
