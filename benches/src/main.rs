@@ -106,11 +106,13 @@ mod metric;
 mod programs;
 mod race;
 mod rig;
+mod suite;
 mod table;
 mod tuning;
 mod workload;
 
 use std::num::NonZeroUsize;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -118,6 +120,7 @@ use clap::Parser;
 use crate::contestant::Kind;
 use crate::programs::Programs;
 use crate::race::Race;
+use crate::table::Table;
 use crate::workload::Workload;
 
 /// Runs Callboard, RustStream and plain client loops on the same workloads
@@ -141,6 +144,9 @@ struct Options {
     /// Tries every tuning of RustStream, not just those that won before
     #[arg(long)]
     sweep: bool,
+    /// Prints a row for each contestant and tuning, as --sweep does
+    #[arg(long)]
+    each: bool,
     /// Builds what these workloads and contestants need, and stops
     #[arg(long)]
     build_only: bool,
@@ -153,20 +159,41 @@ fn main() -> Result<()> {
         scale > 0.0 && scale <= 100.0,
         "--scale must be above 0 and at most 100, not {scale}"
     );
+    let (mut workloads, suites) = workload::select(&options.filters)?;
+    let table = |it: &Workload| Table::of(it, options.each || options.sweep);
     // The test harnesses slow tokio's clock, so they are in builds of their own.
-    let (tests, others) =
-        (workload::select(&options.filters)?.into_iter()).partition(Workload::is_test);
-    let mut races = Vec::new();
-    let outcome = [others, tests]
-        .into_iter()
-        .try_for_each(|workloads: Vec<_>| {
-            let programs = Programs::build(&options.only, &workloads)?;
-            let mut workloads = workloads.into_iter().filter(|_| !options.build_only);
-            workloads.try_for_each(|workload| {
-                Race::run(workload, &options, &programs).map(|race| races.push(race))
-            })
-        });
-    // The workloads before a failure are still worth reading.
-    table::print(&races);
-    outcome
+    workloads.sort_by_key(|it| (it.is_test(), table(it)));
+    let tests = workloads.split_off(workloads.partition_point(|it| !it.is_test()));
+    let suite_programs = suites.iter().copied().map(suite::build);
+    let suite_programs = suite_programs.collect::<Result<Vec<_>>>()?;
+
+    // A failure must not cost the rest of a long run.
+    let (mut failed, mut last) = (Vec::new(), None);
+    let mut attempt = |name: &'static str, run: &mut dyn FnMut() -> Result<()>| {
+        let began = Instant::now();
+        match run() {
+            Ok(()) => eprintln!("{name} took {:.0?}", began.elapsed()),
+            Err(error) => {
+                eprintln!("{name} FAILED: {error:#}");
+                failed.push(name);
+            }
+        }
+    };
+    for workloads in [workloads, tests] {
+        let programs = Programs::build(&options.only, &workloads)?;
+        for workload in workloads.iter().filter(|_| !options.build_only) {
+            attempt(workload.name, &mut || {
+                let race = Race::run(workload, &options, &programs)?;
+                table(workload).print(&race, &mut last);
+                Ok(())
+            });
+        }
+    }
+    for (name, program) in suites.into_iter().zip(suite_programs) {
+        if !options.build_only {
+            attempt(name, &mut || suite::run(&program, scale));
+        }
+    }
+    ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
+    Ok(())
 }

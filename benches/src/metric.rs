@@ -9,82 +9,73 @@ pub struct Metric {
     pub title: &'static str,
     /// The title of Callboard's advantage in this column.
     pub advantage: &'static str,
-    pub decimals: usize,
     higher_is_better: bool,
     /// Takes a run and its number of messages.
     read: fn(&Report, f64) -> f64,
 }
 
 const THROUGHPUT: Metric = Metric {
-    title: "Thousand messages/s",
+    title: "Thousand/s",
     advantage: "Throughput",
-    decimals: 0,
     higher_is_better: true,
     read: |run, messages| messages / run.usage.wall.as_secs_f64() / 1e3,
 };
 const CPU: Metric = Metric {
-    title: "CPU ns/message",
+    title: "CPU ns",
     advantage: "Less CPU",
-    decimals: 0,
     higher_is_better: false,
     read: |run, messages| run.usage.cpu.as_nanos() as f64 / messages,
 };
 const PEAK_MEMORY: Metric = Metric {
     title: "Peak MiB",
     advantage: "Less memory",
-    decimals: 1,
     higher_is_better: false,
     read: |run, _| run.peak_memory as f64 / f64::from(1 << 20),
 };
 const PENDING_MEMORY: Metric = Metric {
     title: "Bytes/pending retry",
     advantage: "Less memory",
-    decimals: 0,
     higher_is_better: false,
     read: |run, messages| run.peak_memory.saturating_sub(run.idle_memory) as f64 / messages,
 };
 const LATENESS: Metric = Metric {
     title: "p99 lateness ms",
     advantage: "Less lateness",
-    decimals: 1,
     higher_is_better: false,
     read: |run, _| run.p99_lateness.as_secs_f64() * 1e3,
 };
 const P50: Metric = Metric {
-    title: "p50 round trip µs",
+    title: "p50 µs",
     advantage: "Less p50",
-    decimals: 0,
     higher_is_better: false,
     read: |run, _| run.p50_round_trip.as_secs_f64() * 1e6,
 };
 const P99: Metric = Metric {
-    title: "p99 round trip µs",
+    title: "p99 µs",
     advantage: "Less p99",
-    decimals: 0,
     higher_is_better: false,
     read: |run, _| run.p99_round_trip.as_secs_f64() * 1e6,
 };
 const START_UP: Metric = Metric {
     title: "Start-up ms",
     advantage: "Faster start-up",
-    decimals: 0,
     higher_is_better: false,
     read: |run, _| run.start_up.as_secs_f64() * 1e3,
 };
 const RESTORE: Metric = Metric {
     title: "Restore ms",
+    advantage: "Faster restore",
     ..START_UP
 };
 const IDLE_CPU: Metric = Metric {
     title: "Idle CPU µs/s",
     advantage: "Less idle CPU",
-    decimals: 0,
     higher_is_better: false,
     read: |run, _| run.idle_usage.cpu.div_duration_f64(run.idle_usage.wall) * 1e6,
 };
 
-/// The columns of each table.
-pub const TABLES: [[Metric; 3]; 5] = [
+/// What is measured of each sort of workload.
+pub const COLUMNS: [[Metric; 3]; 5] = [
     [THROUGHPUT, CPU, PEAK_MEMORY],
     [LATENESS, CPU, PENDING_MEMORY],
     [P50, P99, CPU],
@@ -92,8 +83,8 @@ pub const TABLES: [[Metric; 3]; 5] = [
     [RESTORE, THROUGHPUT, PEAK_MEMORY],
 ];
 
-/// Which of the [`TABLES`] has this workload.
-pub fn table_of(workload: &Workload) -> usize {
+/// Which of the [`COLUMNS`] a workload has.
+pub fn columns_of(workload: &Workload) -> usize {
     match (workload.source, workload.task) {
         (Source::CoreRetries, _) => 1,
         (Source::Core, Task::Reply) => 2,
@@ -124,6 +115,10 @@ impl Metric {
         } else {
             ratio.recip()
         }
+    }
+
+    pub fn best<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Option<&'a Entry> {
+        entries.max_by(|a, b| self.ratio(a, b).total_cmp(&1.0))
     }
 
     fn sorted(&self, entry: &Entry) -> Vec<f64> {

@@ -50,7 +50,7 @@ impl Programs {
 }
 
 /// One package to a call, so that no contestant is built with another's features.
-fn build(package: &str, features: &str) -> Result<PathBuf> {
+pub fn build(package: &str, features: &str) -> Result<PathBuf> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     // `cargo run` sets these for the runner, and build scripts that watch them would run again.
     for (name, _) in env::vars_os() {

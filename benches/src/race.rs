@@ -20,15 +20,15 @@ pub struct Entry {
     pub reports: Vec<Report>,
 }
 
-pub struct Race {
-    pub workload: Workload,
+pub struct Race<'a> {
+    pub workload: &'a Workload,
     pub entries: Vec<Entry>,
 }
 
-impl Race {
-    pub fn run(workload: Workload, options: &Options, programs: &Programs) -> Result<Self> {
-        let rig = Rig::start(&workload);
-        let mut entries = entries(&workload, options, &rig.url());
+impl<'a> Race<'a> {
+    pub fn run(workload: &'a Workload, options: &Options, programs: &Programs) -> Result<Self> {
+        let rig = Rig::start(workload);
+        let mut entries = entries(workload, options, &rig.url());
         let (mut filled, mut kafka) = (HashSet::new(), None);
         for entry in &entries {
             if entry.kind.is_kafka() && kafka.is_none() {

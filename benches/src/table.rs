@@ -1,126 +1,113 @@
-//! The results, as Markdown.
-
-use std::collections::BTreeSet;
+//! The results, as Markdown. Each workload's rows are printed when it has finished.
 
 use common::Task;
 
 use crate::contestant::Kind;
-use crate::metric::{Metric, TABLES, table_of};
+use crate::metric::{self, Metric};
 use crate::race::{Entry, Race};
+use crate::workload::Workload;
 
-pub fn print(races: &[Race]) {
-    for (table, metrics) in TABLES.iter().enumerate() {
-        let belongs = |race: &&Race| table_of(&race.workload) == table;
-        let races: Vec<_> = races.iter().filter(belongs).collect();
-        medians(&races, metrics);
-        let (with_log, others): (Vec<_>, _) =
-            races.into_iter().partition(|it| it.workload.task.has_log());
-        ratios(&others, metrics);
-        rivals(&with_log, metrics);
-    }
+/// In the order of the manual.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Table {
+    /// Callboard's partitions, and RustStream with keys and without.
+    Partitions,
+    /// A row for each contestant, with these of the [`metric::COLUMNS`].
+    Contestants(usize),
+    /// Callboard alone.
+    Alone,
+    /// Callboard, RustStream and the plain loop.
+    Beside,
 }
 
-fn medians(races: &[&Race], metrics: &[Metric]) {
-    let mut titles = Vec::from(["Workload", "Contestant", "Messages"].map(String::from));
-    titles.extend(metrics.iter().map(|metric| metric.title.to_owned()));
-    let mut rows = Vec::new();
-    for race in races {
-        for entry in &race.entries {
-            let mut row = vec![
-                race.workload.name.to_owned(),
-                entry.kind.label(entry.job.tuning),
-                entry.job.messages.to_string(),
-            ];
-            for metric in metrics {
-                let median = metric.median(entry);
-                let decimals = metric.decimals.max(usize::from(median < 100.0));
-                let mut cell = format!("{median:.decimals$}");
-                if entry.reports.len() > 1 {
-                    cell += &format!(" ±{:.0}%", metric.spread(entry) * 50.0);
-                }
-                row.push(cell);
+/// Each with its title.
+type Cells = Vec<(String, String)>;
+
+impl Table {
+    pub fn of(workload: &Workload, lists_contestants: bool) -> Self {
+        let columns = metric::columns_of(workload);
+        match workload.task {
+            _ if lists_contestants || columns > 0 => Self::Contestants(columns),
+            _ if !workload.is_run_by(Kind::Tuned) => Self::Alone,
+            Task::Ledger => Self::Contestants(columns),
+            Task::Partitions => Self::Partitions,
+            _ => Self::Beside,
+        }
+    }
+
+    /// Prints the titles too, unless it is the `last` table that was printed.
+    pub fn print(self, race: &Race, last: &mut Option<Self>) {
+        let text_columns = 1 + usize::from(matches!(self, Self::Contestants(_)));
+        for cells in self.rows(race) {
+            let (titles, row): (Vec<_>, Vec<_>) = cells.into_iter().unzip();
+            if last.replace(self) != Some(self) {
+                let numbers = titles.len() - text_columns;
+                println!("\n| {} |", titles.join(" | "));
+                println!("{}{}|", "|---".repeat(text_columns), "|--:".repeat(numbers));
             }
-            rows.push(row);
+            println!("| {} |", row.join(" | "));
         }
     }
-    markdown(&titles, &rows, 2);
-}
 
-fn ratios(races: &[&Race], metrics: &[Metric]) {
-    let mut titles = vec!["Callboard against RustStream's default / best".to_owned()];
-    titles.extend(metrics.iter().map(|metric| metric.advantage.to_owned()));
-    let mut rows = Vec::new();
-    for race in races {
-        let ours = race
-            .entries
-            .iter()
-            .find(|entry| entry.kind == Kind::Callboard);
-        let peers = race.entries.iter().filter(|entry| entry.kind.is_peer());
-        let (Some(ours), Some(_)) = (ours, peers.clone().next()) else {
-            continue;
+    fn rows(self, race: &Race) -> Vec<Cells> {
+        let metrics = &metric::COLUMNS[metric::columns_of(race.workload)];
+        let [rate, cpu, _] = metrics;
+        let find = |kind| race.entries.iter().find(|it| it.kind == kind);
+        let (ours, peers) = (
+            find(Kind::Callboard),
+            race.entries.iter().filter(|it| it.kind.is_peer()),
+        );
+        let lead = |metric: &Metric, other: Option<&Entry>| {
+            let ratio = ours.zip(other).map(|(ours, it)| metric.ratio(ours, it));
+            ratio.map_or_else(String::new, |it| format!("{it:.2}x"))
         };
-        let find = |kind| peers.clone().find(|entry| entry.kind == kind);
-        let mut row = vec![race.workload.name.to_owned()];
-        for metric in metrics {
-            let against = |peer| metric.ratio(ours, peer);
-            let default = find(Kind::Peer).map(against);
-            // The peer's best is chosen anew for each column, and may be its default.
-            let best = find(Kind::Tuned).and_then(|_| peers.clone().map(against).reduce(f64::min));
-            row.push(format!("{} / {}", times(default), times(best)));
-        }
-        rows.push(row);
-    }
-    markdown(&titles, &rows, 1);
-}
-
-/// Compares with each way of doing the work, at its best in each column.
-fn rivals(races: &[&Race], metrics: &[Metric]) {
-    let mut titles = Vec::from(["Callboard", "Against"].map(String::from));
-    titles.extend(metrics.iter().map(|metric| metric.advantage.to_owned()));
-    let mut rows = Vec::new();
-    for race in races {
-        let Some(ours) = race.entries.iter().find(|it| it.kind == Kind::Callboard) else {
-            continue;
+        let figures = |entry: Option<&Entry>| {
+            let cell = |(place, it): (_, &Metric)| (it.title.into(), cell(it, entry, place == 0));
+            metrics.iter().enumerate().map(cell).collect::<Cells>()
         };
-        let way = |entry: &Entry| match entry.kind {
-            Kind::Kafka => "Kafka Streams",
-            Kind::KafkaTuned => "Kafka Streams, tuned",
-            _ if entry.job.task == Task::Ledger => "RustStream with KV",
-            _ if entry.job.tuning.ignores_keys => "RustStream with no keys",
-            _ => "RustStream by key",
-        };
-        let others = race.entries.iter().filter(|it| it.kind != Kind::Callboard);
-        for name in BTreeSet::from_iter(others.clone().map(way)) {
-            let mut row = vec![race.workload.name.to_owned(), name.to_owned()];
-            row.extend(metrics.iter().map(|metric| {
-                let theirs = others.clone().filter(|it| way(it) == name);
-                times(theirs.map(|it| metric.ratio(ours, it)).reduce(f64::min))
-            }));
-            rows.push(row);
+        let mut row = vec![("Workload".into(), format!("`{}`", race.workload.name))];
+        if let Self::Contestants(_) = self {
+            let row = |entry: &Entry| {
+                let label = ("Contestant".into(), entry.kind.label(entry.job.tuning));
+                let other = Some(entry).filter(|it| it.kind != Kind::Callboard);
+                let leads = [rate, cpu].map(|it| (it.advantage.into(), lead(it, other)));
+                [&row, &[label][..], &figures(Some(entry)), &leads].concat()
+            };
+            return race.entries.iter().map(row).collect();
         }
+        row.extend(figures(ours));
+        let mut add = |title: &str, cell| row.push((title.into(), cell));
+        if self == Self::Partitions {
+            for (way, ignores_keys) in [("by key", false), ("with no keys", true)] {
+                let same_way = |it: &&Entry| it.job.tuning.ignores_keys == ignores_keys;
+                let best = rate.best(peers.clone().filter(same_way));
+                add(&format!("RustStream {way}"), cell(rate, best, true));
+                add("Ratio", lead(rate, best));
+            }
+        } else if self == Self::Beside {
+            let (default, plain) = (find(Kind::Peer), find(Kind::Plain));
+            add("RustStream's thousand/s", cell(rate, default, true));
+            add("Plain loop's thousand/s", cell(rate, plain, true));
+            for metric in [rate, cpu] {
+                // The best is chosen anew for each column, and may be the default.
+                let best = find(Kind::Tuned).and_then(|_| metric.best(peers.clone()));
+                let leads = [default, best].map(|it| lead(metric, it));
+                let leads = Vec::from_iter(leads.into_iter().filter(|it| !it.is_empty()));
+                add(metric.advantage, leads.join(" / "));
+            }
+        }
+        vec![row]
     }
-    markdown(&titles, &rows, 2);
 }
 
-fn times(ratio: Option<f64>) -> String {
-    ratio.map_or_else(|| "-".to_owned(), |ratio| format!("{ratio:.2}x"))
-}
-
-/// Prints a table whose first `text_columns` are aligned left, and the rest right.
-fn markdown(titles: &[String], rows: &[Vec<String>], text_columns: usize) {
-    if rows.is_empty() {
-        return;
-    }
-    let rule = |column| {
-        if column < text_columns {
-            "|---"
-        } else {
-            "|--:"
-        }
+fn cell(metric: &Metric, entry: Option<&Entry>, with_spread: bool) -> String {
+    let Some(entry) = entry else {
+        return String::new();
     };
-    println!("\n| {} |", titles.join(" | "));
-    println!("{}|", (0..titles.len()).map(rule).collect::<String>());
-    for row in rows {
-        println!("| {} |", row.join(" | "));
+    let median = metric.median(entry);
+    let decimals = usize::from(median < 100.0);
+    match with_spread && entry.reports.len() > 1 {
+        true => format!("{median:.decimals$} ±{:.0}%", metric.spread(entry) * 50.0),
+        false => format!("{median:.decimals$}"),
     }
 }

@@ -15,14 +15,16 @@ use sqlx::PgConnection;
 
 use self::rig::Rig;
 
+const INBOX_ROWS: u64 = 10_000_000;
+
 #[derive(Parser)]
 struct Options {
     /// Each figure is the median of this many runs
     #[arg(long, default_value_t = 3)]
     runs: usize,
-    /// The inbox rows of the last workload; 0 leaves it out
-    #[arg(long, default_value_t = 10_000_000)]
-    inbox_rows: u64,
+    /// Multiplies the number of messages and of inbox rows
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
     /// Be one contestant, with the job in JSON
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -69,7 +71,8 @@ async fn main() -> Result<()> {
         };
     }
     let mut rig = Rig::start().await?;
-    let full = format!("16 workers, {} inbox rows", options.inbox_rows);
+    let scaled = |count: u64| (count as f64 * options.scale).ceil() as u64;
+    let full = format!("16 workers, {} inbox rows", scaled(INBOX_ROWS));
     let workloads = [
         ("1 worker", 1, 2000, Duration::ZERO, 0),
         ("16 workers", 16, 10_000, Duration::ZERO, 0),
@@ -80,15 +83,15 @@ async fn main() -> Result<()> {
             Duration::from_millis(1),
             0,
         ),
-        (&full, 16, 10_000, Duration::ZERO, options.inbox_rows),
+        (&full, 16, 10_000, Duration::ZERO, INBOX_ROWS),
     ];
     println!(
         "| Messages a second | Callboard | ruststream-sqlx | sqlx loop | Against the better |"
     );
     println!("|---|--:|--:|--:|--:|");
-    let count = workloads.len() - usize::from(options.inbox_rows == 0);
-    for (name, workers, messages, delay, inbox_rows) in workloads.into_iter().take(count) {
-        rig.fill_inbox(inbox_rows).await?;
+    for (name, workers, messages, delay, inbox_rows) in workloads {
+        let messages = scaled(messages);
+        rig.fill_inbox(scaled(inbox_rows)).await?;
         let database = rig.database_behind(delay).await?;
         let mut rates = [const { Vec::new() }; 3];
         for _ in 0..options.runs.max(1) {

@@ -26,6 +26,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use clap::Parser;
 use serde_json::Value;
 use test_brokers::Pulsar;
 
@@ -39,13 +40,24 @@ const ROWS: [(usize, &str, usize); 4] = [
     (1024, "LZ4", 100_000),
 ];
 
+#[derive(Parser)]
+struct Options {
+    /// Multiplies the number of messages
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// Be one contestant: how it awaits, and the broker's URL
+    #[arg(hide = true, num_args = 2)]
+    contestant: Vec<String>,
+}
+
 struct Contestant {
     process: Child,
     answers: BufReader<ChildStdout>,
 }
 
 fn main() -> Result<()> {
-    if let [_, way, url] = &Vec::from_iter(env::args())[..] {
+    let Options { scale, contestant } = Options::parse();
+    if let [way, url] = &contestant[..] {
         return ours::serve(url, way == "all");
     }
     let (folder, jars) = (tempfile::tempdir()?, Pulsar::jars().join("*"));
@@ -79,6 +91,7 @@ fn main() -> Result<()> {
     );
     println!("|--:|---|---|--:|--:|--:|--:|--:|--:|");
     for (size, compression, count) in ROWS {
+        let count = ((count as f64 * scale) as usize).next_multiple_of(1000);
         let file = folder.path().join("payloads");
         fs::write(&file, payloads(size))?;
         let mut runs = [const { Vec::new() }; 3];

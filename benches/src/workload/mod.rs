@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use common::{Body, Keys, Sharing, Source, Task, Tuning, Work};
 
 use crate::contestant::Kind;
+use crate::suite::SUITES;
 use crate::tuning::{ONE_THREAD, all_cores, slices, threads, unordered, wide};
 
 pub struct Workload {
@@ -207,12 +208,16 @@ fn all() -> Vec<Workload> {
 }
 
 /// Those of the manual, which each run for a second or more. The others are for finding a regression.
-const DOCUMENTED: &str = "pulsar-batched-128 pulsar-cached-128 pulsar-single-128 jetstream-128 \
-    jetstream-keyed jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k \
-    core-128 core-1k core-keyed core-actor core-publish-w256 core-request memory-small-w1";
+const DOCUMENTED: &str = "partitions-1000 partitions-100000 partitions-cluster partitions-skewed \
+    partitions-1kb partitions-100kb partitions-1ms partitions-live \
+    ledger-1000 ledger-100000 ledger-output ledger-output-1 ledger-cluster ledger-10kb ledger-live \
+    ledger-pulsar ledger-restore ledger-5000000 \
+    pulsar-batched-128 pulsar-cached-128 pulsar-single-128 jetstream-128 jetstream-keyed \
+    jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k core-128 core-keyed core-actor \
+    core-publish-w256 core-request memory-small-w1 features pulsar-producers postgres";
 
-/// The workloads that any filter picks: the one of that name, or else all whose names contain it.
-pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
+/// The workloads and suites that any filter picks: the one of that name, or else all whose names contain it.
+pub fn select(filters: &[String]) -> Result<(Vec<Workload>, Vec<&'static str>)> {
     let documented = Vec::from_iter(DOCUMENTED.split(' ').map(str::to_owned));
     let filters = if filters.is_empty() {
         &documented
@@ -221,7 +226,7 @@ pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
     };
     let mut workloads = all();
     workloads.extend(logs::all());
-    let names: Vec<&str> = workloads.iter().map(|workload| workload.name).collect();
+    let names: Vec<&str> = workloads.iter().map(|it| it.name).chain(SUITES).collect();
     let picks = |filter: &str, name: &str| {
         filter == "all" || name == filter || (!names.contains(&filter) && name.contains(filter))
     };
@@ -233,8 +238,9 @@ pub fn select(filters: &[String]) -> Result<Vec<Workload>> {
             names.join(", ")
         );
     }
-    workloads.retain(|workload| filters.iter().any(|filter| picks(filter, workload.name)));
-    Ok(workloads)
+    let is_picked = |name: &&str| filters.iter().any(|filter| picks(filter, name));
+    workloads.retain(|workload| is_picked(&workload.name));
+    Ok((workloads, SUITES.into_iter().filter(is_picked).collect()))
 }
 
 impl Workload {
