@@ -306,6 +306,10 @@ impl Connection for PulsarConnection {
         })
     }
 
+    fn peek<'a>(&'a self, plan: &'a Plan) -> BrokerFuture<'a, Option<(String, Option<u32>)>> {
+        Box::pin(SeekableTopic::peek(self, plan, source_of(plan)))
+    }
+
     fn logs(&self) -> Option<Rc<dyn LogStore>> {
         Some(Rc::new(TopicLogs::new(self)))
     }

@@ -5,7 +5,11 @@ use callboard_core::broker::Depth;
 use tokio::sync::oneshot;
 
 use super::{Blueprint, Engine};
-use crate::{CheckReport, fleet, mount::brokers::Brokers};
+use crate::{
+    CheckReport, fleet,
+    mount::brokers::{Brokers, Placed},
+    partitions::Layout,
+};
 
 impl<S> Engine<S> {
     /// Finds all that can be learnt without writing about whether the app would start, and could
@@ -42,6 +46,10 @@ async fn check(blueprint: Blueprint) -> CheckReport {
                 .filter_map(|it| it.unmet_need(&blueprint.tasks));
             report.problems.extend(missing);
             report.add(brokers.review(&new.mounts, Depth::Check).await);
+            for Placed { broker, mount } in new.mounts.iter().filter(|it| it.mount.has_log()) {
+                let found = Layout::review(brokers.connection(*broker), &mount.for_broker()).await;
+                report.of(&mount.name).problems(found.err());
+            }
             if blueprint.has_fleet {
                 let checked = fleet::check(brokers.connection(fleet_home).logs().as_deref()).await;
                 report.problems.extend(checked.err().map(fleet::problem));

@@ -30,7 +30,7 @@ impl MountPlan {
         !self.needs.entities.is_empty()
     }
 
-    pub(super) fn has_log(&self) -> bool {
+    pub(crate) fn has_log(&self) -> bool {
         self.partitions.is_some() || self.has_entities() || self.source.get::<Schedule>().is_some()
     }
 }
@@ -114,9 +114,12 @@ impl Registry {
         let Some(Placed { broker, mount }) = with_entities().find(|it| *it.mount.name == *name)
         else {
             let names = Vec::from_iter(with_entities().map(|it| &it.mount.name));
-            return Err(BrokerError::invalid(format!(
-                "no subscription of this name takes an `Entity`; those that do are {names:?}"
-            )));
+            return Err(BrokerError::invalid(match names[..] {
+                [] => "no subscription of this app takes an `Entity`".to_owned(),
+                _ => format!(
+                    "no subscription of this name takes an `Entity`; those that do are {names:?}"
+                ),
+            }));
         };
         if let Some(client) = self.clients.borrow().get(name) {
             return Ok((client.clone(), mount.clone()));

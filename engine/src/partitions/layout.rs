@@ -51,16 +51,27 @@ impl Layout {
                 "it has {has} partitions, and the most is {most}"
             )));
         }
-        match partitions_of(&*this.logs, &this.log(0)).await {
-            // Damage keeps only its own partition from working.
-            Err(error) if error.kind() == callboard_core::ErrorKind::Invalid => {}
-            stored => this.check_count(stored?)?,
-        }
+        check_stored(&*this.logs, &this.name, this.partitions).await?;
         Ok(this)
     }
 
+    /// Finds the count of partitions that [`open`](Self::open) would refuse, and changes nothing.
+    pub(crate) async fn review(
+        connection: &dyn Connection,
+        plan: &Plan,
+    ) -> Result<(), BrokerError> {
+        // A schedule always has one.
+        if plan.source.get::<Schedule>().is_some() {
+            return Ok(());
+        }
+        let Some(((name, own), logs)) = connection.peek(plan).await?.zip(connection.logs()) else {
+            return Ok(());
+        };
+        check_stored(&*logs, &name, own.or(plan.partitions).unwrap_or(1)).await
+    }
+
     pub(crate) fn log(&self, partition: u32) -> String {
-        format!("{} {partition}", self.name)
+        log_name(&self.name, partition)
     }
 
     /// Has a record once every partition's log has one, after which none can rightly be empty.
@@ -72,19 +83,6 @@ impl Layout {
     pub(crate) fn partition_of(&self, key: &[u8]) -> u32 {
         let by_hash = || (key_hash(key).get() % u64::from(self.partitions)) as u32;
         self.source.partition_of(key).unwrap_or_else(by_hash)
-    }
-
-    fn check_count(&self, stored: Option<u32>) -> Result<(), BrokerError> {
-        match stored.filter(|it| *it != self.partitions) {
-            None => Ok(()),
-            Some(stored) => Err(BrokerError::invalid(format!(
-                "its logs have {stored} partitions, and it now has {}. Keep {stored}, or move: stop \
-                 the producers until the lag is 0, run `entity export` if it has entities, give the \
-                 source a new durable or subscription name that starts at the latest message, and \
-                 run `entity import`",
-                self.partitions
-            ))),
-        }
     }
 
     async fn has_begun(&self) -> Result<bool, BrokerError> {
@@ -115,7 +113,7 @@ impl Layout {
     }
 
     async fn check(&self, restored: &Restored) -> Result<(), BrokerError> {
-        self.check_count(restored.partitions)?;
+        check_count(restored.partitions, self.partitions)?;
         match restored.partitions.is_none() && self.has_begun().await? {
             true => Err(damaged("all its records are gone")),
             false => Ok(()),
@@ -145,5 +143,29 @@ impl Layout {
         }
         let restored = result?;
         self.check(&restored).await.map(|()| restored)
+    }
+}
+
+fn log_name(source: &str, partition: u32) -> String {
+    format!("{source} {partition}")
+}
+
+async fn check_stored(logs: &dyn LogStore, source: &str, count: u32) -> Result<(), BrokerError> {
+    match partitions_of(logs, &log_name(source, 0)).await {
+        // Damage keeps only its own partition from working.
+        Err(error) if error.kind() == callboard_core::ErrorKind::Invalid => Ok(()),
+        stored => check_count(stored?, count),
+    }
+}
+
+fn check_count(stored: Option<u32>, count: u32) -> Result<(), BrokerError> {
+    match stored.filter(|it| *it != count) {
+        None => Ok(()),
+        Some(stored) => Err(BrokerError::invalid(format!(
+            "its logs have {stored} partitions, and it now has {count}. Keep {stored}, or move: stop \
+             the producers until the lag is 0, run the old build's `entity export` if it has entities, \
+             give the source a new durable or subscription name that starts at the latest message, \
+             and run `entity import`"
+        ))),
     }
 }

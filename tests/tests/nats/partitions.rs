@@ -134,6 +134,9 @@ async fn it_starts_where_the_durable_stood_and_refuses_another_count() {
     server.send_all("jobs", 50..100, &[]).await;
     handle(&server, 50..100).await;
     server.send_all("jobs", 100..150, &[]).await;
+    assert_eq!(server.app(shared(&before, 4)).check().await.problems, []);
+    let report = server.app(shared(&before, 8)).check().await;
+    assert_mentions(&report.problems[0], &["its logs have 4 partitions"]);
     let refusal = server.app(shared(&before, 8)).start().await.err().unwrap();
     assert_mentions(refusal, &["4 partitions", "durable"]);
     handle(&server, 100..150).await;
@@ -217,5 +220,7 @@ async fn check_refuses_a_work_queue_and_core() {
         &["limits retention", "without `partitions`"],
     );
     let on_core = server.app(|b| _ = b.include(handler.on("jobs")).by_key().partitions(4));
-    assert_mentions(on_core.start().await.err().unwrap(), &["JetStream"]);
+    let problems = on_core.check().await.problems;
+    assert_eq!(problems.len(), 1, "{problems:?}");
+    assert_mentions(&problems[0], &["JetStream"]);
 }

@@ -261,9 +261,12 @@ async fn more_partitions_stop_the_work_and_the_next_start() {
     let app = start(&topic).await;
     send(&app, &topic, 2, Change::Add(1)).await;
     holds(&app, 2, 1).await;
+    let check = || bank(PulsarBroker::new(topic.broker.url()), topic.source()).check();
+    assert_eq!(check().await.problems, []);
     topic.admin("POST", "/partitions", "3");
     cause(&app, "from 2 to 3").await;
     app.shutdown().await.unwrap();
+    assert_mentions(&check().await.problems[0], &["its logs have 2 partitions"]);
     let started = bank(PulsarBroker::new(topic.broker.url()), topic.source())
         .start()
         .await;

@@ -156,6 +156,12 @@ pub trait Connection {
         Box::pin(async { Err(BrokerError::invalid("this broker has no partitions")) })
     }
 
+    /// The [name](Seekable::name) and [partitions](Seekable::partitions) that `seekable` would give,
+    /// found without changing anything. With them `check` compares a mount to its logs.
+    fn peek<'a>(&'a self, _plan: &'a Plan) -> BrokerFuture<'a, Option<(String, Option<u32>)>> {
+        Box::pin(async { Ok(None) })
+    }
+
     /// The app's logs and channels, if the broker can keep any. Asking changes nothing there.
     fn logs(&self) -> Option<Rc<dyn LogStore>> {
         None

@@ -422,9 +422,6 @@ impl Connection for NatsConnection {
                     Vec::from_iter(seek::check(&self.sources, source).await.err())
                 }
                 Some(source) => Vec::from_iter(jetstream::check(&self.sources, source).await.err()),
-                None if plan.has_log && plan.source.get::<Core>().is_some() => {
-                    vec![BrokerError::invalid(NOT_SEEKABLE)]
-                }
                 None => Vec::new(),
             }
         })
@@ -464,6 +461,10 @@ impl Connection for NatsConnection {
             let link = self.stream_link().await;
             Ok(Rc::new(SeekableStream::open(&self.sources, link, source, siblings).await?) as _)
         })
+    }
+
+    fn peek<'a>(&'a self, plan: &'a Plan) -> BrokerFuture<'a, Option<(String, Option<u32>)>> {
+        Box::pin(async { Ok(plan.source.get().map(|it| (seek::name(it), None))) })
     }
 
     fn logs(&self) -> Option<Rc<dyn LogStore>> {

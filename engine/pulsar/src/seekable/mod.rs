@@ -49,7 +49,35 @@ impl Shared {
     }
 }
 
+fn check_count(plan: &Plan, topic: &str, count: usize) -> Result<(), BrokerError> {
+    match plan.partitions.filter(|it| *it as usize != count) {
+        None => Ok(()),
+        Some(asked) => Err(BrokerError::invalid(format!(
+            "partitions({asked}) differs from the {count} of {topic:?}; on Pulsar they are the \
+             topic's own, so use partitions({count}), or a topic that has {asked}"
+        ))),
+    }
+}
+
 impl SeekableTopic {
+    /// Its name and its count of partitions, unless the topic is yet to be made.
+    pub(crate) async fn peek(
+        connection: &PulsarConnection,
+        plan: &Plan,
+        source: &PulsarSubscription,
+    ) -> Result<Option<(String, Option<u32>)>, BrokerError> {
+        let topic = source.only_topic().map_err(BrokerError::invalid)?;
+        let names = patiently(|| connection.lookup.existing_partitions(topic)).await;
+        let count = names
+            .map_err(|it| it.during(format_args!("look up {topic:?}")))?
+            .len();
+        if count == 0 {
+            return Ok(None);
+        }
+        check_count(plan, topic, count)?;
+        Ok(Some((source_name(topic, &source.name), Some(count as u32))))
+    }
+
     pub(crate) async fn open(
         connection: &PulsarConnection,
         plan: &Plan,
@@ -58,13 +86,7 @@ impl SeekableTopic {
         let topic = source.only_topic().map_err(BrokerError::invalid)?;
         let names = patiently(|| connection.lookup.partitions(topic)).await;
         let names = names.map_err(|it| it.during(format_args!("look up {topic:?}")))?;
-        if let Some(asked) = plan.partitions.filter(|it| *it as usize != names.len()) {
-            return Err(BrokerError::invalid(format!(
-                "partitions({asked}) differs from the {count} of {topic:?}; on Pulsar they are the \
-                 topic's own, so use partitions({count}), or a topic that has {asked}",
-                count = names.len(),
-            )));
-        }
+        check_count(plan, topic, names.len())?;
         let shared = Rc::new(Shared {
             connection: connection.clone(),
             source: source.clone(),

@@ -35,6 +35,12 @@ pub(crate) struct SeekableStream {
     latest: Mark,
 }
 
+/// What its logs are named after.
+pub(crate) fn name(source: &JetStreamSubject) -> String {
+    let durable = source.durable.as_deref().unwrap_or_default();
+    format!("{}/{durable}", source.stream)
+}
+
 /// Finds what would keep `source` from being read by offset, and changes nothing.
 pub(crate) async fn check(api: &Api, source: &JetStreamSubject) -> Result<(), BrokerError> {
     let name = &source.stream;
@@ -169,8 +175,7 @@ impl SeekableStream {
 
 impl Seekable for SeekableStream {
     fn name(&self) -> String {
-        let durable = self.source.durable.as_deref().unwrap_or_default();
-        format!("{}/{durable}", self.source.stream)
+        name(&self.source)
     }
 
     fn resume(&self, _: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume> {
