@@ -230,3 +230,16 @@ async fn a_cluster_keeps_them_through_the_loss_of_their_leader() {
         100
     );
 }
+
+#[tokio::test]
+async fn a_delay_waits_for_the_election_of_its_destination_s_leader() {
+    let server = Server::cluster().await;
+    let leader = server.leader_of("JOBS").await;
+    let other = server.nodes.iter().find(|it| it.name() != leader.name());
+    let broker = NatsBroker::new(other.unwrap().url());
+    let app = server.engine().with_broker(broker, |_| {});
+    let app = app.start().await.unwrap();
+    leader.kill();
+    job(&app.publisher(), 1, ms(1)).await.unwrap();
+    server.filled("JOBS", 1).await;
+}

@@ -9,7 +9,7 @@ mod task;
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use callboard_core::{
-    BrokerError, Message,
+    BrokerError, ErrorKind, Message,
     broker::BrokerFuture,
     publish::{InFlight, Outgoing, Precheck, Producer, Receipt, Receipts},
 };
@@ -17,13 +17,16 @@ use futures_util::{
     FutureExt,
     future::{LocalBoxFuture, join},
 };
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
 use self::{stream::DelayStream, task::RelayTask};
 use crate::{
     connection::api::{ApiError, texts},
     dead_letters::stream::LetterStream,
-    publish::{self, NatsProducer},
+    publish::{self, NatsProducer, receipts::ELECTION},
     subject,
 };
 
@@ -114,7 +117,7 @@ impl Delays {
             let to = (outgoing.message.subject.clone(), outgoing.needs_stream);
             last.take_if(|(known, _)| *known != to);
             if last.is_none() {
-                last = Some((to, self.prepare(&outgoing).await));
+                last = Some((to, self.prepare_patiently(&outgoing).await));
             }
             let delay = outgoing.delay.unwrap_or_default();
             let verdict = publish::check(&outgoing.message, outgoing.delay)
@@ -142,6 +145,23 @@ impl Delays {
             Ok(receipt)
         };
         verdicts.into_iter().map(confirm).collect()
+    }
+
+    /// Its look-ups wait for an election, as the publish itself does.
+    async fn prepare_patiently(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
+        let (start, link) = (Instant::now(), &self.stream.api.link);
+        loop {
+            match self.prepare(outgoing).await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable
+                        && link.has_peers.get()
+                        && start.elapsed() < ELECTION =>
+                {
+                    sleep(Duration::from_millis(250)).await;
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Makes sure that the message could wait, and then be stored.
