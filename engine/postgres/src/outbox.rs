@@ -23,7 +23,7 @@ pub enum OutboxError {
     #[error(transparent)]
     Message(#[from] PublishError),
     /// The database did not take it.
-    #[error("cannot add to the outbox: {0}")]
+    #[error("cannot add to the outbox: {}", crate::sql::describe(.0))]
     Database(#[from] sqlx::Error),
 }
 

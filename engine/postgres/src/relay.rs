@@ -20,7 +20,7 @@ use crate::{
     Database,
     database::Shared,
     inbox, schema,
-    sql::{is_outage, is_silence, patiently},
+    sql::{describe, is_outage, is_silence, patiently},
     status::Backlog,
 };
 
@@ -53,7 +53,7 @@ pub(crate) async fn run(database: &Database, mut stopping: watch::Receiver<bool>
             shared.silences.send_replace(());
             shared.close_idle(Duration::ZERO);
         }
-        let cause = format!("{} cannot be used: {error}", shared.label());
+        let cause = format!("{} cannot be used: {}", shared.label(), describe(&error));
         shared.status.lock().set_outage(Some(cause));
         if tokio::time::timeout(RECONNECT, stopping.wait_for(|it| *it))
             .await
@@ -181,7 +181,10 @@ async fn expire(
         }
         Err(error) if is_outage(&error) => return Err(error),
         Err(error) => {
-            status.expiry_error = Some(format!("old inbox rows are not deleted: {error}"))
+            status.expiry_error = Some(format!(
+                "old inbox rows are not deleted: {}",
+                describe(&error)
+            ))
         }
     }
     Ok((database.retention / 2).clamp(POLL, Duration::from_secs(10)))

@@ -5,7 +5,7 @@ use sqlx::{Error, PgConnection, query_as, query_scalar};
 
 use crate::{
     Database,
-    sql::{is_outage, patiently},
+    sql::{describe, is_outage, patiently},
 };
 
 /// The SQL that creates the inbox and the outbox, for the service's own migrations.
@@ -59,10 +59,10 @@ pub(crate) async fn check(database: &Database, depth: Depth) -> CheckReport {
         Ok(()) => {}
         // The app starts and waits, as it would if the outage began a moment later.
         Err(error) if depth == Depth::Start && is_outage(&error) => {
-            let cause = format!("{label} cannot be used: {error}");
+            let cause = format!("{label} cannot be used: {}", describe(&error));
             database.shared.status.lock().set_outage(Some(cause));
         }
-        Err(error) => problems.push(error.to_string()),
+        Err(error) => problems.push(describe(&error)),
     }
     (report.general()).problems(problems.iter().map(|it| format!("{label}: {it}")));
     report

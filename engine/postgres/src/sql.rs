@@ -85,3 +85,16 @@ pub(crate) fn is_outage(error: &Error) -> bool {
     matches!(error, Error::Io(_) | Error::Protocol(_))
         || has_code(error, &["08", "25006", "53", "57P", "58"])
 }
+
+/// sqlx's own text ends in a line of the server's source code, which reads as one of the user's SQL.
+pub(crate) fn describe(error: &Error) -> String {
+    match error {
+        Error::Database(it) => format!("the server says: {}", it.message()),
+        Error::Configuration(it) => it.to_string(),
+        Error::Tls(it) if it.to_string().contains("without TLS") => {
+            "it needs TLS; add sqlx 0.9 to your manifest with a feature such as `tls-rustls`"
+                .to_owned()
+        }
+        _ => error.to_string(),
+    }
+}

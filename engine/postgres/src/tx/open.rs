@@ -24,7 +24,7 @@ use crate::{
     inbox,
     pool::{Pool, Session},
     row::{Fallback, Row},
-    sql::{self, has_code, is_outage, patiently},
+    sql::{self, describe, has_code, is_outage, patiently},
 };
 
 /// Between tries while the database is away.
@@ -104,7 +104,7 @@ impl Link {
             match claimed.await {
                 Ok(claimed) => return claimed,
                 Err(error) if is_new => {
-                    self.shared.status.lock().refusal = Some((error.to_string(), Instant::now()));
+                    self.shared.status.lock().refusal = Some((describe(&error), Instant::now()));
                     sleep(PAUSE).await;
                 }
                 // It may only have been closed while it was idle.
@@ -200,6 +200,7 @@ impl Open {
     }
 
     fn lost(&self, error: &Error) -> HandlerOutcome {
+        let error = describe(error);
         match self.link.pool.count_loss(&self.witness) {
             ..=EXCUSED_LOSSES => {
                 HandlerOutcome::unavailable(format!("the database failed: {error}"))
@@ -254,9 +255,10 @@ impl Open {
                         "the handler acknowledged after one of its statements had failed; return \
                          that error, or run the statement within `tx.begin()`",
                     ),
-                    Ok(()) => {
-                        HandlerOutcome::fail(format!("its transaction did not commit: {error}"))
-                    }
+                    Ok(()) => HandlerOutcome::fail(format!(
+                        "its transaction did not commit: {}",
+                        describe(&error)
+                    )),
                 });
             }
             Err(error) => {

@@ -98,6 +98,10 @@ async fn mistakes_in_the_settings_are_named_without_the_password() {
         ),
         (Database::new(url(world.port)), "\"nobody\" does not exist"),
         (Database::new(url(test_brokers::free_port())), "refused"),
+        (
+            Database::new(url(world.port) + "?sslmode=require"),
+            "add sqlx",
+        ),
         (world.database().connections(0), "`connections`"),
     ];
     for (database, finding) in cases {
@@ -106,6 +110,7 @@ async fn mistakes_in_the_settings_are_named_without_the_password() {
             found.contains(finding) && !found.contains("secret"),
             "{found}"
         );
+        assert!(!found.contains("at line"), "{found}");
     }
 }
 
