@@ -30,6 +30,15 @@ pub(crate) fn expand(source: &Expr, mut function: ItemFn) -> Result<TokenStream>
         FnArg::Receiver(_) => Err(Error::new_spanned(input, "for `self`, implement `Handle`")),
     });
     let types = types.collect::<Result<Vec<_>>>()?;
+    if let Some(first) = types.first().filter(|it| is_argument(it)) {
+        let help = "a handler first takes its message, as in `order: &Order`, and then this";
+        return Err(Error::new_spanned(first, help));
+    }
+    let is_borrowed = |ty: &&&Type| matches!(ty, Type::Reference(it) if is_argument(&it.elem));
+    if let Some(borrowed) = types.iter().skip(1).find(is_borrowed) {
+        let help = "only the message and the `Context` are borrowed; take this by value, as in `mut tx: Tx`";
+        return Err(Error::new_spanned(borrowed, help));
+    }
     let payload = match types.first() {
         Some(Type::Reference(reference)) if reference.mutability.is_none() => &reference.elem,
         Some(other) => {
@@ -159,6 +168,15 @@ fn ungrouped(ty: &Type) -> &Type {
         Type::Group(group) => ungrouped(&group.elem),
         ty => ty,
     }
+}
+
+/// Whether it is named as one of the arguments that follow the message. Only errors rest on this.
+fn is_argument(ty: &Type) -> bool {
+    let names = ["Entity", "Path", "Publisher", "State", "Tx", "TypedHeaders"];
+    let Type::Path(path) = ungrouped(ty) else {
+        return false;
+    };
+    (path.path.segments.last()).is_some_and(|last| names.iter().any(|it| last.ident == it))
 }
 
 /// For a reference to a `Context`, the state that it names, if it names one.

@@ -1,9 +1,14 @@
 //! The checks that need no connection.
 
+use std::any::TypeId;
+
 use callboard_core::broker::{Connect, Plan, Source};
 
-use super::{MountPlan, kinds};
-use crate::schedule::{self, Schedule};
+use super::{MountPlan, actor::Moved, kinds};
+use crate::{
+    Message, Raw,
+    schedule::{self, Schedule, Tick},
+};
 
 /// Gives a bare source its meaning on this broker, and the mount the defaults that depend on it.
 pub(crate) fn resolve(mount: &mut MountPlan, broker: &dyn Connect, app: &str) {
@@ -31,8 +36,10 @@ pub(super) fn of(
     let (source, name) = (&mount.source, &*mount.name);
     let mut mistakes = source.mistakes();
     if source.addresses() == [""] {
-        mistakes
-            .push("it has no source; name one in `#[subscriber(..)]` or with `.source(..)`".into());
+        mistakes =
+            vec!["it has no source; name one in `#[subscriber(..)]` or with `.source(..)`".into()];
+    } else {
+        mistakes.extend(mount.key_token.and_then(|it| token_mistake(it, source)));
     }
     mistakes.extend(wrong_broker(source, broker));
     mistakes.extend(source.parameters().into_iter().flat_map(|it| it.mistakes()));
@@ -53,6 +60,7 @@ pub(super) fn of(
     }
     mistakes.extend(source.plan_mistakes(&plans[index], plans));
     if source.get::<Schedule>().is_some() {
+        mistakes.extend(tick_mistake(mount));
         // Only the broker's own sources know which destinations it takes.
         let own = broker.source(schedule::SUBJECT, &plans[index], "app");
         let mut plan = Plan::new(mount.name.clone(), own.clone());
@@ -96,6 +104,52 @@ fn wrong_broker(source: &Source, broker: &dyn Connect) -> Option<String> {
         "a {its} cannot read {:?}; mount it on a {needed}",
         source.to_string()
     ))
+}
+
+/// Such a token gives no message a key, or gives all the same one, which would merge their entities.
+fn token_mistake(place: usize, source: &Source) -> Option<String> {
+    let addresses = source.addresses();
+    let subjects = Vec::from_iter(addresses.iter().map(|it| Vec::from_iter(it.split('.'))));
+    let first = subjects.first()?;
+    // A topic may be a pattern, and any dot in that may stand for more.
+    if source.parameters().is_none() {
+        return (place > 0 && subjects.iter().all(|it| it.len() == 1)).then(|| {
+            format!(
+                "by_token({place}) finds no key in a topic's name; for Pulsar's key use `by_key()`"
+            )
+        });
+    }
+    let is_open = |it: &Vec<&str>| it.last() == Some(&">") && it.len() <= place + 1;
+    let varying = first.iter().position(|it| ["*", ">"].contains(it));
+    let fault = match first.get(place) {
+        _ if subjects.iter().any(is_open) => return None,
+        None if subjects.iter().all(|it| it.len() <= place) => "finds no key".to_owned(),
+        Some(token) if *token != "*" && varying.is_some() => {
+            if subjects.iter().any(|it| it.get(place) != Some(token)) {
+                return None;
+            }
+            format!("gives every message the key {token:?}")
+        }
+        _ => return None,
+    };
+    let hint = varying.map_or(String::new(), |it| {
+        format!(", so the first wildcard is by_token({it})")
+    });
+    Some(format!(
+        "by_token({place}) {fault} in {addresses:?}; tokens are counted from 0{hint}"
+    ))
+}
+
+/// Otherwise it would show only when the first tick became a dead letter.
+fn tick_mistake(mount: &MountPlan) -> Option<String> {
+    fn ids<T: 'static>() -> [TypeId; 2] {
+        [TypeId::of::<T>(), TypeId::of::<Moved<T>>()]
+    }
+    let fitting = [ids::<Tick>(), ids::<Raw>(), ids::<Message>()].concat();
+    let first = mount.handled.first()?.name;
+    (!mount.handled.iter().any(|it| fitting.contains(&it.id))).then(|| {
+        format!("a schedule's messages are ticks, and the handler takes `{first}`; take `&Tick`")
+    })
 }
 
 /// A setting that does not fit the handler's signature.

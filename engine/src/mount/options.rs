@@ -39,6 +39,8 @@ pub(crate) struct MountPlan {
     /// The types of payload that it takes.
     pub(crate) handled: Vec<HandledType>,
     pub(crate) partitions: Option<u32>,
+    /// The place of the subject's token that is the key, if one is.
+    pub(crate) key_token: Option<usize>,
     /// Its handlers, if they were included as kinds.
     pub(crate) kinds: Option<Arc<[KindPlan]>>,
     /// Of the payload, and of the reply.
@@ -67,6 +69,7 @@ impl Default for MountPlan {
             needs: Needs::default(),
             handled: Vec::new(),
             partitions: None,
+            key_token: None,
             kinds: None,
             schemas: Default::default(),
             settings: Settings::default(),
@@ -154,10 +157,14 @@ impl Mount {
 
     /// Like [`by_key`](Self::by_key), with one token of the subject as the key. They are counted
     /// from 0, so in `ledger.42.debit` token 1 is `42`. A subject without it has no order.
+    ///
+    /// Start-up refuses a token that the source never has, or that is fixed while another varies.
     pub fn by_token(&mut self, place: usize) -> &mut Self {
         self.keyed(false, move |message, _, bytes| {
             Ok(message.subject.split('.').nth(place).write_key(bytes))
-        })
+        });
+        self.plan.key_token = Some(place);
+        self
     }
 
     /// Like [`by_key`](Self::by_key), with a function of the payload, or of the whole [`Message`].
@@ -180,6 +187,7 @@ impl Mount {
     ) -> &mut Self {
         let write = Arc::new(write);
         self.plan.settings.key = Some(KeyOf { write, is_users });
+        self.plan.key_token = None;
         self
     }
 

@@ -32,7 +32,7 @@ impl Times {
         let millis = period.as_millis() as u64;
         if period.is_zero() || period > MAX_DELAY || Duration::from_millis(millis) != period {
             return Err(format!(
-                "every({period:?}) must be a whole number of milliseconds, from one to ten years"
+                "every({period:?}) must be a whole number of milliseconds, from 1 ms to ten years"
             ));
         }
         Ok(Self::Every(millis))
@@ -54,9 +54,11 @@ impl Times {
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard);
         let cron = parser.year(Year::Disallowed).build().parse(text);
         let cron = cron.map_err(|error| {
+            let cause = one_line(&error.to_string(), 300);
             explain(&format!(
-                "cannot be read: {}",
-                one_line(&error.to_string(), 300)
+                "cannot be read: {}. The fields are minute, hour, day, month and weekday, as in \
+                 \"30 2 * * MON-FRI\". Seconds may come first, and a zone goes into `time_zone`",
+                cause.trim_end_matches('.')
             ))
         })?;
         let times = Self::Cron(Box::new(cron), zone);

@@ -197,7 +197,7 @@ async fn start_up_names_the_mistake_in_a_schedule() {
             Schedule::cron("0 25 * * *"),
             "\"0 25 * * *\" cannot be read",
         ),
-        (Schedule::cron("0 2 * *"), "cannot be read"),
+        (Schedule::cron("0 2 * *"), "minute, hour, day"),
         (Schedule::cron(""), "cannot be read"),
         (Schedule::cron("*/0 * * * *"), "cannot be read"),
         (Schedule::cron("0 0 30 2 *"), "matches no date"),
@@ -222,7 +222,12 @@ async fn start_up_names_the_mistake_in_a_schedule() {
             .dead_letter("a b");
     });
     assert_mentions(TestApp::start(app).await.unwrap_err(), &["white space"]);
+    let app = engine().with_broker(nats(), |b| _ = b.include(no_tick));
+    assert_mentions(TestApp::start(app).await.unwrap_err(), &["`u8`", "`&Tick`"]);
 }
+
+#[subscriber(Schedule::every(HOUR))]
+async fn no_tick(_: &u8) {}
 
 #[tokio::test]
 async fn each_tick_runs_on_one_of_two_replicas_in_memory() {

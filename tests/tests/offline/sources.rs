@@ -93,3 +93,42 @@ async fn start_up_refuses_parameters_that_cannot_work() {
         assert_mentions(TestApp::start(app).await.err().unwrap(), &[reason]);
     }
 }
+
+#[subscriber]
+async fn keyed(_: &u8) {}
+
+#[tokio::test]
+async fn start_up_refuses_a_token_that_cannot_be_a_key() {
+    let of = |subjects: &str| {
+        let mut subjects = subjects.split(' ');
+        let first = JetStreamSubject::new(subjects.next().unwrap(), "S").durable("d");
+        Source::from(subjects.fold(first, |source, it| source.and_subject(it)))
+    };
+    let start = async |source: Source, place| {
+        let mount = |b: &mut Mounts| _ = b.include(keyed).source(source).by_token(place);
+        TestApp::start(engine().with_broker(nats(), mount)).await
+    };
+    for (subjects, place, reasons) in [
+        ("ledger.*", 2, ["finds no key", "wildcard is by_token(1)"]),
+        ("ledger", 1, ["finds no key", "counted from 0"]),
+        ("bank.ledger.{id}", 1, ["the key \"ledger\"", "by_token(2)"]),
+        ("a.> a.b.*", 0, ["the key \"a\"", "by_token(1)"]),
+    ] {
+        assert_mentions(start(of(subjects), place).await.unwrap_err(), &reasons);
+    }
+    for (subjects, place) in [
+        ("a.*", 1),
+        ("a.>", 1),
+        ("a.>", 4),
+        ("a.* b.*", 0),
+        ("a b.*", 1),
+        ("a.b", 1),
+    ] {
+        start(of(subjects), place).await.unwrap();
+    }
+    let pulsar = PulsarBroker::new("pulsar://localhost:6650");
+    let on_topic = engine().with_broker(pulsar, |b| {
+        _ = b.include(keyed).source("ledger").by_token(1)
+    });
+    assert_mentions(TestApp::start(on_topic).await.unwrap_err(), &["`by_key()`"]);
+}
