@@ -1,9 +1,6 @@
 //! What health says beside its causes.
 
-use callboard_core::{
-    broker::{Concern, PartitionHealth},
-    pace::Trend,
-};
+use callboard_core::{broker::Concern, pace::Trend};
 
 /// What an operator can do about it.
 pub(crate) fn advice(concern: Concern) -> &'static str {
@@ -113,12 +110,8 @@ pub(crate) fn plain_cause(concern: Concern, cause: &str) -> String {
 }
 
 /// What is worth knowing and is no trouble.
-pub(crate) fn news(trend: Option<Trend>, partitions: &[PartitionHealth]) -> Option<String> {
-    if !partitions.is_empty()
-        && partitions
-            .iter()
-            .all(|it| it.owner.is_some() && !it.is_here)
-    {
+pub(crate) fn news(trend: Option<Trend>, stands_by: bool) -> Option<String> {
+    if stands_by {
         return Some("standing by, while another replica works".to_owned());
     }
     let Trend::CatchingUp(left) = trend? else {

@@ -33,6 +33,8 @@ pub(crate) struct Stats {
     pub(crate) disconnects: BTreeMap<&'static str, u64>,
     pub(crate) backlog: Option<BacklogGauge>,
     pub(crate) partitions: Vec<PartitionHealth>,
+    /// As a broker says that chooses the owner itself.
+    pub(crate) stands_by: bool,
     pub(crate) kinds: Vec<KindHealth>,
     pub(crate) trend: Option<Trend>,
     /// Until when a message that has come back many times is expected again.
@@ -43,6 +45,13 @@ pub(crate) struct Stats {
     pub(crate) needs_restart: bool,
     /// Failures that were to be logged since the last summary.
     pub(super) log_lines: u64,
+}
+
+impl Stats {
+    pub(crate) fn is_standby(&self) -> bool {
+        let is_elsewhere = |it: &PartitionHealth| it.owner.is_some() && !it.is_here;
+        self.stands_by || (!self.partitions.is_empty() && self.partitions.iter().all(is_elsewhere))
+    }
 }
 
 impl Monitor {

@@ -103,6 +103,14 @@ impl Intake for SubscriptionIntake {
         self.0.standby.iter().for_each(Standby::let_go);
     }
 
+    fn has_blocked_keys(&self) -> bool {
+        self.0.mailbox.with(|it| it.has_blocked_keys())
+    }
+
+    fn set_standing_by(&self, stands_by: bool) {
+        self.0.monitor.stats.lock().stands_by = stands_by;
+    }
+
     fn set_lease(&self, until: Option<Instant>) {
         self.0.mailbox.with(|it| it.gate.lease = until);
     }

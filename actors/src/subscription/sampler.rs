@@ -104,7 +104,7 @@ fn report(monitor: &Monitor, findings: Findings) {
     monitor.report(Concern::Behind, findings.behind);
     let before = mem::replace(&mut monitor.stats.lock().trend, findings.trend);
     let subscription = &*monitor.name;
-    match (news(before, &[]), news(findings.trend, &[])) {
+    match (news(before, false), news(findings.trend, false)) {
         (None, Some(news)) => tracing::info!(subscription, "{news}"),
         (Some(_), None) => tracing::info!(subscription, "over: catching up"),
         _ => {}

@@ -38,7 +38,7 @@ pub(crate) fn snapshot(subscription: &Subscription) -> SubscriptionHealth {
             advice: (causes.0.keys().map(|it| advice(*it)))
                 .chain(gate.is_paused.then_some("it is paused; resume it to go on"))
                 .collect(),
-            news: news(stats.trend, &stats.partitions),
+            news: news(stats.trend, stats.is_standby()),
             partitions: stats.partitions.clone(),
             is_paused: gate.is_paused,
             is_ready: causes.is_served()

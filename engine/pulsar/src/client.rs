@@ -80,9 +80,13 @@ impl PulsarConnection {
         Ok(consumer)
     }
 
-    /// Takes a subscription's name for a moment, and leaves nothing behind. The broker refuses if the
-    /// role may not have it, or if it is in use.
-    pub(crate) async fn try_name(&self, partition: &str, subscription: &str) -> Result<(), Fault> {
+    /// Holds a subscription's name until it is dropped, and leaves nothing behind. The broker refuses
+    /// if the role may not have it, or if it is in use.
+    pub(crate) async fn take_name(
+        &self,
+        partition: &str,
+        subscription: &str,
+    ) -> Result<Attachment, Fault> {
         let command = CommandSubscribe {
             topic: partition.to_owned(),
             subscription: subscription.to_owned(),
@@ -91,8 +95,12 @@ impl PulsarConnection {
             force_topic_creation: Some(false),
             ..Default::default()
         };
-        let consumer = patiently(|| self.subscribe(&self.lookup.pool, &command)).await?;
-        if let Some(closed) = consumer.close() {
+        patiently(|| self.subscribe(&self.lookup.pool, &command)).await
+    }
+
+    /// The same for a moment.
+    pub(crate) async fn try_name(&self, partition: &str, subscription: &str) -> Result<(), Fault> {
+        if let Some(closed) = self.take_name(partition, subscription).await?.close() {
             closed.await?;
         }
         Ok(())

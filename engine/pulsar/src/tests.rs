@@ -58,6 +58,7 @@ fn session(broker_redelivers: bool) -> Session {
         broker_redelivers,
         longest_wait: None,
         routes_by_key: false,
+        has_owner: false,
     };
     Session::new(7, Origin::new("t", "t"), rules)
 }
@@ -111,7 +112,7 @@ fn chunk(entry: u64, index: i32, count: i32) -> Arrival {
 
 fn receive(session: &mut Session, arrival: Arrival) -> Vec<Delivery> {
     let mut out = Vec::new();
-    session.receive(arrival, &mut out);
+    session.receive(arrival, &mut out).unwrap();
     out
 }
 
@@ -252,7 +253,7 @@ proptest! {
                 total_chunk_msg_size: claims[5],
                 ..Default::default()
             };
-            session.receive(arrival(entry as u64, &metadata, payload), &mut out);
+            session.receive(arrival(entry as u64, &metadata, payload), &mut out).unwrap();
             session.grant(10);
         }
         (0..chunks::PATIENCE).for_each(|_| session.age_chunks(&mut out));
@@ -274,7 +275,7 @@ proptest! {
         prop_assume!(original < 3);
         for (entry, index) in places {
             prop_assert!(out.is_empty());
-            session.receive(chunk(entry, index, 4), &mut out);
+            session.receive(chunk(entry, index, 4), &mut out).unwrap();
         }
         prop_assert_eq!((out.len(), &out[0].message.payload[..]), (1, &[0, 1, 2, 3][..]));
         prop_assert_eq!(ack_all(&mut session, out), (0..5).collect());
@@ -311,7 +312,7 @@ proptest! {
                 Some(Event::Reconnect) => {
                     session.detach();
                     unacked.values_mut().for_each(|count| *count = 0);
-                    unacked.keys().for_each(|entry| session.receive(send(*entry, 0), &mut fresh));
+                    unacked.keys().for_each(|entry| session.receive(send(*entry, 0), &mut fresh).unwrap());
                     None
                 }
                 _ => {
@@ -343,7 +344,7 @@ proptest! {
             for id in again {
                 let count = unacked.get_mut(&id.entry_id).unwrap();
                 *count += 1;
-                session.receive(send(id.entry_id, *count), &mut fresh);
+                session.receive(send(id.entry_id, *count), &mut fresh).unwrap();
             }
             for delivery in fresh {
                 let expected = next.get(&delivery.message.payload[..]);
@@ -428,7 +429,7 @@ fn a_batch_that_ends_between_a_reset_and_its_return_acks_only_what_ran_since() {
 fn a_message_that_is_sent_again_from_its_first_chunk_is_one_message() {
     let (mut session, mut out) = (session(true), Vec::new());
     for (entry, index) in (0..).zip([0, 1, 0, 1, 2]) {
-        session.receive(chunk(entry, index, 3), &mut out);
+        session.receive(chunk(entry, index, 3), &mut out).unwrap();
     }
     assert_eq!(out.len(), 1);
     assert_eq!(ack_all(&mut session, out), (0..5).collect());

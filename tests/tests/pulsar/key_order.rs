@@ -118,7 +118,7 @@ async fn unloads_keep_order() {
     for id in handler.ids() {
         let next = &mut next[id as usize % 7];
         assert!(id <= *next, "{id} ran before {next}");
-        *next = (*next).max(id + 7);
+        *next = id + 7;
     }
     assert!(next.iter().all(|it| *it >= 1500));
 }

@@ -15,6 +15,7 @@ mod letters;
 mod logs;
 mod outbox;
 mod overload;
+mod owners;
 mod pauses;
 mod payloads;
 mod policies;

@@ -103,6 +103,14 @@ pub trait Intake: Send + Sync {
     /// owner may begin.
     fn let_go(&self) {}
 
+    /// Whether a keyed call still blocks its thread, though its attempt has timed out.
+    fn has_blocked_keys(&self) -> bool {
+        false
+    }
+
+    /// Tells health whether the broker gives every message to another replica.
+    fn set_standing_by(&self, _stands_by: bool) {}
+
     /// Lets no call start from `until` on.
     fn set_lease(&self, _until: Option<Instant>) {}
 

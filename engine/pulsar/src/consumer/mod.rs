@@ -4,6 +4,8 @@ pub(crate) mod discovery;
 pub(crate) mod feed;
 mod key_order;
 mod notes;
+mod owner;
+mod progress;
 pub(crate) mod reader;
 mod retry_copy;
 mod retry_topics;

@@ -5,7 +5,11 @@ use std::{rc::Rc, time::Duration};
 use callboard_core::broker::Concern;
 use tokio::time::Instant;
 
-use super::{session::Session, subscriber::about};
+use super::{
+    owner::{Owner, Stage},
+    session::Session,
+    subscriber::about,
+};
 use crate::{connection::link::Attachment, protocol::fault::Fault, retention::Expiry};
 
 /// The least time between two commands with acknowledgements. Each costs the broker a write to the
@@ -31,6 +35,10 @@ pub(crate) struct Reader {
     /// Whether another replica gets the messages, on Exclusive and Failover. A retry topic's reader
     /// stands by when all readers of its source topic do.
     pub(crate) stands_by: bool,
+    /// Whether the broker has said which it is.
+    pub(crate) has_notice: bool,
+    /// Where [one replica works at a time](super::session::Rules::has_owner).
+    pub(crate) owner: Option<Owner>,
     /// Whether an entry has come since the last tick.
     pub(crate) is_busy: bool,
     /// Whether the broker holds messages back until more are acknowledged.
@@ -57,6 +65,8 @@ impl Reader {
             is_subscribing: false,
             is_wanted: true,
             stands_by: false,
+            has_notice: false,
+            owner: None,
             is_busy: false,
             is_blocked: false,
             expiry: Expiry::default(),
@@ -73,10 +83,41 @@ impl Reader {
         self.consumer.as_ref().is_some_and(|it| it.end().is_none())
     }
 
-    /// When [`flush_if_due`](Self::flush_if_due) will have something to send.
+    /// Whether the broker would send this consumer the topic's messages.
+    pub(crate) fn is_active(&self) -> bool {
+        self.consumer.is_some() && !self.stands_by
+    }
+
+    /// Whether it may ask for messages, and take those that come.
+    pub(crate) fn may_read(&self) -> bool {
+        self.owner
+            .as_ref()
+            .is_none_or(|it| it.stage == Stage::Working)
+    }
+
+    /// Whether an owner has stored all that it can of what is finished.
+    pub(crate) fn is_saved(&self) -> bool {
+        let Some(owner) = &self.owner else {
+            return true;
+        };
+        let session = &self.session;
+        let progress = session.progress.as_ref().filter(|_| self.is_connected());
+        let is_stored = progress.is_none_or(|progress| {
+            let is_told = !session.has_acks() && session.progress_due.is_none();
+            let gives_up = owner.is_unanswered && !session.has_deliveries_out();
+            is_told && !progress.is_unsaved() && (progress.is_confirmed() || gives_up)
+        });
+        is_stored && owner.writes == 0 && !owner.is_confirming
+    }
+
+    /// When there will be something to send or to save.
     pub(crate) fn flush_due(&self) -> Option<Instant> {
         let acks = (self.session.has_acks() && self.is_connected()).then_some(self.acks_wait_until);
-        acks.into_iter().chain(self.session.progress_due).min()
+        let save = self.owner.as_ref().and_then(|it| it.save_due);
+        [acks, self.session.progress_due, save]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(crate) fn flush_if_due(&mut self, now: Instant) {

@@ -26,7 +26,7 @@ impl PulsarFeed {
         // Calls that end soon are worth waiting for, since closing counts no attempt.
         let has_waited = is_paused && now - *self.paused_at.get_or_insert(now) >= TICK;
         let stays = self.stays_while_paused();
-        for (number, reader) in &mut self.readers {
+        for (number, reader) in self.readers.iter_mut().filter(|(_, it)| it.owner.is_none()) {
             let is_idle = || stays && reader.session.is_empty() && !reader.session.has_permits();
             if !(is_paused || (reader.stands_by && reader.reads_copies())) || is_idle() {
                 continue;
@@ -114,6 +114,7 @@ impl PulsarFeed {
             };
             self.take_moves(events);
         }
+        self.save_all().await;
         if let Some(notes) = &mut self.notes {
             notes.close().await;
         }

@@ -12,7 +12,11 @@ use tokio::time::Instant;
 use super::{PulsarFeed, TICK};
 use crate::{
     SubscriptionType,
-    consumer::session::{session_in, session_of},
+    consumer::{
+        owner::Stage,
+        reader::Reader,
+        session::{session_in, session_of},
+    },
 };
 
 /// How long the process may stand still. By default a broker waits 30 s or more for a sign of life.
@@ -56,7 +60,10 @@ impl PulsarFeed {
         let is_admitting = self.notes.as_ref().is_some_and(|it| it.is_busy());
         self.admits_lost |= is_admitting;
         for number in numbers {
-            let session = &mut self.readers[*number].session;
+            let Reader { session, owner, .. } = &mut self.readers[*number];
+            if let Some(owner) = owner.as_mut().filter(|it| it.stage == Stage::Working) {
+                owner.stage = Stage::Leaving;
+            }
             session.stand_by();
             if is_admitting {
                 session.forget_entries();

@@ -10,7 +10,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{Done, PulsarFeed, TICK};
 use crate::{
-    SubscriptionType, client::stats, consumer::notes::SubscriptionNotes, protocol::fault::Fault,
+    SubscriptionType,
+    client::stats,
+    consumer::{notes::SubscriptionNotes, reader::Reader},
+    protocol::fault::Fault,
     source::topic,
 };
 
@@ -39,11 +42,12 @@ impl PulsarFeed {
         let wanted = self.readers.iter_mut().filter(|(_, it)| it.is_wanted);
         let answers = join_all(wanted.map(|(_, reader)| {
             let stats = reader.consumer.as_ref().map(stats);
+            let (here, size) = reader.session.backlog_terms();
             let mut answer = Answer {
                 consumer: reader.consumer.as_ref().map(|it| it.id),
                 copies_in: reader.reads_copies().then(|| reader.retry_topic.clone()),
                 stats: None,
-                terms: reader.session.backlog_terms(),
+                terms: (here, if reader.may_read() { size } else { 0.0 }),
             };
             async move {
                 if let Some(stats) = stats {
@@ -133,10 +137,14 @@ impl PulsarFeed {
             intake.report(concern, fault.map(|it| it.text.clone()));
         }
         intake.report(Concern::Flow, self.hindrance());
-        intake.report(
-            Concern::Notes,
-            self.notes.as_ref().and_then(SubscriptionNotes::fault),
-        );
+        let notes = self.notes.as_ref().and_then(SubscriptionNotes::fault);
+        intake.report(Concern::Notes, notes.or_else(|| self.lock_fault()));
+        let readers = self.readers.iter().map(|(_, reader)| reader);
+        let mut sources = readers
+            .filter(|it| it.is_wanted && !it.reads_copies())
+            .peekable();
+        let is_inactive = |it: &Reader| it.consumer.is_some() && it.stands_by && it.has_notice;
+        intake.set_standing_by(sources.peek().is_some() && sources.all(is_inactive));
 
         let is_needed = |name: &str| {
             self.readers
@@ -174,6 +182,9 @@ impl PulsarFeed {
                  consumers of another type have left: {}",
                 fault.text
             ));
+        }
+        if let Some(cause) = self.awaited_owner() {
+            return Some(cause);
         }
         let waiting = self.sum(|reader| reader.session.waiting());
         if self.waiting_bytes() >= self.max_waiting_bytes {

@@ -1,10 +1,18 @@
 //! From the links to the mailbox, as fast as there is room.
 
-use callboard_core::broker::Dispatcher;
+use callboard_core::{broker::Dispatcher, since_epoch};
 use tokio::time::Instant;
 
 use super::{Done, PulsarFeed};
-use crate::{client::stats, connection::link::Incoming, consumer::notes::SubscriptionNotes};
+use crate::{
+    client::stats,
+    connection::link::Incoming,
+    consumer::{
+        notes::SubscriptionNotes,
+        progress::{Progress, Rewind},
+    },
+    protocol::frame::Arrival,
+};
 
 /// How much is unpacked before the feed yields its thread.
 const BYTES_PER_STEP: usize = 4 << 20;
@@ -71,12 +79,11 @@ impl PulsarFeed {
             match self.inbox.pop_front() {
                 Some(Incoming::Entry(arrival)) => {
                     // What came for a consumer that has ended will come again.
-                    if let Some(number) = self.by_consumer.get(&arrival.command.consumer_id) {
-                        let reader = &mut self.readers[*number];
-                        (reader.is_busy, reader.is_blocked) = (true, false);
-                        let held = reader.session.out_bytes;
-                        reader.session.receive(arrival, &mut self.ready);
-                        added += reader.session.out_bytes - held;
+                    if let Some(&number) = self.by_consumer.get(&arrival.command.consumer_id) {
+                        match self.receive(number, arrival) {
+                            Ok(bytes) => added += bytes,
+                            Err(rewind) => self.rewound(number, rewind, &**dispatcher.intake()),
+                        }
                     }
                 }
                 Some(Incoming::Active(consumer, is_active)) => {
@@ -89,6 +96,25 @@ impl PulsarFeed {
         false
     }
 
+    /// Returns the memory that the entry takes.
+    fn receive(&mut self, number: usize, arrival: Arrival) -> Result<usize, Rewind> {
+        let reader = &mut self.readers[number];
+        if !reader.may_read() {
+            return Err(Rewind::Repeat);
+        }
+        if reader.owner.is_some() && reader.session.progress.is_none() {
+            let note = self
+                .notes
+                .as_ref()
+                .and_then(|it| it.progress(&reader.topic));
+            reader.session.progress = Some(Progress::new(note, since_epoch().as_micros() as u64));
+        }
+        (reader.is_busy, reader.is_blocked) = (true, false);
+        let held = reader.session.out_bytes;
+        reader.session.receive(arrival, &mut self.ready)?;
+        Ok(reader.session.out_bytes - held)
+    }
+
     /// Shares `room` among the topics that have messages. Permits cannot be taken back, so a quiet
     /// topic gets one.
     fn grant(&mut self, room: usize) {
@@ -96,7 +122,8 @@ impl PulsarFeed {
         let has_one_source = self.sum(|reader| (!reader.reads_copies()).into()) == 1;
         for (_, reader) in &mut self.readers {
             let reads_copies = reader.reads_copies();
-            if reader.consumer.is_some() && !(reads_copies && reader.stands_by) {
+            if reader.consumer.is_some() && reader.may_read() && !(reads_copies && reader.stands_by)
+            {
                 let is_quiet = !reader.is_busy && (reads_copies || !has_one_source);
                 reader
                     .session
@@ -106,6 +133,7 @@ impl PulsarFeed {
     }
 
     pub(super) fn tick(&mut self, dispatcher: &Dispatcher) {
+        self.check_locks();
         let is_listening = self.inbox.is_empty() && !self.is_stopping;
         for (_, reader) in &mut self.readers {
             let was_busy = std::mem::take(&mut reader.is_busy);

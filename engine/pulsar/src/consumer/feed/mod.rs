@@ -4,14 +4,16 @@ mod closing;
 mod handover;
 mod health;
 mod intake;
+mod owning;
 mod readers;
+mod saving;
 
 use std::{collections::VecDeque, pin::pin, rc::Rc, time::Duration};
 
 use callboard_core::broker::{
     Delivery, Dispatcher, Instruction, Intake, Plan, Settlement, Verdict,
 };
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use futures_util::{
     StreamExt,
     future::{LocalBoxFuture, OptionFuture, join_all},
@@ -53,8 +55,8 @@ pub(crate) struct PulsarFeed {
     subscriber: Rc<Subscriber>,
     readers: Slab<Reader>,
     by_consumer: HashMap<u64, usize>,
-    /// Failover consumers that were made active before the answer to their subscribing was read.
-    early_actives: HashSet<u64>,
+    /// Whether a Failover consumer is active, if that came before the answer to its subscribing was read.
+    early_notices: HashMap<u64, bool>,
     arrivals: mpsc::Receiver<Vec<Incoming>>,
     /// Entries that wait for memory. No link is read meanwhile.
     inbox: VecDeque<Incoming>,
@@ -79,10 +81,17 @@ pub(crate) struct PulsarFeed {
 enum Done {
     Discovered(Result<Partitions, Fault>),
     Subscribed(usize, Result<Attachment, Fault>),
-    AskedIfBlocked { consumer: u64, is_blocked: bool },
+    AskedIfBlocked {
+        consumer: u64,
+        is_blocked: bool,
+    },
     BacklogIsDue,
     Backlog(Reading),
     Flushed,
+    Locked(usize, Result<Attachment, Fault>),
+    Saved(usize),
+    /// With the count of acknowledgements, if the broker answered.
+    Confirmed(usize, Option<usize>),
 }
 
 impl PulsarFeed {
@@ -101,7 +110,7 @@ impl PulsarFeed {
             }),
             readers: Slab::new(),
             by_consumer: HashMap::default(),
-            early_actives: HashSet::default(),
+            early_notices: HashMap::default(),
             arrivals,
             inbox: VecDeque::new(),
             ready: Vec::new(),
@@ -118,8 +127,8 @@ impl PulsarFeed {
             is_stopping: false,
         };
         feed.subscribe_all().await?;
-        feed.notes =
-            notes::is_needed(plan).then(|| SubscriptionNotes::new(connection, plan, source));
+        feed.notes = notes::is_needed(plan)
+            .then(|| SubscriptionNotes::new(connection, plan, source, feed.rules.has_owner));
         feed.ask_for_backlog();
         Ok(feed)
     }
@@ -145,10 +154,7 @@ impl PulsarFeed {
             }
             tokio::select! {
                 biased;
-                Some(done) = self.tasks.next() => {
-                    self.finish(done, &dispatcher);
-                    self.review(&dispatcher);
-                }
+                Some(done) = self.tasks.next() => self.finish(done, &dispatcher),
                 Some(events) = self.retry_topics.next() => {
                     if self.take_moves(events) {
                         self.review(&dispatcher);
@@ -261,8 +267,10 @@ impl PulsarFeed {
         } else {
             has_more = self.deliver(dispatcher, now);
             self.leave_to_others(dispatcher, now);
+            self.advance_owners(dispatcher, now);
         }
         self.flush(now);
+        self.save(now);
         has_more
     }
 
@@ -292,7 +300,11 @@ impl PulsarFeed {
                 }
             }
             Done::Flushed => {}
+            Done::Locked(number, lock) => self.locked(number, lock),
+            Done::Saved(number) => return self.saved(number),
+            Done::Confirmed(number, count) => return self.confirmed(number, count),
         }
+        self.review(dispatcher);
     }
 
     fn review(&mut self, dispatcher: &Dispatcher) {
@@ -331,6 +343,7 @@ fn rules(plan: &Plan, source: &PulsarSubscription) -> Rules {
         max_message_bytes: source.max_message_bytes,
         broker_redelivers: is_shared && !plan.is_keyed,
         routes_by_key: plan.is_keyed && kind == SubscriptionType::KeyShared,
+        has_owner: plan.is_keyed && !is_shared,
         longest_wait: (!plan.is_keyed).then_some(longest_wait),
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     connection::link::Attachment,
     consumer::{
         discovery::{Partition, Partitions, discover},
-        notes::SubscriptionNotes,
+        owner::Owner,
         reader::Reader,
         session::{MAX_SESSIONS, Session},
     },
@@ -126,12 +126,9 @@ impl PulsarFeed {
                 self.rules,
             );
             session.copies_of = it.has_copies.then(|| self.subscriber.source.name.clone());
-            self.readers.insert(Reader::new(
-                topic,
-                it.subject,
-                it.retry_topic.into(),
-                session,
-            ));
+            let mut reader = Reader::new(topic, it.subject, it.retry_topic.into(), session);
+            reader.owner = (self.rules.has_owner && !it.has_copies).then(Owner::default);
+            self.readers.insert(reader);
         }
     }
 
@@ -142,10 +139,9 @@ impl PulsarFeed {
         match consumer {
             Ok(consumer) => {
                 self.by_consumer.insert(consumer.id, number);
-                self.notes.iter_mut().for_each(SubscriptionNotes::take_over);
-                reader.stands_by = is_failover
-                    && !reader.reads_copies()
-                    && !self.early_actives.remove(&consumer.id);
+                let notice = self.early_notices.remove(&consumer.id);
+                reader.has_notice = notice.is_some();
+                reader.stands_by = is_failover && !reader.reads_copies() && notice != Some(true);
                 (reader.consumer, reader.fault) = (Some(consumer), None);
             }
             Err(fault) => {
@@ -160,14 +156,14 @@ impl PulsarFeed {
     pub(super) fn set_active(&mut self, consumer: u64, is_active: bool, dispatcher: &Dispatcher) {
         match self.by_consumer.get(&consumer).copied() {
             Some(number) => {
-                self.readers[number].stands_by = !is_active;
+                let reader = &mut self.readers[number];
+                (reader.stands_by, reader.has_notice) = (!is_active, true);
                 if !is_active {
                     self.disown(&[number], &**dispatcher.intake());
                     self.readers[number].session.stand_by();
                 }
             }
-            None if is_active => _ = self.early_actives.insert(consumer),
-            None => _ = self.early_actives.remove(&consumer),
+            None => _ = self.early_notices.insert(consumer, is_active),
         }
     }
 
@@ -179,8 +175,7 @@ impl PulsarFeed {
             .iter()
             .filter(|(_, it)| it.is_wanted && !it.reads_copies())
         {
-            *is_active.entry(reader.retry_topic.clone()).or_default() |=
-                reader.consumer.is_some() && !reader.stands_by;
+            *is_active.entry(reader.retry_topic.clone()).or_default() |= reader.is_active();
         }
         for (_, reader) in self.readers.iter_mut().filter(|(_, it)| it.reads_copies()) {
             reader.stands_by = is_active.get(&reader.retry_topic) == Some(&false);
@@ -214,7 +209,8 @@ impl PulsarFeed {
                 return true;
             }
             if !reader.is_wanted {
-                return !reader.session.is_empty();
+                return !reader.session.is_empty()
+                    || reader.owner.as_ref().is_some_and(Owner::is_busy);
             }
             let reads_copies = reader.reads_copies();
             let stays_away = is_paused || (reads_copies && reader.stands_by);

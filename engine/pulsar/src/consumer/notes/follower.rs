@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     store::{PATIENCE, Store, WRITER, silence},
-    table::Key,
+    table::{Key, size_of_entry},
 };
 use crate::{
     connection::{
@@ -56,7 +56,7 @@ struct Follower<'a> {
     durable: Attachment,
     reader: Attachment,
     arrivals: mpsc::Receiver<Vec<Incoming>>,
-    /// The entries that were read and are not yet acknowledged.
+    /// The entries that were read and are not yet acknowledged. A large one is here several times.
     entries: VecDeque<EntryId>,
     /// Those up to this one need no reading.
     read_to: Option<EntryId>,
@@ -221,7 +221,8 @@ impl<'a> Follower<'a> {
                 continue;
             }
             (self.read_to, self.has_news) = (Some(entry.id), true);
-            self.entries.push_back(entry.id);
+            let size = size_of_entry(entry.payload.len());
+            self.entries.extend(std::iter::repeat_n(entry.id, size));
             // What cannot be read is no note.
             let _ = entry.unpack(&origin, MAX_ENTRY_BYTES, |_, message| {
                 let key = message
@@ -229,6 +230,8 @@ impl<'a> Follower<'a> {
                     .as_ref()
                     .and_then(|it| Key::parse(it.key.as_ref()?));
                 match key {
+                    // Another cluster numbers its entries differently.
+                    Some(Key::Progress(_)) if entry.metadata.replicated_from.is_some() => {}
                     Some(key) if message.headers.get_str(WRITER) == Some(&self.store.writer) => {
                         table.place(key, entry.id)
                     }
@@ -256,8 +259,9 @@ impl<'a> Follower<'a> {
         if std::mem::take(&mut self.has_news) {
             self.trim();
             let table = store.table.borrow();
-            if self.entries.len() > 2 * table.len() + SLACK {
-                let first_kept = self.entries[self.entries.len() - table.len() - SLACK / 2];
+            let size = table.size();
+            if self.entries.len() > 2 * size + SLACK {
+                let first_kept = self.entries[self.entries.len() - size - SLACK / 2];
                 let mut old = Vec::from_iter(table.places().filter(|(_, it)| *it < first_kept));
                 old.sort_unstable_by_key(|(_, place)| *place);
                 keys.extend(old.iter().take(WRITES_PER_UPKEEP).map(|(key, _)| key));

@@ -4,6 +4,7 @@
 //! Each replica has all notes in a table, and a topic keeps the tables alike.
 
 mod follower;
+mod owners;
 mod store;
 mod table;
 mod watch;
@@ -26,9 +27,7 @@ use self::{
     table::Key,
     watch::Watch,
 };
-use crate::{
-    PulsarSubscription, SubscriptionType, client::PulsarConnection, connection::link::Incoming,
-};
+use crate::{PulsarSubscription, client::PulsarConnection, connection::link::Incoming};
 
 /// How long a table that has caught up counts as current. A replica that stops keeps its messages
 /// this long after its last note, so whoever gets them next has that note.
@@ -71,6 +70,7 @@ impl SubscriptionNotes {
         connection: &PulsarConnection,
         plan: &Plan,
         source: &PulsarSubscription,
+        reads_alone: bool,
     ) -> Self {
         let store = Rc::new(Store::new(connection, source, plan.policy.cap().is_some()));
         let ((questions, asked), (flush, flushes)) =
@@ -95,12 +95,7 @@ impl SubscriptionNotes {
             removals: FuturesUnordered::new(),
             watch: Watch::default(),
             is_keyed: plan.is_keyed,
-            // Without key order, retries come back through a topic that replicas share.
-            reads_alone: plan.is_keyed
-                && matches!(
-                    source.type_for(plan),
-                    SubscriptionType::Failover | SubscriptionType::Exclusive
-                ),
+            reads_alone,
         }
     }
 
@@ -116,9 +111,6 @@ impl SubscriptionNotes {
 
     /// Call it when entries have come. Another replica may just have noted something about one.
     pub(super) fn catch_up(&mut self, arrivals: &[Incoming]) {
-        if arrivals.iter().any(|it| matches!(it, Incoming::Active(..))) {
-            self.take_over();
-        }
         let is_redelivery =
             |it: &Incoming| matches!(it, Incoming::Entry(it) if it.command.redelivery_count() > 0);
         let is_current = self.asked_at.is_some_and(|at| {

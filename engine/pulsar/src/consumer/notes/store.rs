@@ -81,13 +81,18 @@ impl Store {
         )));
     }
 
-    /// Changes a note in the table, and sends it at once if the topic can be used.
+    /// Changes a note in the table, and saves it.
     pub(super) fn set(
         self: &Rc<Self>,
         key: Key,
         note: Option<&History>,
     ) -> BrokerFuture<'static, ()> {
         self.table.borrow_mut().set(key, note);
+        self.save(key)
+    }
+
+    /// Sends what the table has for `key` if the topic can be used, or else once it can.
+    pub(super) fn save(self: &Rc<Self>, key: Key) -> BrokerFuture<'static, ()> {
         let Some(error) = self.fault.borrow().clone() else {
             return self.send(key);
         };

@@ -3,10 +3,15 @@
 use callboard_core::{History, Message, Position};
 use foldhash::{HashMap, HashSet};
 
-use crate::protocol::entry::EntryId;
+use crate::{consumer::progress::ProgressNote, protocol::entry::EntryId};
 
 /// Past this, the notes that changed longest ago are forgotten.
 pub(super) const MAX_NOTES: usize = 100_000;
+
+/// What an entry of so many bytes counts for when the topic is trimmed.
+pub(super) fn size_of_entry(bytes: usize) -> usize {
+    1 + bytes / 4096
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Key {
@@ -19,6 +24,8 @@ pub(super) enum Key {
     },
     /// A replica that has not stopped cleanly.
     Run(u64),
+    /// The hash of a topic that has an owner.
+    Progress(u64),
 }
 
 impl Key {
@@ -42,6 +49,7 @@ impl Key {
     pub(super) fn parse(text: &str) -> Option<Self> {
         match Vec::from_iter(text.split(':'))[..] {
             ["run", id] => u64::from_str_radix(id, 16).ok().map(Self::Run),
+            ["progress", hash] => u64::from_str_radix(hash, 16).ok().map(Self::Progress),
             [ledger, entry, index, published_at] => Some(Self::Message {
                 entry: EntryId {
                     ledger: ledger.parse().ok()?,
@@ -68,12 +76,18 @@ impl Key {
                 format!("{ledger}:{entry}:{index}:{published_at}")
             }
             Self::Run(id) => format!("run:{id:016x}"),
+            Self::Progress(hash) => format!("progress:{hash:016x}"),
         }
     }
 }
 
+enum Content {
+    History(History),
+    Progress(ProgressNote),
+}
+
 struct Note {
-    history: History,
+    content: Content,
     /// The latest entry of the notes' topic that has it.
     stored: Option<EntryId>,
     /// The table's count of changes when it last changed.
@@ -89,12 +103,27 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn len(&self) -> usize {
-        self.notes.len()
+    /// The sum of [`size_of_entry`] over its notes, or a little more.
+    pub(super) fn size(&self) -> usize {
+        let sizes = self.notes.values().map(|it| match &it.content {
+            Content::History(_) => 1,
+            Content::Progress(note) => size_of_entry(note.weight()) + 1,
+        });
+        sizes.sum()
     }
 
     pub(super) fn get(&self, key: Key) -> Option<&History> {
-        self.notes.get(&key).map(|note| &note.history)
+        match &self.notes.get(&key)?.content {
+            Content::History(history) => Some(history),
+            Content::Progress(_) => None,
+        }
+    }
+
+    pub(super) fn progress(&self, key: Key) -> Option<&ProgressNote> {
+        match &self.notes.get(&key)?.content {
+            Content::Progress(note) => Some(note),
+            Content::History(_) => None,
+        }
     }
 
     pub(super) fn has_messages(&self) -> bool {
@@ -104,12 +133,26 @@ impl Table {
     pub(super) fn runs(&self) -> impl Iterator<Item = u64> {
         self.notes.keys().filter_map(|key| match key {
             Key::Run(id) => Some(*id),
-            Key::Message { .. } => None,
+            _ => None,
         })
     }
 
     pub(super) fn set(&mut self, key: Key, history: Option<&History>) {
-        let Some(history) = history else {
+        self.put(key, history.cloned().map(Content::History));
+    }
+
+    /// Says whether it stands. Another replica may write an old one again, to trim the topic.
+    pub(super) fn set_progress(&mut self, key: Key, note: Option<ProgressNote>) -> bool {
+        let both = self.progress(key).zip(note.as_ref());
+        let stands = both.is_none_or(|(old, new)| old.version <= new.version);
+        if stands {
+            self.put(key, note.map(Content::Progress));
+        }
+        stands
+    }
+
+    fn put(&mut self, key: Key, content: Option<Content>) {
+        let Some(content) = content else {
             self.notes.remove(&key);
             // Looking for a key walks over all the room.
             if self.notes.capacity() > 1024.max(self.notes.len() * 16) {
@@ -119,7 +162,7 @@ impl Table {
         };
         self.changes += 1;
         let note = Note {
-            history: history.clone(),
+            content,
             stored: self.notes.get(&key).and_then(|it| it.stored),
             changed: self.changes,
         };
@@ -128,13 +171,18 @@ impl Table {
             // A tenth at once, since finding them takes a walk over all.
             let mut ages = Vec::from_iter(self.notes.values().map(|it| it.changed));
             let oldest_kept = *ages.select_nth_unstable(MAX_NOTES / 10).1;
-            self.notes.retain(|_, it| it.changed >= oldest_kept);
+            self.notes
+                .retain(|key, it| it.changed >= oldest_kept || !key.is_message());
         }
     }
 
     /// The message that stores what is known of `key`: its note, or that it has none.
     pub(super) fn message(&self, key: Key) -> Message {
-        let json = self.get(key).map(History::to_json).unwrap_or_default();
+        let json = match self.notes.get(&key).map(|it| &it.content) {
+            Some(Content::History(history)) => history.to_json().into_bytes(),
+            Some(Content::Progress(note)) => note.to_json(),
+            None => Vec::new(),
+        };
         let mut message = Message::new("", json);
         message.details_mut().key = Some(key.text());
         message
@@ -145,6 +193,10 @@ impl Table {
     pub(super) fn read(&mut self, key: Key, payload: &[u8], place: EntryId) {
         if payload.is_empty() {
             self.set(key, None);
+        } else if let Key::Progress(_) = key {
+            if ProgressNote::from_json(payload).is_some_and(|it| self.set_progress(key, Some(it))) {
+                self.place(key, place);
+            }
         } else if let Some(mut history) = History::from_json(payload)
             && self
                 .get(key)
@@ -241,7 +293,7 @@ mod tests {
         for entry in 0..2 * MAX_NOTES as u64 {
             table.set(key(entry + 1), Some(&failed(1)));
             table.set(key(0), Some(&failed(entry as u32 / 1000 + 1)));
-            assert!(table.len() <= MAX_NOTES);
+            assert!(table.notes.len() <= MAX_NOTES);
         }
         assert_eq!(
             (table.get(key(0)), table.get(key(1))),

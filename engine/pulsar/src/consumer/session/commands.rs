@@ -57,9 +57,10 @@ impl Session {
 
     /// Gives `send` what the broker has not been told yet.
     pub(crate) fn send_commands(&mut self, consumer_id: u64, mut send: impl FnMut(&BaseCommand)) {
-        for ids in in_commands(&mut self.to_ack) {
-            send(&frame::ack(consumer_id, ids));
+        if let Some(progress) = &mut self.progress {
+            progress.filter(&mut self.to_ack);
         }
+        send_acks(consumer_id, &mut self.to_ack, &mut send);
         for message_ids in in_commands(&mut self.to_redeliver) {
             send(&command!(
                 RedeliverUnacknowledgedMessages,
@@ -74,6 +75,14 @@ impl Session {
             send(&frame::flow(consumer_id, mem::take(&mut self.to_grant)));
         }
     }
+}
+
+pub(crate) fn send_acks(
+    consumer_id: u64,
+    acks: &mut Vec<MessageIdData>,
+    mut send: impl FnMut(&BaseCommand),
+) {
+    in_commands(acks).for_each(|ids| send(&frame::ack(consumer_id, ids)));
 }
 
 /// Empties `ids` into lists that each fit a frame. None is empty, which would mean "all".

@@ -151,6 +151,7 @@ impl Session {
     /// messages would run again behind later ones of their keys. So all run again, in order.
     pub(crate) fn void(&mut self) {
         self.to_ack.clear();
+        self.progress = None;
         self.forget_entries();
         self.open.iter_mut().for_each(|(_, it)| it.is_void = true);
     }

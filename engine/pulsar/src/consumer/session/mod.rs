@@ -25,12 +25,16 @@ use pulsar::proto::MessageIdData;
 use slab::Slab;
 use tokio::time::Instant;
 
-pub(crate) use self::open::{MAX_SESSIONS, session_in, session_of};
+pub(crate) use self::{
+    commands::send_acks,
+    open::{MAX_SESSIONS, session_in, session_of},
+};
 use self::{
     hand_back::Memo,
     open::{Open, place, receipt},
     waiting::{Wait, Waiting},
 };
+use super::progress::{FINISHED, Progress, Rewind};
 use crate::protocol::{
     chunks::Chunks,
     entry::{Entry, EntryId, Origin},
@@ -52,6 +56,8 @@ pub(crate) struct Rules {
     pub(crate) broker_redelivers: bool,
     /// Whether the order of a key rests on the broker's routing.
     pub(crate) routes_by_key: bool,
+    /// Whether one replica works on a topic at a time, in key order.
+    pub(crate) has_owner: bool,
     /// A message that is to wait longer moves to the retry topic. `None` if none ever does.
     pub(crate) longest_wait: Option<Duration>,
 }
@@ -98,6 +104,8 @@ pub(crate) struct Session {
     pub(crate) out_bytes: usize,
     /// The memory of messages that wait to run again.
     pub(crate) waiting_bytes: usize,
+    /// Where it has an owner, from the first entry until that has left or lost its consumer.
+    pub(crate) progress: Option<Progress>,
     /// Messages that came in the batch of another key, and that health has not heard of.
     pub(crate) misrouted: usize,
 }
@@ -126,12 +134,17 @@ impl Session {
             to_redeliver: Vec::new(),
             out_bytes: 0,
             waiting_bytes: 0,
+            progress: None,
             misrouted: 0,
         }
     }
 
     /// Takes an entry, and adds its deliveries to `out`.
-    pub(crate) fn receive(&mut self, arrival: Arrival, out: &mut Vec<Delivery>) {
+    pub(crate) fn receive(
+        &mut self,
+        arrival: Arrival,
+        out: &mut Vec<Delivery>,
+    ) -> Result<(), Rewind> {
         let Arrival {
             command,
             entry,
@@ -139,7 +152,7 @@ impl Session {
         } = arrival;
         let id = EntryId::from(&command.message_id);
         let entry = Entry::parse(id, command.redelivery_count(), entry).with_schema(schema);
-        let ack_set = &command.ack_set;
+        let mut ack_set = command.ack_set;
         self.permits -= match ack_set.is_empty() {
             true => entry.metadata.num_messages_in_batch().max(0).into(),
             false => ack_set
@@ -148,18 +161,32 @@ impl Session {
                 .sum::<i64>(),
         };
         self.used_permits |= self.permits <= 0;
+        if let Some(progress) = &mut self.progress {
+            ack_set = progress.receive(id, &ack_set)?;
+            if ack_set == FINISHED {
+                self.to_ack.push(id.into());
+                return Ok(());
+            }
+            if !ack_set.is_empty() {
+                self.to_ack.push(MessageIdData {
+                    ack_set: ack_set.clone(),
+                    batch_size: entry.metadata.num_messages_in_batch,
+                    ..id.into()
+                });
+            }
+        }
         if let Some(&slot) = self.slots.get(&id) {
             // A new connection, or becoming active on Failover, brings again what is unacknowledged.
             self.open[slot].is_taken = false;
-            return self.rerun_doubted(slot, &entry, ack_set, out);
-        }
-        if Chunks::is_chunk(&entry) {
+            self.rerun_doubted(slot, &entry, &ack_set, out);
+        } else if Chunks::is_chunk(&entry) {
             for entry in self.chunks.add(entry, self.rules.max_message_bytes) {
                 self.admit(entry, &[], out);
             }
         } else {
-            self.admit(entry, ack_set, out);
+            self.admit(entry, &ack_set, out);
         }
+        Ok(())
     }
 
     fn admit(&mut self, entry: Entry, ack_set: &[i64], out: &mut Vec<Delivery>) {
