@@ -66,9 +66,13 @@ fn pulsar_loses_nothing() {
 
 #[test]
 fn keys_stay_in_order_when_their_owner_is_struck() {
-    let common = "jetstream --keyed --messages 10000 --kills 1 --restarts 1 --cuts 2 --silences 0";
-    for more in ["", "--partitions 6"] {
-        let (passed, report) = soak(&format!("{common} {more}"));
+    let common = "--keyed --messages 10000 --kills 1 --cuts 2 --silences 0";
+    for mode in [
+        "jetstream --restarts 1",
+        "jetstream --restarts 1 --partitions 6",
+        "pulsar --restarts 0 --deploys 2 --unloads 2",
+    ] {
+        let (passed, report) = soak(&format!("{mode} {common}"));
         assert!(
             passed && count_before(&report, " were handled in") > 9900,
             "{report}"

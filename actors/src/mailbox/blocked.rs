@@ -149,7 +149,12 @@ impl Mailbox {
 
     /// Whether a call that has timed out still holds a key.
     pub(crate) fn has_blocked_keys(&self) -> bool {
-        self.keys.as_ref().is_some_and(|it| it.has_blocked_calls())
+        self.blocked_receipts().next().is_some()
+    }
+
+    /// Those of the deliveries in such calls.
+    pub(crate) fn blocked_receipts(&self) -> impl Iterator<Item = u64> {
+        self.keys.iter().flat_map(|it| it.blocked_receipts())
     }
 
     /// Ends the attempt of a message whose key function has blocked for `time`.

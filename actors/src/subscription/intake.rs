@@ -103,8 +103,10 @@ impl Intake for SubscriptionIntake {
         self.0.standby.iter().for_each(Standby::let_go);
     }
 
-    fn has_blocked_keys(&self) -> bool {
-        self.0.mailbox.with(|it| it.has_blocked_keys())
+    fn is_blocked(&self, is_meant: &dyn Fn(u64) -> bool) -> bool {
+        self.0
+            .mailbox
+            .with(|it| it.blocked_receipts().any(is_meant))
     }
 
     fn set_standing_by(&self, stands_by: bool) {

@@ -327,6 +327,10 @@ impl Intake for ProxyIntake {
         self.intake.let_go();
     }
 
+    fn is_blocked(&self, is_meant: &dyn Fn(u64) -> bool) -> bool {
+        self.intake.is_blocked(is_meant)
+    }
+
     fn set_lease(&self, until: Option<Instant>) {
         self.intake.set_lease(until);
     }

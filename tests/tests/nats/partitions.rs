@@ -219,3 +219,38 @@ async fn check_refuses_a_work_queue_and_core() {
     let on_core = server.app(|b| _ = b.include(handler.on("jobs")).by_key().partitions(4));
     assert_mentions(on_core.start().await.err().unwrap(), &["JetStream"]);
 }
+
+#[tokio::test]
+async fn a_partition_stays_until_a_call_that_blocked_past_its_timeout_returns() {
+    let (server, first, second) = (
+        Server::with_jobs().await,
+        Scripted::default(),
+        Scripted::default(),
+    );
+    let old = server
+        .run(|b| {
+            let mount = b
+                .include(first.on(Server::jobs()))
+                .by_key_of(|job: &Job| job.id);
+            mount
+                .partitions(2)
+                .workers(2)
+                .threads(2)
+                .timeout(callboard_tests::ms(50));
+        })
+        .await;
+    server.send_all("jobs", 0..1, &[BlockAtGate, Ack]).await;
+    cause(&old, "its key waits until the call returns").await;
+    let new = server.run(shared(&second, 2)).await;
+    owns(&new, 1).await;
+    // The other partition goes, and that of the call stays.
+    old.subscription("jobs").unwrap().pause();
+    server.send_all("jobs", 1..KEYS, &[]).await;
+    health(&new, |it| it.counts.acked > 0).await;
+    owns(&old, 1).await;
+    assert!(!second.ids().contains(&0));
+    first.open_gate();
+    owns(&new, 2).await;
+    second.wait_for(KEYS as usize).await;
+    assert!(second.calls().contains(&(0, 2)));
+}

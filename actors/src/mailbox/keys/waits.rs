@@ -45,6 +45,7 @@ impl Retry {
 pub(super) struct BlockedCall {
     id: CallId,
     keys: Vec<NonZeroU64>,
+    receipts: Vec<u64>,
 }
 
 impl Keys {
@@ -107,7 +108,8 @@ impl Keys {
             self.queues.entry(*key).or_default().is_blocked = true;
             self.put_aside(*key);
         }
-        self.blocked_calls.push(BlockedCall { id, keys });
+        let receipts = Vec::from_iter(deliveries.iter().map(|it| it.receipt));
+        self.blocked_calls.push(BlockedCall { id, keys, receipts });
     }
 
     /// Has a delivery of a blocked call run again once that has returned. Returns one with no key.
@@ -138,8 +140,10 @@ impl Keys {
         }
     }
 
-    pub(in crate::mailbox) fn has_blocked_calls(&self) -> bool {
-        !self.blocked_calls.is_empty()
+    pub(in crate::mailbox) fn blocked_receipts(&self) -> impl Iterator<Item = u64> {
+        self.blocked_calls
+            .iter()
+            .flat_map(|it| it.receipts.iter().copied())
     }
 
     /// Of the keys that have messages parked behind a retried one, that with the most if the

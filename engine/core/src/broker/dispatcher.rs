@@ -103,8 +103,9 @@ pub trait Intake: Send + Sync {
     /// owner may begin.
     fn let_go(&self) {}
 
-    /// Whether a keyed call still blocks its thread, though its attempt has timed out.
-    fn has_blocked_keys(&self) -> bool {
+    /// Whether a keyed call that has timed out still blocks its thread, among those whose receipts
+    /// `is_meant` picks out. Until it returns, no other replica should get its key.
+    fn is_blocked(&self, _is_meant: &dyn Fn(u64) -> bool) -> bool {
         false
     }
 

@@ -14,6 +14,7 @@ use super::{Alarm, Event, Running, Task};
 use crate::partitions::{
     entries,
     log::{Commit, Writer},
+    progress::partition_of,
     requests::{Answer, answers_channel},
     shared::Shared,
 };
@@ -47,8 +48,9 @@ impl Running {
                 let sending = send(shared.clone(), number, round, owned.failed_rounds);
                 owned.sending = Some(self.tasks.start(sending));
             }
+            let is_blocked = || shared.intake.is_blocked(&|it| partition_of(it) == number);
             if partition.progress.is_leaving
-                && (partition.progress.running() == 0 || self.is_closing)
+                && (self.is_closing || (partition.progress.running() == 0 && !is_blocked()))
             {
                 let is_committed = owned.writer.is_ok() && !partition.has_changes();
                 let until = *owned.flush_until.get_or_insert(alarm.now + FLUSH);

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{Done, PulsarFeed};
 use crate::{
     connection::link::Attachment,
-    consumer::{owner::Stage, progress::Rewind},
+    consumer::{owner::Stage, progress::Rewind, session::session_in},
     protocol::fault::{Fault, pause},
     source::topic,
 };
@@ -36,7 +36,11 @@ impl PulsarFeed {
             let Some(owner) = &mut reader.owner else {
                 continue;
             };
-            let has_left = || is_saved && reader.session.is_empty() && !intake.has_blocked_keys();
+            let has_left = || {
+                is_saved
+                    && reader.session.is_empty()
+                    && !intake.is_blocked(&|it| session_in(it) == number)
+            };
             if owner.stage == Stage::Leaving && has_left() {
                 (owner.lock, owner.fault, owner.refusals) = (None, None, 0);
                 (owner.stage, reader.session.progress) = (Stage::Standby, None);
