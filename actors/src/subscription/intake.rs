@@ -103,6 +103,16 @@ impl Intake for SubscriptionIntake {
         self.0.standby.iter().for_each(Standby::let_go);
     }
 
+    fn is_blocked(&self, is_meant: &dyn Fn(u64) -> bool) -> bool {
+        self.0
+            .mailbox
+            .with(|it| it.blocked_receipts().any(is_meant))
+    }
+
+    fn set_standing_by(&self, stands_by: bool) {
+        self.0.monitor.stats.lock().stands_by = stands_by;
+    }
+
     fn set_lease(&self, until: Option<Instant>) {
         self.0.mailbox.with(|it| it.gate.lease = until);
     }

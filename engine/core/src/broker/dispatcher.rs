@@ -103,6 +103,15 @@ pub trait Intake: Send + Sync {
     /// owner may begin.
     fn let_go(&self) {}
 
+    /// Whether a keyed call that has timed out still blocks its thread, among those whose receipts
+    /// `is_meant` picks out. Until it returns, no other replica should get its key.
+    fn is_blocked(&self, _is_meant: &dyn Fn(u64) -> bool) -> bool {
+        false
+    }
+
+    /// Tells health whether the broker gives every message to another replica.
+    fn set_standing_by(&self, _stands_by: bool) {}
+
     /// Lets no call start from `until` on.
     fn set_lease(&self, _until: Option<Instant>) {}
 
