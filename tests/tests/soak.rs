@@ -68,7 +68,7 @@ fn pulsar_loses_nothing() {
 fn keys_stay_in_order_when_their_owner_is_struck() {
     let common = "--keyed --messages 10000 --kills 1 --cuts 2 --silences 0";
     for mode in [
-        "jetstream --restarts 1",
+        "jetstream --restarts 4",
         "jetstream --restarts 1 --partitions 6",
         "pulsar --restarts 0 --deploys 2 --unloads 2",
     ] {

@@ -109,6 +109,11 @@ impl Leases {
         Some(Stamp::parse(&self.0.get(&place(position))?.ack_subject)?.deliveries)
     }
 
+    /// How many of them are not later than `sequence`.
+    pub(super) fn count_through(&self, sequence: u64) -> usize {
+        self.0.len() - self.0.range((sequence.saturating_add(1), 0)..).count()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

@@ -41,8 +41,8 @@ pub(super) struct Settlements {
     /// When delayed NAKs were last sent, and when they may be next.
     sent_at: Option<Instant>,
     next_at: Instant,
-    /// The sequences that were acknowledged since the last look at the consumer, and before that.
-    acks: [Vec<u64>; 2],
+    /// What was acknowledged since the last look at the consumer, and before that.
+    acks: [Vec<Place>; 2],
     are_acks_sorted: bool,
 }
 
@@ -84,7 +84,7 @@ impl Settlements {
                 return self.gather(place, subject, after(now, delay), now);
             }
         };
-        self.acks[0].push(place.0);
+        self.acks[0].push(place);
         self.are_acks_sorted = false;
         self.ready.push((subject, body));
     }
@@ -100,13 +100,11 @@ impl Settlements {
     }
 
     /// Whether the message has an acknowledgement that may not have arrived.
-    pub(super) fn has_acknowledged(&mut self, sequence: u64) -> bool {
+    pub(super) fn has_acknowledged(&mut self, place: Place) -> bool {
         if !std::mem::replace(&mut self.are_acks_sorted, true) {
             self.acks.iter_mut().for_each(|it| it.sort());
         }
-        self.acks
-            .iter()
-            .any(|it| it.binary_search(&sequence).is_ok())
+        self.acks.iter().any(|it| it.binary_search(&place).is_ok())
     }
 
     pub(super) fn renew(&mut self, subject: Subject) {
@@ -195,10 +193,11 @@ impl Settlements {
         self.take_due(now)
     }
 
-    /// The consumer has the leader and the connection that it had at the last look.
-    pub(super) fn undisturbed(&mut self) {
+    /// The consumer has the leader and the connection that it had at the last look. It has ignored
+    /// what is beyond `delivered`, where a server that was killed has lost its latest state.
+    pub(super) fn undisturbed(&mut self, delivered: u64) {
         self.acks.swap(0, 1);
-        self.acks[0].clear();
+        self.acks[0].retain(|it| it.0 > delivered);
         self.retries.retain(|_, retry| {
             retry.looks = retry.looks.map(|looks| looks + 1);
             retry.looks < Some(2)
@@ -208,7 +207,7 @@ impl Settlements {
     /// The consumer could not be looked at.
     pub(super) fn unseen(&mut self) {
         if self.acks[0].len() + self.retries.len() > MAX_UNCONFIRMED {
-            self.undisturbed();
+            self.undisturbed(u64::MAX);
         }
     }
 
@@ -218,10 +217,10 @@ impl Settlements {
         self.acks[0] = older
             .into_iter()
             .chain(newer)
-            .filter(|it| *it > floor)
+            .filter(|it| it.0 > floor)
             .collect();
         self.are_acks_sorted = false;
-        for sequence in &self.acks[0] {
+        for (sequence, _) in &self.acks[0] {
             self.ready
                 .push((ack_subject(&self.prefix, *sequence), Bytes::new()));
         }
@@ -299,7 +298,7 @@ mod tests {
         for sequence in 1..=4 {
             settlements.add((sequence, 0), "s".into(), Verdict::Ack, now);
             if sequence < 3 {
-                settlements.undisturbed();
+                settlements.undisturbed(6);
             }
         }
         settlements.add((5, 0), "r".into(), Verdict::Retry(SECOND * 100), now);
@@ -313,10 +312,20 @@ mod tests {
             "{sent:?}"
         );
 
-        settlements.undisturbed();
-        settlements.undisturbed();
+        settlements.undisturbed(6);
+        settlements.undisturbed(6);
         settlements.repeat(0);
         assert!(settlements.take_all().is_empty());
+    }
+
+    #[test]
+    fn an_acknowledgement_is_kept_until_the_consumer_has_got_there() {
+        let mut settlements = settlements();
+        settlements.add((9, 5), "s".into(), Verdict::Ack, Instant::now());
+        (0..3).for_each(|_| settlements.undisturbed(8));
+        assert!(settlements.has_acknowledged((9, 5)) && !settlements.has_acknowledged((9, 6)));
+        (0..2).for_each(|_| settlements.undisturbed(9));
+        assert!(!settlements.has_acknowledged((9, 5)));
     }
 
     #[test]

@@ -29,6 +29,7 @@ impl StreamFeed {
         let max_deliveries = self.consumer.limit("max_deliver");
         let is_owner = |it: &&mut Keyed| it.takeovers.is_some();
         let mut order = self.keyed.as_mut().filter(is_owner).map(|it| &mut it.order);
+        let may_be_behind = self.recovery.may_be_behind(self.link.connection());
         let mut finished = Vec::new();
         wire::for_each_arrived(first, &mut self.inbox, |arrived| {
             // A stored message can carry a status line too, but only it has an ack subject.
@@ -43,6 +44,7 @@ impl StreamFeed {
             messages += 1;
             bytes += arrived.length as u64;
             let place = place(stamp.position);
+            let is_repeat = stamp.deliveries > 1 || (may_be_behind && place.0 <= self.received);
             self.received = self.received.max(place.0);
             if let Position::Stream {
                 consumer_sequence, ..
@@ -53,12 +55,12 @@ impl StreamFeed {
                     order.count(consumer_sequence, place.0);
                 }
             }
+            // Its acknowledgement was lost, and later messages of its key may have run.
+            if is_repeat && order.is_some() && self.settlements.has_acknowledged(place) {
+                return finished.push((place, ack_subject));
+            }
             let mut history = None;
             if stamp.deliveries > 1 || order.as_ref().is_some_and(|it| it.awaits(place)) {
-                // Its acknowledgement was lost, and later messages of its key may have run.
-                if order.is_some() && self.settlements.has_acknowledged(place.0) {
-                    return finished.push((place, ack_subject));
-                }
                 let comes_again = max_deliveries.is_none_or(|it| u64::from(stamp.deliveries) < it);
                 if self.settlements.defers(place, &ack_subject, comes_again) {
                     return order.iter_mut().for_each(|it| it.deferred(place));

@@ -115,7 +115,7 @@ impl StreamFeed {
         self.keyed.as_mut().map(|it| &mut it.order)
     }
 
-    /// Another owner may have finished them, so only those that come again may run.
+    /// Only those that come again will run, as when another owner may have finished them.
     fn send_back(&mut self, stale: Vec<Delivery>) {
         let verdict = Verdict::HandBack;
         for delivery in stale {
@@ -193,7 +193,7 @@ impl StreamFeed {
             delivered: consumer.delivered(),
             backlog: consumer.backlog(),
             other_pulls: pulls.saturating_sub((!keyed.order.is_still).into()),
-            leased: self.leases.len(),
+            leased: self.leases.count_through(consumer.delivered()),
             is_fetching: !intake.demand().paused && consumer.pause().is_none(),
             is_settled: !self.admission.is_busy() && self.admission.steps.is_empty(),
         };
@@ -222,6 +222,10 @@ impl StreamFeed {
                     self.settlements.recall(sequence, look.deliveries);
                 }
                 self.flushed().await.await;
+            }
+            Some(Step::SendBack(early)) => {
+                self.send_back(early);
+                self.inquiry.hurry();
             }
             Some(Step::Release(held)) => {
                 let (leases, order) = (&self.leases, &keyed.order);

@@ -33,6 +33,9 @@ pub(super) struct Recovery {
     connection: u64,
     /// Whether settlements may have been lost since the consumer was last seen in order.
     is_disturbed: bool,
+    /// Whether the consumer has yet to be seen as far as this feed has been, since then. A server
+    /// that is killed forgets its latest deliveries.
+    may_be_behind: bool,
     /// Whether the next pull waits for an inquiry. After an election, a pull would fetch what those
     /// settlements were to prevent. Without a quorum, pulls pile up and are all filled at once.
     awaits_inquiry: bool,
@@ -54,6 +57,7 @@ impl Recovery {
         Self {
             connection,
             is_disturbed: false,
+            may_be_behind: false,
             awaits_inquiry: false,
             was_ignored: false,
             is_denied: false,
@@ -62,6 +66,10 @@ impl Recovery {
             unparsable: BTreeSet::new(),
             failed_searches: Default::default(),
         }
+    }
+
+    pub(super) fn may_be_behind(&self, connection: u64) -> bool {
+        self.may_be_behind || self.is_disturbed || connection != self.connection
     }
 
     pub(super) fn allows_pulls(&self) -> bool {
@@ -195,10 +203,16 @@ impl StreamFeed {
         match self.recovery.is_disturbed {
             true if self.recovery.is_denied => {}
             true => {
-                self.recovery.is_disturbed = false;
+                (self.recovery.is_disturbed, self.recovery.may_be_behind) = (false, true);
                 self.settlements.repeat(self.consumer.ack_floor);
             }
-            false => self.settlements.undisturbed(),
+            false => {
+                let delivered = self.consumer.delivered();
+                self.recovery.may_be_behind &=
+                    delivered < self.received && self.consumer.backlog() > 0;
+                let is_behind = self.recovery.may_be_behind;
+                (self.settlements).undisturbed(if is_behind { delivered } else { u64::MAX });
+            }
         }
         true
     }

@@ -214,10 +214,22 @@ impl Order {
             Notes::Listing => return None,
             _ => {}
         }
-        doubt
-            .unsure
-            .extend(self.waiting.extract_if(.., |_, due| *due <= now));
-        let missing = (look.pending as usize).saturating_sub(look.leased + self.waiting.len());
+        // A server that was killed may be behind them, with earlier ones that never came.
+        let is_early = |it: &mut Delivery| place(it.message.position).0 > look.delivered;
+        if look.backlog > 0 && doubt.held.iter_mut().any(is_early) {
+            let early = Vec::from_iter(doubt.held.extract_if(.., is_early));
+            // A key may be waiting for one.
+            (self.waiting).extend(early.iter().map(|it| (place(it.message.position), now)));
+            return Some(Step::SendBack(early));
+        }
+        // One that falls due after its round has not been asked for, and so cannot count as gone.
+        if look.pending == 0 || !matches!(doubt.round, Round::Done) {
+            doubt
+                .unsure
+                .extend(self.waiting.extract_if(.., |_, due| *due <= now));
+        }
+        let waiting = self.waiting.range(..=(look.delivered, u64::MAX)).count();
+        let missing = (look.pending as usize).saturating_sub(look.leased + waiting);
         // The count alone could mislead, since the stream may have dropped one that is known.
         let is_checked = look.pending == 0
             || matches!(doubt.round, Round::Done)
@@ -249,6 +261,9 @@ impl Order {
             return self.release(look, now);
         }
         doubt.contested_since = None;
+        doubt
+            .unsure
+            .extend(self.waiting.extract_if(.., |_, due| *due <= now));
         let is_waiting = |it: &u64| {
             self.waiting
                 .range((*it, 0)..=(*it, u64::MAX))

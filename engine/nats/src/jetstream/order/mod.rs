@@ -33,7 +33,7 @@ pub(super) struct Look {
     pub(super) backlog: u64,
     /// Open pulls that are not this feed's.
     pub(super) other_pulls: u64,
-    /// How many messages this feed holds.
+    /// How many messages up to there this feed holds.
     pub(super) leased: usize,
     /// Whether this feed would fetch a retry that is due.
     pub(super) is_fetching: bool,
@@ -47,6 +47,8 @@ pub(super) enum Step {
     List,
     /// Have these sequences delivered again, but for those that it holds.
     Recall(Vec<u64>),
+    /// Let go of these, which the consumer will deliver again in their places.
+    SendBack(Vec<Delivery>),
     /// Stop waiting for the retries that it no longer [awaits](Order::awaits), and pass these on,
     /// each with whether it may have a note.
     Release(Vec<(Delivery, bool)>),

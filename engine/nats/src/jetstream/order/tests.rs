@@ -113,3 +113,30 @@ fn nothing_is_recalled_from_a_rival_and_order_returns_when_it_has_gone() {
     let step = (0..20).find_map(|_| look(&mut order, &mut now, state(0, 0, 2, 2)));
     assert!(released(step).is_empty() && !order.has_rival());
 }
+
+#[test]
+fn a_retry_that_falls_due_after_the_recall_keeps_its_key() {
+    let (mut order, mut now) = owner();
+    assert!(arrive(&mut order, 1, 1) && !arrive(&mut order, 3, 2));
+    order.wait((1, 0), now + SECOND * 100);
+    assert_eq!(recalled(&mut order, &mut now, state(2, 1, 3, 2)), [2]);
+    assert_eq!((order.next_pull(), order.next_pull()), (Some(1), Some(0)));
+    now += SECOND * 100;
+    // The count adds up without it, as when the stream has dropped a message that is held.
+    assert_eq!(released(look(&mut order, &mut now, state(2, 2, 3, 2))), [2]);
+    assert!(order.awaits((1, 0)) && order.breaks == 0);
+}
+
+#[test]
+fn what_is_held_ahead_of_a_server_that_lost_its_state_must_come_again() {
+    let (mut order, mut now) = owner();
+    assert!(arrive(&mut order, 1, 1) && !arrive(&mut order, 3, 3));
+    let behind = Look {
+        backlog: 2,
+        ..state(0, 0, 1, 1)
+    };
+    let step = (0..3).find_map(|_| look(&mut order, &mut now, behind));
+    assert!(matches!(step, Some(Step::SendBack(it)) if it.len() == 1));
+    assert!(released(look(&mut order, &mut now, behind)).is_empty() && order.awaits((3, 0)));
+    assert!(arrive(&mut order, 2, 2) && arrive(&mut order, 3, 3) && order.breaks == 0);
+}
