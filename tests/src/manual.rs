@@ -18,6 +18,9 @@ struct Entities;
 #[doc = include_str!("../../docs/time.md")]
 struct Time;
 
+#[doc = include_str!("../../docs/nats.md")]
+struct Nats;
+
 #[doc = include_str!("../../docs/pulsar.md")]
 struct Pulsar;
 

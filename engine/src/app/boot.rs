@@ -131,7 +131,11 @@ pub(crate) async fn boot(
             on_shutdown = Hooks::default();
             None
         }
-        Purpose::Serve | Purpose::Replay | Purpose::Hooks => Some(state.await?),
+        Purpose::Serve | Purpose::Replay | Purpose::Hooks => tokio::select! {
+            biased;
+            state = state => Some(state?),
+            never = tasks::log_outages(&tasks), if observer.is_none() => match never {},
+        },
     };
 
     let (all_tasks, tasks) = match purpose {

@@ -1,7 +1,8 @@
 //! Runs an app's [`Task`](crate::Task)s, on a thread of their own.
 
 use std::{
-    collections::HashSet, panic::AssertUnwindSafe, sync::atomic::Ordering, thread, time::Duration,
+    collections::HashSet, convert::Infallible, future::pending, panic::AssertUnwindSafe,
+    sync::atomic::Ordering, thread, time::Duration,
 };
 
 use callboard_core::{Supervised, Tasks, broker::Depth};
@@ -51,6 +52,14 @@ pub(super) async fn check(tasks: &Tasks, depth: Depth) -> CheckReport {
         }
     }
     report
+}
+
+/// Runs beside `on_startup`. If that is slow, it may be waiting for what a task needs, such as a database
+/// that it migrates. A task logs an outage as it is checked. Other findings may yet be mended by the hook.
+pub(super) async fn log_outages(tasks: &Tasks) -> Infallible {
+    sleep(Duration::from_secs(1)).await;
+    check(tasks, Depth::Start).await;
+    pending().await
 }
 
 /// Starts the tasks. Awaiting the result stops them, and so does dropping it.

@@ -298,9 +298,21 @@ impl TestApp {
         let seen = self.subscription(name);
         assert!(
             seen.len() >= calls,
-            "expected {calls} calls within {limit:?}, but {seen}"
+            "expected {calls} calls within {limit:?}, but {seen}{}",
+            self.real_time_hint()
         );
         seen
+    }
+
+    /// On virtual time a real server's answer is always too late, which looks like an outage.
+    fn real_time_hint(&self) -> &'static str {
+        let has_tasks = |it: &Replica| !it.health().tasks.is_empty();
+        match !self.environment.is_live() && self.replicas().iter().any(has_tasks) {
+            true => {
+                "\nA real database does not follow virtual time; for a `Tx` use `TestApp::start_live`"
+            }
+            false => "",
+        }
     }
 
     /// Makes `fault` strike once: the next message that it can strike whose subject or topic
@@ -421,7 +433,11 @@ impl Drop for TestApp {
         if std::thread::panicking() {
             let seed = self.restart.as_ref().map(|(seed, _)| seed);
             let seed = seed.map_or(String::new(), |seed| format!(", with seed {seed}"));
-            eprintln!("What happened{seed}:\n{}", self.history());
+            eprintln!(
+                "What happened{seed}:\n{}{}",
+                self.history(),
+                self.real_time_hint()
+            );
             match &self.replicas()[..] {
                 [] | [_] => eprintln!("{}", self.health()),
                 replicas => replicas.iter().for_each(|it| eprintln!("{it:?}")),

@@ -1,7 +1,7 @@
 //! `check` and start-up verify the database.
 
 use callboard::prelude::*;
-use callboard_tests::assert_mentions;
+use callboard_tests::{Logs, assert_mentions};
 
 use super::{Act, Calls, World, place};
 
@@ -138,4 +138,30 @@ async fn a_handler_cannot_take_both_tx_and_an_entity() {
     let world = World::new().await;
     let app = world.app(world.database(), |b| _ = b.include(both).by_key());
     assert_mentions(app.start().await.unwrap_err(), &["cannot commit together"]);
+}
+
+#[tokio::test]
+async fn a_migration_that_waits_for_the_database_has_its_cause_logged() {
+    let (logs, port) = (Logs::capture(), test_brokers::free_port());
+    let database = Database::new(format!("postgres://me@127.0.0.1:{port}/to_migrate"));
+    let app = Engine::new(AppInfo::new("test", "1"))
+        .with_database(database.clone())
+        .on_startup(async move |()| database.pool()?.acquire().await.map(drop))
+        .with_broker(MemoryBroker::new(), |_| {});
+    tokio::select! {
+        ended = app.start() => panic!("the cause was not logged: {:?}", ended.err()),
+        _ = logs.line(&["to_migrate", "refused"]) => {}
+    }
+}
+
+#[tokio::test]
+#[should_panic(expected = "use `TestApp::start_live`")]
+async fn a_tx_on_virtual_time_is_told_what_to_use() {
+    let url = format!("postgres://me@127.0.0.1:{}/db", test_brokers::free_port());
+    let app = Engine::new(AppInfo::new("test", "1"))
+        .with_database(Database::new(url))
+        .on_startup(async |()| Ok::<_, String>(Calls::default()))
+        .with_broker(MemoryBroker::new(), mount);
+    let app = callboard::testing::TestApp::start(app).await.unwrap();
+    app.wait_for("place", 1, callboard_tests::ms(100)).await;
 }
