@@ -50,8 +50,7 @@ async fn placed(order: &Placed, mut checkout: Entity<Checkout>) {
     checkout.remind("deadline", TIME_TO_PAY, &Deadline);
 }
 
-/// A payment that is late, repeated or of another amount goes back. Whoever reads refunds should
-/// have a stream for them.
+/// A payment that is late, repeated or of another amount goes back.
 #[subscriber]
 async fn paid(payment: &Payment, Path(id): Path<String>, mut checkout: Entity<Checkout>) {
     if checkout.due_cents == Some(payment.cents) {

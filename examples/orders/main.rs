@@ -10,8 +10,10 @@
 //! ```
 //!
 //! It needs NATS with JetStream at `NATS_URL`, and PostgreSQL at `DATABASE_URL`. Its tests need no
-//! broker, and start a PostgreSQL of their own.
+//! broker, and start a PostgreSQL of their own. Refunds and reports are kept only once their readers
+//! have made streams for them.
 //!
+//!     createdb orders
 //!     cargo run --example orders --features postgres
 //!     curl -X PUT localhost:3000/orders/1 --json '{"item": "lamp", "cents": 3999}'
 //!     nats publish orders.1.paid '{"cents": 3999}'
