@@ -14,7 +14,7 @@ use crate::{
     },
     producer::Producer,
     protocol::{
-        fault::{Fault, patiently},
+        fault::{Fault, patiently, pause},
         frame::command,
     },
 };
@@ -109,9 +109,34 @@ impl PulsarConnection {
     /// Whether a durable subscription of this name exists.
     pub(crate) async fn has_subscription(&self, partition: &str, subscription: &str) -> bool {
         let refusal = self.try_name(partition, subscription).await.err();
-        refusal.is_some_and(|it| {
-            it.code == Some(ServerError::NotAllowedError) && it.text.contains("Durable")
-        })
+        refusal.is_some_and(|it| it.is_name_of_durable())
+    }
+
+    /// Joins or makes a durable subscription, whose name another replica may be trying just now.
+    pub(crate) async fn subscribe_durably(
+        &self,
+        command: &CommandSubscribe,
+    ) -> Result<Attachment, Fault> {
+        let mut failures = 0;
+        loop {
+            match patiently(|| self.subscribe(&self.lookup.pool, command)).await {
+                Err(fault) if fault.text.contains("NonDurable") && failures < TRIES => {
+                    failures += 1
+                }
+                consumer => return consumer,
+            }
+            tokio::time::sleep(pause(failures)).await;
+        }
+    }
+}
+
+/// How often it tries a name that another replica has taken for a moment.
+const TRIES: u32 = 5;
+
+impl Fault {
+    /// Whether [`try_name`](PulsarConnection::try_name) has met a durable subscription.
+    pub(crate) fn is_name_of_durable(&self) -> bool {
+        self.code == Some(ServerError::NotAllowedError) && self.text.contains("Durable")
     }
 }
 

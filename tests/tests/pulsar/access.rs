@@ -28,7 +28,7 @@ use tokio::{
 use crate::*;
 
 const KEY: &[u8] = b"a key that only these tests use.";
-const HOUR: u64 = 3600;
+pub(crate) const HOUR: u64 = 3600;
 
 struct Guarded {
     broker: Pulsar,
@@ -84,7 +84,7 @@ fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
 
-fn token(role: &str, seconds: u64) -> String {
+pub(crate) fn token(role: &str, seconds: u64) -> String {
     let parts = [
         json!({"alg": "HS256"}),
         json!({"sub": role, "exp": now() + seconds}),
@@ -96,7 +96,7 @@ fn token(role: &str, seconds: u64) -> String {
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }
 
-fn guarded(name: &str) -> (Topic<'static>, PulsarBroker) {
+pub(crate) fn guarded(name: &str) -> (Topic<'static>, PulsarBroker) {
     let broker = &GUARDED.broker;
     (Topic::on(broker, name), PulsarBroker::new(broker.url()))
 }

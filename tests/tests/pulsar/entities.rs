@@ -10,7 +10,12 @@ use pulsar::{Payload, proto::MessageMetadata};
 use serde::{Deserialize, Serialize};
 use test_brokers::{Proxy, Pulsar};
 
-use crate::{java::Java, logs::topics_in, *};
+use crate::{
+    access::{HOUR, guarded, token},
+    java::Java,
+    logs::topics_in,
+    *,
+};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Account {
@@ -300,4 +305,39 @@ async fn logs_are_exempt_from_policies_and_one_that_lost_records_is_not_restored
         earliest,
     );
     holds(&app, 1, 1).await;
+}
+
+#[tokio::test]
+async fn a_role_needs_the_namespace_for_its_logs_and_may_be_held_to_a_prefix() {
+    let (any, _) = guarded("");
+    let topic = Topic::in_namespace(any.broker, "entity-roles", &[]);
+    topic.admin("PUT", "/partitions", "2");
+    let rights = r#"["produce", "consume"]"#;
+    topic.admin("POST", "/permissions/team", rights);
+    let broker = || guarded("").1.token(token("team", HOUR));
+    let start = || {
+        bank(
+            broker(),
+            PulsarSubscription::new(&topic.name, "team-workers"),
+        )
+        .start()
+    };
+    let refusal = start().await.expect_err("it started");
+    assert_mentions(refusal, &["-callboard-log", "permission denied"]);
+
+    for (policy, value) in [
+        ("permissions/team", rights),
+        ("subscriptionAuthMode", r#""Prefix""#),
+    ] {
+        let path = format!("/admin/v2/namespaces/public/entity-roles/{policy}");
+        assert!(topic.broker.admin("POST", &path, value).0 < 300);
+    }
+    let app = eventually(async || start().await.map_err(|it| it.to_string())).await;
+    send(&app, &topic, 1, Change::Send(2, 5)).await;
+    holds(&app, 2, 5).await;
+    app.shutdown().await.unwrap();
+    let app = start().await.unwrap();
+    send(&app, &topic, 2, Change::Add(1)).await;
+    holds(&app, 2, 6).await;
+    healthy(&app).await;
 }

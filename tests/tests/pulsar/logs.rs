@@ -140,6 +140,38 @@ async fn with_the_admin_api_a_log_is_exempt_from_its_namespaces_ttl() {
 }
 
 #[tokio::test]
+async fn a_reader_makes_no_subscription_and_a_writer_that_finds_the_topic_exempts_it() {
+    let broker = Pulsar::shared();
+    Topic::in_namespace(broker, "log-race", &[("messageTTL", "60")]);
+    let settings = PulsarBroker::new(broker.url()).admin_url(broker.http_url());
+    let logs = connect(settings.log_namespace("public/log-race"))
+        .await
+        .logs()
+        .unwrap();
+    // As while another replica is making it.
+    let topic = Topic::on(
+        broker,
+        "public/log-race/test-fixture-0e90efc0df965028-callboard-log",
+    );
+    topic.admin("PUT", "", "");
+    let has_durable = || !topic.stats()["subscriptions"]["test-callboard"].is_null();
+    let steps = async {
+        let readings = join_all((0..3).map(|_| read(&*logs, "fixture"))).await;
+        assert!(readings.into_iter().all(|it| it.unwrap().is_empty()));
+        crate::until("no subscription is left", || !has_durable()).await;
+
+        let claim = eventually(async || logs.claim("fixture").await.map_err(|it| it.to_string()));
+        claim.await.append("a".into()).await.unwrap();
+        crate::until("the TTL is overridden", || topic.get("/messageTTL") == 0).await;
+
+        topic.admin("DELETE", "/subscription/test-callboard?force=true", "");
+        assert_eq!(read(&*logs, "fixture").await.unwrap(), ["a"]);
+        crate::until("no subscription is left", || !has_durable()).await;
+    };
+    LocalSet::new().run_until(steps).await;
+}
+
+#[tokio::test]
 async fn listeners_hear_one_order_across_a_move() {
     let logs = logs_in("channels").await;
     logs.send("channel", "before".into()).await.unwrap();

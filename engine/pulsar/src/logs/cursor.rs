@@ -36,15 +36,22 @@ impl Cursor {
         let Some((partition, durable)) = topic.find().await? else {
             return Ok(cursor);
         };
+        let (connection, name) = (&topic.connection, &topic.subscription);
+        let open = |after| TopicReader::open(connection, &partition, name, after, WINDOW);
+        let Some(durable) = durable else {
+            // A writer is making it, or someone has deleted it. The chain shows what is missing.
+            let reader = open(Place::START).await?;
+            let last = bounds(&reader.consumer).await?.last;
+            cursor.reader = last.map(|last| (reader, last));
+            return Ok(cursor);
+        };
         let kept = bounds(&durable).await?;
         // A writer never trims its last entry.
         if kept.acknowledged.is_entry() && kept.last <= Some(kept.acknowledged) {
             return Err(loss(&topic.name));
         }
         if let Some(last) = kept.last {
-            let (connection, name) = (&topic.connection, &topic.subscription);
-            let reader = TopicReader::open(connection, &partition, name, kept.acknowledged, WINDOW);
-            cursor.reader = Some((reader.await?, last));
+            cursor.reader = Some((open(kept.acknowledged).await?, last));
         }
         Ok(cursor)
     }

@@ -5,12 +5,7 @@ mod channel;
 mod cursor;
 mod writer;
 
-use std::{
-    cell::RefCell,
-    collections::HashMap,
-    rc::Rc,
-    sync::{Arc, Weak},
-};
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use bytes::Bytes;
 use callboard_core::{
@@ -19,7 +14,6 @@ use callboard_core::{
 };
 use futures_util::stream::LocalBoxStream;
 use pulsar::proto::ServerError;
-use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use self::{channel::Channel, cursor::Cursor, writer::Writer};
 use crate::{
@@ -118,49 +112,33 @@ impl TopicLogs {
     }
 }
 
-thread_local! {
-    /// By topic. A reader that subscribed while a writer was making the topic would leave the
-    /// subscription without the mark that lets the engine override policies there.
-    static OPENING: RefCell<HashMap<String, Weak<Mutex<()>>>> = RefCell::default();
-}
-
 impl LogTopic {
-    async fn opening(&self) -> OwnedMutexGuard<()> {
-        let lock = OPENING.with_borrow_mut(|locks| {
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks
-                .get(&self.name)
-                .and_then(Weak::upgrade)
-                .unwrap_or_default();
-            locks.insert(self.name.clone(), Arc::downgrade(&lock));
-            lock
-        });
-        lock.lock_owned().await
-    }
-
     /// Joins the durable subscription, on the first partition if the broker has made several.
     async fn join(&self, partition: &str) -> Result<Attachment, Fault> {
-        let (connection, pool) = (&self.connection, &self.connection.lookup.pool);
         let command = Content::Log.subscription(partition, &self.subscription);
-        patiently(|| connection.subscribe(pool, &command)).await
+        self.connection.subscribe_durably(&command).await
     }
 
-    /// The partition in use and its durable subscription, unless the topic does not exist.
-    async fn find(&self) -> Result<Option<(String, Attachment)>, Fault> {
-        let _alone = self.opening().await;
-        let partitions = patiently(|| self.connection.lookup.existing_partitions(&self.name));
+    /// The partition in use if the topic exists, and its durable subscription if that does. It makes
+    /// neither, which is for a writer to do.
+    async fn find(&self) -> Result<Option<(String, Option<Attachment>)>, Fault> {
+        let connection = &self.connection;
+        let partitions = patiently(|| connection.lookup.existing_partitions(&self.name));
         let Some(partition) = partitions.await?.into_iter().next() else {
             return Ok(None);
         };
-        match self.join(&partition).await {
-            Err(fault) if fault.code == Some(ServerError::TopicNotFound) => Ok(None),
-            durable => Ok(Some((partition, durable?))),
-        }
+        let durable = match connection.try_name(&partition, &self.subscription).await {
+            Err(fault) if fault.is_name_of_durable() => Some(self.join(&partition).await?),
+            Err(fault) if fault.code == Some(ServerError::TopicNotFound) => return Ok(None),
+            // That is another reader, which tries the name too.
+            Err(fault) if fault.code != Some(ServerError::ConsumerBusy) => return Err(fault),
+            _ => None,
+        };
+        Ok(Some((partition, durable)))
     }
 
-    /// The same, and it makes them if need be.
+    /// Both, which it makes if need be.
     async fn provide(&self) -> Result<(String, Attachment), Fault> {
-        let _alone = self.opening().await;
         let provided = provide(
             &self.connection,
             &self.name,

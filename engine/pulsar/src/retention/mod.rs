@@ -62,8 +62,19 @@ impl Content {
             initial_position: Some(InitialPosition::Earliest.into()),
             replicate_subscription_state: Some(true),
             force_topic_creation: Some(false),
+            subscription_properties: self.marks(false),
             ..Default::default()
         }
+    }
+
+    /// The properties of that subscription. A log's topic can only be the engine's, and of two
+    /// replicas that make it at once, the one that found it made may subscribe first.
+    fn marks(self, makes_topic: bool) -> Vec<KeyValue> {
+        let mark = (makes_topic || self == Self::Log).then(|| KeyValue {
+            key: MADE_TOPIC.into(),
+            value: "true".into(),
+        });
+        Vec::from_iter(mark)
     }
 }
 
@@ -88,16 +99,12 @@ pub(crate) async fn provide(
         partitions = patiently(|| lookup.partitions(topic)).await?;
     }
     let each = partitions.iter().map(async |partition| {
-        let mark = is_new.then(|| KeyValue {
-            key: MADE_TOPIC.into(),
-            value: "true".into(),
-        });
         let command = CommandSubscribe {
             force_topic_creation: Some(true),
-            subscription_properties: Vec::from_iter(mark),
+            subscription_properties: content.marks(is_new),
             ..content.subscription(partition, subscription)
         };
-        let consumer = patiently(|| connection.subscribe(&lookup.pool, &command)).await?;
+        let consumer = connection.subscribe_durably(&command).await?;
         if let Some(closed) = consumer.close() {
             closed.await?;
         }

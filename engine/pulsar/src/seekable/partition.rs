@@ -10,17 +10,9 @@ use pulsar::proto::{
     CommandSubscribe, ServerError,
     command_subscribe::{InitialPosition, SubType},
 };
-use tokio::time::sleep;
 
 use super::Shared;
-use crate::{
-    connection::link::Attachment,
-    protocol::fault::{Fault, patiently, pause},
-    source::topic,
-};
-
-/// How often it tries a name that another replica has taken for a moment.
-const TRIES: u32 = 5;
+use crate::{connection::link::Attachment, protocol::fault::Fault, source::topic};
 
 pub(super) struct Partition {
     pub(super) shared: Rc<Shared>,
@@ -96,16 +88,7 @@ impl Partition {
             initial_position: Some(start.into()),
             ..Default::default()
         };
-        let mut failures = 0;
-        loop {
-            match patiently(|| connection.subscribe(&connection.lookup.pool, &command)).await {
-                Err(fault) if fault.text.contains("NonDurable") && failures < TRIES => {
-                    failures += 1
-                }
-                consumer => return consumer,
-            }
-            sleep(pause(failures)).await;
-        }
+        connection.subscribe_durably(&command).await
     }
 
     /// With another count of partitions, keys go to partitions that do not have their state.
