@@ -2,8 +2,9 @@
 
 use std::{
     any::{Any, TypeId},
+    collections::BTreeMap,
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -76,7 +77,10 @@ pub struct Metric {
 
 /// An app's tasks.
 #[derive(Clone, Default)]
-pub struct Tasks(Vec<Supervised>);
+pub struct Tasks(Vec<Supervised>, Arc<Mutex<Vec<(&'static str, Troubles)>>>);
+
+/// Says what is wrong just now, a sentence for each thing.
+pub type Troubles = Arc<dyn Fn() -> Vec<String> + Send + Sync>;
 
 /// A task, and what the engine knows about it.
 #[derive(Clone)]
@@ -97,6 +101,12 @@ impl Tasks {
             restarts: Arc::default(),
             trouble: watch::Sender::new(None),
         });
+    }
+
+    /// Shows work of a broker's own as the task `name`, while it has troubles.
+    pub fn watch(&self, name: &'static str, troubles: Troubles) {
+        let mut watched = self.1.lock().unwrap_or_else(PoisonError::into_inner);
+        watched.push((name, troubles));
     }
 
     /// Each, in the order that they were added.
@@ -123,6 +133,18 @@ impl Tasks {
             it.task.report(&mut health);
             health
         });
-        health.collect()
+        let mut causes = BTreeMap::<_, Vec<_>>::new();
+        for (name, troubles) in &*self.1.lock().unwrap_or_else(PoisonError::into_inner) {
+            causes.entry(*name).or_default().extend(troubles());
+        }
+        let troubled = causes.into_iter().filter(|it| !it.1.is_empty());
+        let troubled = troubled.map(|(name, causes)| TaskHealth {
+            name: name.to_owned(),
+            causes,
+            is_ready: true,
+            restarts: 0,
+            metrics: Vec::new(),
+        });
+        health.chain(troubled).collect()
     }
 }

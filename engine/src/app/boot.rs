@@ -226,7 +226,10 @@ pub(crate) async fn boot(
             fleet.serve();
         }
         registry.start(opened).await;
-        registry.brokers.connections().for_each(|it| it.serve());
+        registry
+            .brokers
+            .connections()
+            .for_each(|it| it.serve(&registry.tasks));
     }
     if let Some(serve) = serve_admin {
         serve(view);

@@ -46,7 +46,7 @@ pub(crate) struct Registry {
     pub(crate) only_lists: Cell<bool>,
     pub(crate) fleet: OnceCell<Rc<Fleet>>,
     producers: Producers,
-    tasks: Tasks,
+    pub(crate) tasks: Tasks,
     /// `None` if the app was started only to look at its letters.
     state: Option<AnyState>,
     /// Held from checking new mounts until they run, so that the checks still hold.

@@ -165,8 +165,8 @@ impl Connection for Proxy<Box<dyn Connection>> {
         self.0.stray_letters(subscriptions)
     }
 
-    fn serve(&self) {
-        self.0.serve();
+    fn serve(&self, tasks: &callboard_core::Tasks) {
+        self.0.serve(tasks);
     }
 
     fn close(&self) -> LocalBoxFuture<'_, ()> {

@@ -114,7 +114,7 @@ async fn stored_messages_are_read_and_one_that_was_published_is_not_stored_twice
 }
 
 #[tokio::test]
-async fn a_message_that_its_stream_refuses_is_logged_and_kept_until_it_is_taken() {
+async fn a_message_that_its_stream_refuses_shows_in_health_and_is_kept_until_it_is_taken() {
     let (server, logs) = (Server::with_jobs().await, Logs::capture());
     let tight = json!({ "name": "TIGHT", "subjects": ["tight"], "max_msg_size": 1 });
     server.create_stream("TIGHT", tight.clone()).await;
@@ -126,6 +126,11 @@ async fn a_message_that_its_stream_refuses_is_logged_and_kept_until_it_is_taken(
         .await
         .unwrap();
     logs.line(&[DELAYED, "\"tight\"", "exceeds maximum"]).await;
+    assert_mentions(
+        app.health(),
+        &["delays: ", "message 1 is kept", "\"tight\""],
+    );
+    assert!(app.health().is_ready() && !app.health().is_healthy());
     job(&publisher, 1, ms(1)).await.unwrap();
     server.filled("JOBS", 1).await;
 
@@ -138,6 +143,16 @@ async fn a_message_that_its_stream_refuses_is_logged_and_kept_until_it_is_taken(
     server.api("STREAM.UPDATE.TIGHT", wide).await;
     server.filled("TIGHT", 1).await;
     waiting(&server, 0).await;
+    let says = async |is_met: fn(&str) -> bool| {
+        let health = app.health().to_string();
+        is_met(&health).then_some(()).ok_or(health)
+    };
+    eventually(async || says(|it| !it.contains("delays")).await).await;
+
+    server
+        .api(&format!("STREAM.DELETE.{DELAYED}"), json!(null))
+        .await;
+    eventually(async || says(|it| it.contains("are lost")).await).await;
 }
 
 #[tokio::test]

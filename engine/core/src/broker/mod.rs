@@ -182,8 +182,8 @@ pub trait Connection {
     }
 
     /// Called once the app serves, for work of the connection's own. A check or a subcommand does not
-    /// call it.
-    fn serve(&self) {}
+    /// call it. Its troubles reach health through [`Tasks::watch`](crate::Tasks::watch).
+    fn serve(&self, _tasks: &crate::Tasks) {}
 
     /// Called last, once every feed has closed.
     fn close(&self) -> LocalBoxFuture<'_, ()> {

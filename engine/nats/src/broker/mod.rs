@@ -353,8 +353,8 @@ impl Connection for NatsConnection {
         self.delaying.clone()
     }
 
-    fn serve(&self) {
-        self.delaying.start_relay();
+    fn serve(&self, tasks: &callboard_core::Tasks) {
+        self.delaying.start_relay(tasks);
     }
 
     fn check_reply_to<'a>(

@@ -5,11 +5,12 @@ mod held;
 mod relay;
 mod stream;
 mod task;
+mod troubles;
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    BrokerError, ErrorKind, Message,
+    BrokerError, ErrorKind, Message, Tasks,
     broker::BrokerFuture,
     publish::{InFlight, Outgoing, Precheck, Producer, Receipt, Receipts},
 };
@@ -66,7 +67,9 @@ impl DelayingProducer {
     }
 
     /// Publishes what other runs and replicas have delayed, from now on.
-    pub(crate) fn start_relay(&self) {
+    pub(crate) fn start_relay(&self, tasks: &Tasks) {
+        let troubles = self.delays.relay.troubles.clone();
+        tasks.watch("delays", Arc::new(move || troubles.current()));
         self.delays.relay.start();
     }
 

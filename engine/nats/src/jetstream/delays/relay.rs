@@ -19,7 +19,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{held, stream::DelayStream};
+use super::{
+    held,
+    stream::DelayStream,
+    troubles::{Trouble, Troubles},
+};
 use crate::{
     connection::{
         api::{ApiError, CONSUMER_NOT_FOUND, STREAM_NOT_FOUND, limit},
@@ -30,7 +34,7 @@ use crate::{
     publish::NatsProducer,
 };
 
-/// How often it looks for a stream that another replica may have made, and logs a trouble.
+/// How often it looks for a stream that another replica may have made.
 const INTERVAL: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_secs(1);
 const BATCH: usize = 512;
@@ -62,13 +66,14 @@ pub(super) struct Relay {
     /// What goes back, and when it is to come again.
     early: Vec<(Subject, Instant)>,
     gathered_at: Option<Instant>,
-    warned_at: Option<Instant>,
+    troubles: Troubles,
 }
 
 impl Relay {
     pub(super) fn new(
         stream: Rc<DelayStream>,
         producer: Rc<NatsProducer>,
+        troubles: Troubles,
         is_stopping: watch::Receiver<bool>,
     ) -> Self {
         Self {
@@ -79,7 +84,7 @@ impl Relay {
             publishing: FuturesUnordered::new(),
             early: Vec::new(),
             gathered_at: None,
-            warned_at: None,
+            troubles,
         }
     }
 
@@ -107,7 +112,8 @@ impl Relay {
                 }
                 Err(error) if error.is(STREAM_NOT_FOUND) && std::mem::take(&mut is_known) => {
                     let cause = "it was deleted, and the messages that waited there are lost";
-                    (Err(BrokerError::refused(cause)), PAUSE)
+                    self.troubles.report(Trouble::Lost, cause);
+                    (Ok(()), PAUSE)
                 }
                 Err(error) if is_known => (Err(error.into()), PAUSE),
                 // Such a user could delay nothing either, and the server logs each denial.
@@ -117,7 +123,7 @@ impl Relay {
             let pause = match result {
                 Ok(()) => pause,
                 Err(error) => {
-                    self.warn(error);
+                    self.troubles.report(Trouble::Unserved, error);
                     PAUSE
                 }
             };
@@ -142,9 +148,11 @@ impl Relay {
         if let Some(most) = most.filter(|it| info["num_ack_pending"].as_u64() >= Some(*it))
             && let Some(behind) = limit(info, "num_pending")
         {
-            self.warn(format!(
+            self.troubles.report(Trouble::Crowded, format!(
                 "{behind} may be late, as the server lets only {most} wait; raise max_ack_pending"
             ));
+        } else {
+            self.troubles.end(Trouble::Crowded);
         }
         self.stream.rehearse().await?;
         let client = &self.stream.api.link.client.clone();
@@ -154,6 +162,9 @@ impl Relay {
         let mut result = Ok(());
         while result.is_ok() && self.clock.0.elapsed() < INTERVAL && !*self.is_stopping.borrow() {
             result = self.pull(&inbox, &mut arrivals, &info["config"]).await;
+            if result.is_ok() {
+                self.troubles.end(Trouble::Unserved);
+            }
         }
         self.stream.api.link.quiesce([&mut arrivals]).await;
         self.take(None, &mut arrivals);
@@ -262,12 +273,16 @@ impl Relay {
     async fn settle(&mut self, published: Published) {
         for (taken, result) in published {
             match result {
-                Ok(()) => self.answer(taken.ack, Bytes::new()).await,
+                Ok(()) => {
+                    self.troubles.end(Trouble::Refused(taken.sequence));
+                    self.answer(taken.ack, Bytes::new()).await
+                }
                 Err(error) => {
                     let (sequence, late) = (taken.sequence, self.now().saturating_sub(taken.due));
-                    self.warn(format!(
-                        "message {sequence} is kept and tried again: {error}"
-                    ));
+                    self.troubles.report(
+                        Trouble::Refused(sequence),
+                        format!("message {sequence} is kept and tried again: {error}"),
+                    );
                     self.put_off(taken.ack, (late / 4).clamp(PAUSE, 3 * INTERVAL));
                 }
             }
@@ -307,13 +322,6 @@ impl Relay {
 
     fn now(&self) -> Duration {
         self.clock.1 + self.clock.0.elapsed()
-    }
-
-    fn warn(&mut self, trouble: impl std::fmt::Display) {
-        if self.warned_at.is_none_or(|it| it.elapsed() >= INTERVAL) {
-            self.warned_at = Some(Instant::now());
-            tracing::warn!("delayed messages in stream {}: {trouble}", self.stream.name);
-        }
     }
 }
 

@@ -9,13 +9,14 @@ use tokio::{
     time::timeout,
 };
 
-use super::{relay::Relay, stream::DelayStream};
+use super::{relay::Relay, stream::DelayStream, troubles::Troubles};
 use crate::{connection::link::LAST_WORD, publish::NatsProducer};
 
 pub(super) struct RelayTask {
     /// Until it starts.
     run: RefCell<Option<LocalBoxFuture<'static, ()>>>,
     task: RefCell<JoinSet<()>>,
+    pub(super) troubles: Troubles,
     has_stream: Rc<Notify>,
     is_stopping: watch::Sender<bool>,
 }
@@ -23,10 +24,12 @@ pub(super) struct RelayTask {
 impl RelayTask {
     pub(super) fn new(stream: Rc<DelayStream>, producer: Rc<NatsProducer>) -> Self {
         let (has_stream, is_stopping) = (Rc::new(Notify::new()), watch::Sender::new(false));
-        let relay = Relay::new(stream, producer, is_stopping.subscribe());
+        let troubles = Troubles::new(&stream.name);
+        let relay = Relay::new(stream, producer, troubles.clone(), is_stopping.subscribe());
         Self {
             run: Some(relay.run(has_stream.clone()).boxed_local()).into(),
             task: RefCell::default(),
+            troubles,
             has_stream,
             is_stopping,
         }
