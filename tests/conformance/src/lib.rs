@@ -3,6 +3,7 @@
 //! A broker's crate runs them with [`broker!`]. It needs `tokio` with `macros` as a dev-dependency.
 
 pub mod blocking;
+mod connection;
 mod entities;
 pub mod failures;
 pub mod logs;
@@ -17,6 +18,7 @@ mod wait;
 mod world;
 
 pub use self::{
+    connection::connect,
     script::{Job, Scripted, Seen, Step},
     site::{Place, Site},
     wait::{PATIENCE, assert_mentions, cause, eventually, health, healthy, ms},

@@ -1,19 +1,14 @@
 //! The contract of [`LogStore`], tested on the trait itself.
 
-use std::{rc::Rc, sync::Arc};
-
 use bytes::Bytes;
 use callboard_core::{
-    BrokerError, ErrorKind, Message,
-    broker::{
-        AppInstance, BrokerFuture, BrokerWait, Connection, Heard, KnownBroker, LetterCursor,
-        LocalStore, LogStore, LogWriter, Offset, Origin,
-    },
+    BrokerError, ErrorKind,
+    broker::{Connection, Heard, LogStore, LogWriter, Offset},
 };
 use futures_util::{Stream, StreamExt};
 use tokio::{join, task::LocalSet, time::timeout};
 
-use crate::{PATIENCE, Place, Site, eventually};
+use crate::{PATIENCE, Place, Site, connection::connect_as, eventually};
 
 /// Runs every test of this module.
 pub async fn all<S: Site>() {
@@ -205,33 +200,5 @@ fn text(error: BrokerError) -> String {
 }
 
 async fn connect(place: &Place) -> Box<dyn Connection> {
-    let instance = Rc::new(AppInstance {
-        app: place.app.clone(),
-        id: format!("{:016x}", fastrand::u64(..)),
-        state: Box::new(NoFolder),
-        keeps_copies: false,
-        wait: BrokerWait::new(PATIENCE),
-    });
-    (place.broker)().0.connect(instance).await.unwrap()
-}
-
-struct NoFolder;
-
-impl LocalStore for NoFolder {
-    fn check(&self) -> Result<(), BrokerError> {
-        Ok(())
-    }
-
-    fn store_letter(&self, _: String, _: Message, _: Origin) -> BrokerFuture<'static, ()> {
-        unreachable!("logs have no dead letters")
-    }
-
-    fn letters(
-        &self,
-        _: &str,
-        _: Arc<dyn KnownBroker>,
-        _: fn(&mut Message),
-    ) -> Box<dyn LetterCursor> {
-        unreachable!("logs have no dead letters")
-    }
+    connect_as(&place.app, &*(place.broker)().0, PATIENCE).await
 }

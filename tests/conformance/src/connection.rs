@@ -12,7 +12,7 @@ struct NoFolder;
 
 impl LocalStore for NoFolder {
     fn check(&self) -> Result<(), BrokerError> {
-        unreachable!("logs need no state folder")
+        Ok(())
     }
 
     fn store_letter(&self, _: String, _: Message, _: Origin) -> BrokerFuture<'static, ()> {
@@ -29,14 +29,22 @@ impl LocalStore for NoFolder {
     }
 }
 
-/// Connects as the app named `test`. It needs a `LocalSet`.
+/// Connects as the app named `test`, without waiting for the broker. It needs a `LocalSet`.
 pub async fn connect(broker: impl Connect) -> Box<dyn Connection> {
+    connect_as("test", &broker, Duration::ZERO).await
+}
+
+pub(crate) async fn connect_as(
+    app: &str,
+    broker: &(impl Connect + ?Sized),
+    wait: Duration,
+) -> Box<dyn Connection> {
     let instance = AppInstance {
-        app: "test".into(),
-        id: "1".into(),
+        app: app.to_owned(),
+        id: format!("{:016x}", fastrand::u64(..)),
         state: Box::new(NoFolder),
         keeps_copies: false,
-        wait: BrokerWait::new(Duration::ZERO),
+        wait: BrokerWait::new(wait),
     };
     broker.connect(Rc::new(instance)).await.unwrap()
 }
