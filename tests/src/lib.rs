@@ -1,6 +1,5 @@
 //! What the tests share: brokers, processes, and the helpers of the conformance suite.
 
-mod contract;
 mod logs;
 #[cfg(doctest)]
 mod manual;
@@ -10,14 +9,13 @@ mod pulsar;
 pub mod ticks;
 
 pub use callboard_conformance::{
-    Job, Letter, PATIENCE, Scripted, Seen, Step, assert_mentions, cause, eventually, health,
-    healthy, ms,
+    Job, Letter, PATIENCE, Scripted, Seen, Step, assert_mentions, cause, connect, eventually,
+    health, healthy, ms,
 };
 
 pub use self::{
-    contract::connect,
     logs::Logs,
     nats::Server,
-    process::{Process, outlast},
+    process::{Process, outlast, outlast_killer},
     pulsar::{Topic, Wire},
 };

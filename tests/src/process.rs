@@ -153,6 +153,32 @@ pub async fn outlast(start: impl Fn() -> Process, goal: impl Future) -> (usize, 
     panic!("it still dies: {lines:#?}")
 }
 
+/// Starts the service again after each death, until it has done every job below `count` but
+/// `killer`. Returns all that it printed.
+pub async fn outlast_killer(start: impl Fn() -> Process, count: u64, killer: u64) -> Vec<String> {
+    let mut lines = Vec::new();
+    for _ in 0..8 {
+        let mut service = start();
+        let survives = eventually(async || {
+            let (has_ended, all) = (
+                service.ended().is_some(),
+                [lines.clone(), service.lines()].concat(),
+            );
+            match (0..count).all(|id| id == killer || all.contains(&format!("done {id}"))) {
+                false if !has_ended => Err(format!("{all:#?}")),
+                is_done => Ok(is_done),
+            }
+        });
+        let survives = survives.await;
+        lines.extend(service.lines());
+        if survives {
+            service.terminate().await;
+            return lines;
+        }
+    }
+    panic!("it still dies: {lines:#?}")
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();

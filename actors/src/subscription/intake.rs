@@ -22,6 +22,16 @@ use crate::mailbox::Finished;
 
 pub(crate) struct SubscriptionIntake(pub(crate) Arc<Subscription>);
 
+/// Whether it needs no worker. One that has killed the process holds up its key, if the feed has
+/// found that, until its letter is stored.
+#[inline]
+fn skips_mailbox(delivery: &Delivery) -> bool {
+    match delivery.defect.as_deref() {
+        Some(callboard_core::Outcome::KilledProcess(_)) => delivery.key.is_none(),
+        defect => defect.is_some(),
+    }
+}
+
 impl Intake for SubscriptionIntake {
     fn deliver(&self, mut deliveries: Deliveries) {
         let subscription = &self.0;
@@ -30,10 +40,10 @@ impl Intake for SubscriptionIntake {
         }
         subscription.monitor.stats.lock().counts.received += deliveries.len() as u64;
         subscription.feed.received(deliveries.len());
-        if deliveries.whole().any(|it| it.defect.is_some()) {
+        if deliveries.whole().any(skips_mailbox) {
             let mut all = deliveries.into_vec();
-            forget_retries(subscription, all.iter().filter(|it| it.defect.is_some()));
-            let defective = all.extract_if(.., |it| it.defect.is_some());
+            forget_retries(subscription, all.iter().filter(|it| skips_mailbox(it)));
+            let defective = all.extract_if(.., |it| skips_mailbox(it));
             let finished = defective
                 .filter_map(|mut it| it.defect.take().map(|defect| Finished::new(it, *defect)));
             settle(subscription, finished.collect());

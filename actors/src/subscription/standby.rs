@@ -12,7 +12,7 @@ use std::{
 };
 
 use callboard_core::{
-    broker::{Concern, Leases, Membership, PartitionHealth, Tenure},
+    broker::{Concern, Leases, Membership, Tenure},
     until,
 };
 use tokio::{sync::Notify, time::Instant};
@@ -115,11 +115,9 @@ fn review(subscription: &Subscription, standby: &Standby, leases: &mut Leases) {
 fn describe(subscription: &Subscription, leases: &mut Leases) {
     let backlog = subscription.monitor.backlog().map_or(0, |it| it.total);
     leases.set_lag(0, backlog + subscription.feed.unsettled() as u64);
-    let owner = leases.owners().last();
-    subscription.monitor.stats.lock().partitions = vec![PartitionHealth {
-        partition: 0,
-        owner: owner.map(|(_, name, _)| name.to_owned()),
-        is_here: owner.is_some_and(|(_, name, _)| name == leases.replica()),
-        lag: owner.map_or(backlog, |(.., lag)| lag),
-    }];
+    let mut partitions = leases.health();
+    for unowned in partitions.iter_mut().filter(|it| it.owner.is_none()) {
+        unowned.lag = backlog;
+    }
+    subscription.monitor.stats.lock().partitions = partitions;
 }

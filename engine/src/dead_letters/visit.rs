@@ -38,13 +38,32 @@ pub(super) async fn purge(registry: &Registry, selection: &Selection) -> Result<
     let mut purged = 0;
     for mut cursor in cursors(registry, selection)? {
         cursor.claim().await?;
-        while cursor.has_place().await? {
-            while let Some((key, _)) = cursor.next().await? {
-                cursor.remove(&key).await?;
-                purged += 1;
+        let (entry, mut positions) = (cursor.entry.clone(), Vec::new());
+        let mount = &entry.placed.mount;
+        let removed = async {
+            while cursor.has_place().await? {
+                while let Some((key, letter)) = cursor.next().await? {
+                    cursor.remove(&key).await?;
+                    positions.extend(letter.position.filter(|_| mount.has_entities()));
+                    purged += 1;
+                }
+                cursor.leave_place().await?;
             }
-            cursor.leave_place().await?;
+            Ok::<_, LetterError>(())
+        };
+        let removed = removed.await;
+        if !positions.is_empty() {
+            let client = registry.entity_client(&mount.name);
+            let forgotten = async { client.await?.0.forget_letters(&positions).await };
+            if let Err(cause) = forgotten.await {
+                let subscription = &*mount.name;
+                tracing::warn!(
+                    subscription,
+                    "its logs keep their notes of the purged letters: {cause}"
+                );
+            }
         }
+        removed?;
     }
     Ok(purged)
 }

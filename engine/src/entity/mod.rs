@@ -1,6 +1,7 @@
 //! Durable actors: one state for each key, which commits together with the input's position.
 
 mod call;
+mod moving;
 mod reading;
 mod stored;
 
@@ -16,6 +17,8 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::call::{Call, Draft, ReminderChange};
+#[cfg(feature = "macros")]
+pub(crate) use self::moving::Import;
 pub use self::stored::{Entities, StoredEntity, StoredReminder};
 use crate::{
     Context, Destination, Encode, Extract, HandlerOutcome, Message, Publisher,

@@ -6,17 +6,16 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use callboard_core::{BrokerError, ErrorKind, Key, one_line};
+use callboard_core::{BrokerError, Key, one_line};
 
-use super::{MAX_NAME_BYTES, MAX_STATE_BYTES, reading::key_bytes};
+use super::reading::key_bytes;
 use crate::{
     Error, Message,
-    mount::{MountPlan, remote::Remote},
+    mount::{MountPlan, registry::Registry, remote::Remote},
     partitions::{
-        Client, Layout, MAX_KEY_BYTES,
-        entries::{self, REMINDER, Reminder, STATE},
-        log::{Committer, Table},
-        store::Data,
+        Client, entries,
+        entries::{REMINDER, Reminder, STATE},
+        log::Table,
     },
 };
 
@@ -63,11 +62,22 @@ impl Entities {
         &self,
         task: impl AsyncFnOnce(Rc<Client>, MountPlan) -> Result<T, BrokerError> + Send + 'static,
     ) -> Result<T, Error> {
-        let name = self.subscription.clone();
-        let result = self.remote.ask(async move |registry| {
-            let (client, mount) = registry.entity_client(&name).await?;
+        self.with_registry(async move |registry, name| {
+            let (client, mount) = registry.entity_client(name).await?;
             task(client, mount).await
-        });
+        })
+        .await
+    }
+
+    /// The same, with the subscription's name.
+    pub(super) async fn with_registry<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce(&Registry, &str) -> Result<T, BrokerError> + Send + 'static,
+    ) -> Result<T, Error> {
+        let name = self.subscription.clone();
+        let result = self
+            .remote
+            .ask(async move |registry| task(&registry, &name).await);
         let result = result
             .await
             .unwrap_or_else(|| Err(callboard_core::publish::stopped()));
@@ -106,76 +116,10 @@ impl Entities {
         })
         .await
     }
-
-    /// Adds entities, and returns how many of them were new. One that exists is left alone, unless
-    /// it is to be `replaced`. If any is not valid, none is added.
-    ///
-    /// Each partition takes its share in one commit. A running owner then starts again from its log.
-    pub async fn import(
-        &self,
-        entities: Vec<StoredEntity>,
-        replaced: bool,
-    ) -> Result<usize, Error> {
-        let checks = self.with(async |_, mount| Ok(mount.needs.entities)).await?;
-        for entity in &entities {
-            let unreadable = || {
-                let state = entity.state.as_ref()?;
-                checks.iter().find_map(|(_, check)| check(state).err())
-            };
-            if let Some(fault) = entity.fault().or_else(unreadable) {
-                let key = one_line(&String::from_utf8_lossy(&entity.key), 120);
-                let text = format!("nothing is imported, because of the entity {key:?}: {fault}");
-                return Err(Error::Entity(BrokerError::invalid(text)));
-            }
-        }
-        self.with(async move |client, _| {
-            let (mut shares, mut added) = (BTreeMap::<_, Vec<_>>::new(), 0);
-            for entity in entities {
-                let partition = client.layout.partition_of(&entity.key);
-                shares.entry(partition).or_default().push(entity);
-            }
-            for (partition, share) in shares {
-                let mut result = import(&client.layout, partition, &share, replaced).await;
-                // The owner may have claimed its log back.
-                for _ in 0..8 {
-                    if result
-                        .as_ref()
-                        .is_err_and(|it| it.kind() == ErrorKind::Busy)
-                    {
-                        result = import(&client.layout, partition, &share, replaced).await;
-                    }
-                }
-                added += result.map_err(|it| it.context(format!("partition {partition}")))?;
-                // An idle owner would not learn of the new reminders before its next commit.
-                client.prompt(&share[0].key).await?;
-            }
-            Ok(added)
-        })
-        .await
-    }
-}
-
-impl StoredEntity {
-    fn fault(&self) -> Option<String> {
-        let name = self.reminders.iter().map(|it| it.name.len()).max();
-        let sizes = [
-            ("its key", self.key.len(), MAX_KEY_BYTES),
-            (
-                "its state",
-                self.state.as_ref().map_or(0, Vec::len),
-                MAX_STATE_BYTES,
-            ),
-            ("a reminder's name", name.unwrap_or(0), MAX_NAME_BYTES),
-        ];
-        let (what, bytes, limit) = sizes.into_iter().find(|it| it.1 > it.2)?;
-        Some(format!(
-            "{what} has {bytes} bytes, and the limit is {limit}"
-        ))
-    }
 }
 
 /// The entity that an entry of a table belongs to.
-fn entity_of(key: &[u8]) -> Option<&[u8]> {
+pub(super) fn entity_of(key: &[u8]) -> Option<&[u8]> {
     match *key.first()? {
         STATE => Some(&key[1..]),
         REMINDER => Some(entries::split_reminder_key(key).0),
@@ -183,7 +127,7 @@ fn entity_of(key: &[u8]) -> Option<&[u8]> {
     }
 }
 
-fn entities(table: &Table) -> Result<Vec<StoredEntity>, BrokerError> {
+pub(super) fn entities(table: &Table) -> Result<Vec<StoredEntity>, BrokerError> {
     let mut all = BTreeMap::<&[u8], StoredEntity>::new();
     for (key, state) in table.of_kind(STATE) {
         all.entry(&key[1..]).or_default().state = Some(state.to_vec());
@@ -208,44 +152,4 @@ fn entities(table: &Table) -> Result<Vec<StoredEntity>, BrokerError> {
         }
     };
     Ok(all.into_iter().map(finish).collect())
-}
-
-async fn import(
-    layout: &Layout,
-    partition: u32,
-    share: &[StoredEntity],
-    replaced: bool,
-) -> Result<usize, BrokerError> {
-    let (mut writer, restored) = layout.claim(partition).await?;
-    let (mut committer, table) = Committer::new(
-        restored,
-        entries::random(),
-        layout.partitions,
-        layout.logs.max_record(),
-    );
-    let (mut data, mut added) = (Data::restore(table, committer.head.reminders)?, 0);
-    for entity in share {
-        let key = entries::key(STATE, &entity.key);
-        let is_new = data.table.get(&key).is_none() && !data.has_reminders(&entity.key);
-        added += usize::from(is_new);
-        if !is_new && !replaced {
-            continue;
-        }
-        data.cancel_all(&entity.key);
-        match &entity.state {
-            Some(state) => data.table.put(&key, state),
-            None => data.table.remove(&key),
-        }
-        for StoredReminder { name, due, message } in &entity.reminders {
-            let due = due
-                .duration_since(UNIX_EPOCH)
-                .unwrap_or_default()
-                .as_nanos();
-            let key = entries::reminder_key(&entity.key, name);
-            data.remind(&key, due.try_into().unwrap_or(u64::MAX), message);
-        }
-    }
-    committer.head.reminders = data.last_id();
-    let mut commit = committer.commit(&mut data.table, tokio::time::Instant::now());
-    writer.write(&mut commit).await.map(|()| added)
 }

@@ -83,6 +83,7 @@ impl Registry {
             replica: self.brokers.instance.id.clone(),
             key: mount.settings.key.clone(),
             has_entities: mount.has_entities(),
+            has_cap: mount.settings.policy.cap().is_some(),
             rules: Arc::new(Rules {
                 codec: mount.codec(),
                 handled: mount.handled.clone(),
@@ -105,22 +106,7 @@ impl Registry {
         name: &str,
     ) -> Result<(Rc<Client>, MountPlan), BrokerError> {
         let entries = self.entries.lock().clone();
-        let with_entities = || {
-            entries
-                .iter()
-                .map(|it| &it.placed)
-                .filter(|it| it.mount.has_entities())
-        };
-        let Some(Placed { broker, mount }) = with_entities().find(|it| *it.mount.name == *name)
-        else {
-            let names = Vec::from_iter(with_entities().map(|it| &it.mount.name));
-            return Err(BrokerError::invalid(match names[..] {
-                [] => "no subscription of this app takes an `Entity`".to_owned(),
-                _ => format!(
-                    "no subscription of this name takes an `Entity`; those that do are {names:?}"
-                ),
-            }));
-        };
+        let Placed { broker, mount } = with_entities(entries.iter().map(|it| &it.placed), name)?;
         if let Some(client) = self.clients.borrow().get(name) {
             return Ok((client.clone(), mount.clone()));
         }
@@ -137,6 +123,33 @@ impl Registry {
             .or_insert_with(|| Rc::new(Client::new(layout)));
         Ok((client.clone(), mount.clone()))
     }
+
+    /// The logs of a subscription's entities, with the count of partitions that they were written with.
+    pub(crate) async fn stored_entities(&self, name: &str) -> Result<Layout, BrokerError> {
+        let entries = self.entries.lock().clone();
+        let all = || entries.iter().map(|it| &it.placed);
+        let Placed { broker, mount } = with_entities(all(), name)?;
+        let (connection, plans) = (self.brokers.connection(*broker), self.brokers.plans(all()));
+        Layout::open_stored(connection, &mount.for_broker(), &plans[*broker]).await
+    }
+}
+
+fn with_entities<'a>(
+    all: impl Iterator<Item = &'a Placed> + Clone,
+    name: &str,
+) -> Result<&'a Placed, BrokerError> {
+    let all = all.filter(|it| it.mount.has_entities());
+    all.clone()
+        .find(|it| *it.mount.name == *name)
+        .ok_or_else(|| {
+            let names = Vec::from_iter(all.map(|it| &it.mount.name));
+            BrokerError::invalid(match names[..] {
+                [] => "no subscription of this app takes an `Entity`".to_owned(),
+                _ => format!(
+                    "no subscription of this name takes an `Entity`; those that do are {names:?}"
+                ),
+            })
+        })
 }
 
 fn is_stored(brokers: Rc<Brokers>, plans: Vec<Vec<Plan>>) -> IsStored {

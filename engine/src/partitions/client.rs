@@ -1,10 +1,15 @@
 //! Asking an entity's owner, wherever that runs.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    rc::Rc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use callboard_core::BrokerError;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use tokio::{
     sync::{OnceCell, oneshot},
     task::JoinSet,
@@ -12,12 +17,15 @@ use tokio::{
 };
 
 use super::{
-    Layout, entries,
-    requests::{Answer, Letter, Request, answers_channel, requests_channel},
+    Layout,
+    entries::{self, LETTER},
+    requests::{About, Answer, Letter, Request, answers_channel, requests_channel},
+    store::Data,
 };
 
 /// An owner that takes longer to say a state is taken to be away, and its log is read instead.
 const PATIENCE: Duration = Duration::from_millis(500);
+const POSITIONS_AT_ONCE: usize = 1000;
 
 type Outcome = Result<Option<Bytes>, String>;
 type Waiting = Rc<RefCell<HashMap<u128, oneshot::Sender<Outcome>>>>;
@@ -50,8 +58,8 @@ impl Client {
         }
     }
 
-    /// Listens for the answer with a new token.
-    pub(crate) async fn expect(&self) -> Result<Expected, BrokerError> {
+    /// Begins to hear answers, unless it does.
+    async fn listen(&self) -> Result<(), BrokerError> {
         let listen = async || {
             let channel = answers_channel(&self.layout.name);
             let mut heard = self.layout.logs.listen(&channel, false).await?;
@@ -67,7 +75,12 @@ impl Client {
             });
             Ok::<_, BrokerError>(task)
         };
-        self.listener.get_or_try_init(listen).await?;
+        self.listener.get_or_try_init(listen).await.map(drop)
+    }
+
+    /// Listens for the answer with a new token.
+    pub(crate) async fn expect(&self) -> Result<Expected, BrokerError> {
+        self.listen().await?;
         let token = u128::from(entries::random()) << 64 | u128::from(entries::random());
         let (asker, answer) = oneshot::channel();
         self.waiting.borrow_mut().insert(token, asker);
@@ -79,40 +92,74 @@ impl Client {
         })
     }
 
-    async fn request(
-        &self,
-        key: &[u8],
-        replay: Option<Letter<'_>>,
-    ) -> Result<Outcome, BrokerError> {
-        let (mut expected, logs) = (self.expect().await?, &self.layout.logs);
-        let (token, key) = (expected.token, Bytes::copy_from_slice(key));
-        let request = entries::encode(&Request { token, key, replay });
+    /// The inner error says that it is too large.
+    async fn send(&self, token: u128, about: About<'_>) -> Result<Result<(), String>, BrokerError> {
+        let (request, logs) = (
+            entries::encode(&Request { token, about }),
+            &self.layout.logs,
+        );
         if request.len() > logs.max_record() {
             return Ok(Err(
                 "it is too large to be sent to its entity's owner".to_owned()
             ));
         }
-        logs.send(&requests_channel(&self.layout.name), request.into())
-            .await?;
-        (&mut expected.answer)
-            .await
-            .map_err(BrokerError::unavailable)
+        let channel = requests_channel(&self.layout.name);
+        logs.send(&channel, request.into()).await.map(Ok)
+    }
+
+    async fn request(&self, about: About<'_>) -> Result<Outcome, BrokerError> {
+        let mut expected = self.expect().await?;
+        match self.send(expected.token, about).await? {
+            Ok(()) => (&mut expected.answer)
+                .await
+                .map_err(BrokerError::unavailable),
+            Err(cause) => Ok(Err(cause)),
+        }
     }
 
     /// Has the owner of a key's partition make a commit, and so find out if its log was claimed.
     pub(crate) async fn prompt(&self, key: &[u8]) -> Result<(), BrokerError> {
-        let (token, key, replay) = (0, Bytes::copy_from_slice(key), None);
-        let request = entries::encode(&Request { token, key, replay });
-        (self.layout.logs)
-            .send(&requests_channel(&self.layout.name), request.into())
-            .await
+        let about = About::State(Bytes::copy_from_slice(key));
+        self.send(0, about).await.map(drop)
+    }
+
+    /// Removes the notes of dead letters that are purged, by their messages' positions. A letter
+    /// need not have a key, so every partition is told. The log of one without an owner is amended.
+    pub(crate) async fn forget_letters(&self, positions: &[String]) -> Result<(), BrokerError> {
+        self.listen().await?;
+        let mut unowned = Vec::new();
+        for partitions in Vec::from_iter(0..self.layout.partitions).chunks(64) {
+            let told = partitions.iter().map(async |partition| {
+                for some in positions.chunks(POSITIONS_AT_ONCE) {
+                    let request = self.request(About::Purged(*partition, some.into()));
+                    if !matches!(timeout(4 * PATIENCE, request).await, Ok(Ok(Ok(_)))) {
+                        return Some(*partition);
+                    }
+                }
+                None
+            });
+            unowned.extend(join_all(told).await.into_iter().flatten());
+        }
+        let keys = HashSet::<_>::from_iter(positions.iter().map(|it| entries::key(LETTER, it)));
+        for partition in unowned {
+            let noted = self.layout.read(partition, |it| keys.contains(it)).await?;
+            if noted.table.of_kind(LETTER).next().is_some() {
+                let forget = |_: &mut _, data: &mut Data| {
+                    positions.iter().for_each(|it| data.forget_letter(it));
+                    Ok(())
+                };
+                self.layout.amend(partition, forget).await?;
+            }
+        }
+        Ok(())
     }
 
     /// An entity's committed state.
     pub(crate) async fn state(&self, key: &[u8]) -> Result<Option<Bytes>, BrokerError> {
+        let about = About::State(Bytes::copy_from_slice(key));
         // Beginning to listen can take longer than that, and would be cut short each time.
-        if self.expect().await.is_ok()
-            && let Ok(Ok(Ok(state))) = timeout(PATIENCE, self.request(key, None)).await
+        if self.listen().await.is_ok()
+            && let Ok(Ok(Ok(state))) = timeout(PATIENCE, self.request(about)).await
         {
             return Ok(state);
         }
@@ -137,7 +184,8 @@ impl Client {
                  and the key must not wait for a retry. Replaying it again is safe"
             ))
         };
-        Ok(timeout(limit, self.request(key, Some(letter)))
+        let about = About::Replay(Bytes::copy_from_slice(key), letter);
+        Ok(timeout(limit, self.request(about))
             .await
             .map_err(late)??
             .map(drop))

@@ -23,6 +23,12 @@ pub(super) const SENDER: u8 = b'f';
 pub(super) const REPEAT: u8 = b'd';
 /// The position of a dead letter's message, and when it was replayed, if it was.
 pub(super) const LETTER: u8 = b'l';
+/// Alone. It is there while the owner of a mount with a cap is at work, and has its noted runs.
+/// See `progress::suspects`.
+pub(super) const WATCH: u8 = b'w';
+/// Alone. After an import, the inputs beyond the position that the states hold already.
+/// See `positions`.
+pub(super) const IMPORTED: u8 = b'i';
 
 pub(crate) fn key(kind: u8, rest: impl AsRef<[u8]>) -> Vec<u8> {
     [&[kind], rest.as_ref()].concat()
@@ -86,7 +92,13 @@ impl Place {
 
     /// A reminder gets another offset after a restore.
     pub(super) fn is(self, other: Self) -> bool {
-        self.local == other.local && (self.is_local() || self.offset == other.offset)
+        self.identity() == other.identity()
+    }
+
+    /// What stays the same through a restore.
+    pub(super) fn identity(self) -> Self {
+        let offset = if self.is_local() { 0 } else { self.offset };
+        Self { offset, ..self }
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::{borrow::Cow, num::NonZeroU64};
 
-use callboard_core::{Headers, Message};
+use callboard_core::{Headers, Message, broker::Delivery};
 use tokio::time::Instant;
 
 use super::{
-    entries::{self, LETTER, OPEN, OpenKey, Place, Reminder, Retry, STATE},
+    entries::{self, IMPORTED, LETTER, OPEN, OpenKey, Place, Reminder, Retry, STATE},
     log::{Committer, Restored, Table},
     outbox::{Outbox, Unsent},
-    progress::Progress,
+    positions::{Imported, SourcePosition},
+    progress::{Input, Need, Progress, Suspects},
     senders::{SENDER_HEADER, Senders, stamp},
     store::Data,
 };
@@ -24,6 +25,29 @@ fn message() -> Message {
     message
 }
 
+/// Has the process `owner` take the table over, and pass on the message at offset 26.
+fn take_over(table: &Table, owner: u64) -> (Progress, u64) {
+    let (mut progress, mut out) = (Progress::restore(table, 20, 1, 0).unwrap(), Vec::new());
+    progress.suspects = Suspects::restore(table, Some(owner), 20, |_| true).unwrap();
+    let (place, key) = (
+        Place {
+            offset: 26,
+            local: 0,
+        },
+        NonZeroU64::MIN,
+    );
+    progress.add(
+        Input {
+            before: 25,
+            place,
+            key,
+        },
+        Delivery::new(message(), 0, 1),
+        &mut out,
+    );
+    (progress, out[0].receipt)
+}
+
 #[test]
 fn format_1_is_still_what_is_written() {
     let (mut committer, table) = Committer::new(Restored::default(), 0xCA11, 16, 1 << 20);
@@ -36,6 +60,12 @@ fn format_1_is_still_what_is_written() {
         &message(),
     );
     data.note_letter("17");
+    data.table.put(&[IMPORTED], &SourcePosition::sample().1);
+    for owner in [6, 7] {
+        let (mut progress, receipt) = take_over(&data.table, owner);
+        progress.suspects.note(receipt, 3, 1);
+        progress.commit(&mut data.table);
+    }
     let retry = Retry {
         place: Place {
             offset: 11,
@@ -92,6 +122,22 @@ fn format_1_opens_whole() {
             retry.history().unwrap().failures
         ),
         (10, 3, 2)
+    );
+
+    let (progress, receipt) = take_over(table, 8);
+    let need = progress.suspects.need(receipt);
+    assert!(matches!(need, Need::Trial(it) if (it.deaths, it.deaths_alone) == (3, 1)));
+
+    let imported = Imported::restore(table).unwrap();
+    let inputs = [
+        (KEY, 22),
+        (KEY, 23),
+        (NonZeroU64::MIN, 25),
+        (NonZeroU64::MIN, 26),
+    ];
+    assert_eq!(
+        inputs.map(|it| imported.has(it.0, it.1)),
+        [true, false, true, false]
     );
 
     let mut senders = Senders::restore(table, head.judged).unwrap();

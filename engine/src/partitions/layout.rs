@@ -3,12 +3,16 @@
 use std::rc::Rc;
 
 use callboard_core::{
-    BrokerError,
+    BrokerError, ErrorKind,
     broker::{Connection, LogStore, Plan, Seekable},
     key_hash,
 };
 
-use super::log::{Restored, Writer, damaged, partitions_of};
+use super::{
+    entries,
+    log::{Committer, Head, Restored, Writer, damaged, partitions_of},
+    store::Data,
+};
 use crate::schedule::Schedule;
 
 pub(crate) const MAX_KEY_BYTES: usize = 1024;
@@ -28,6 +32,27 @@ impl Layout {
         plan: &Plan,
         siblings: &[Plan],
     ) -> Result<Self, BrokerError> {
+        let (this, stored) = Self::find(connection, plan, siblings).await?;
+        check_count(stored, this.partitions).map(|()| this)
+    }
+
+    /// With the count that the logs have, only to read them. A topic's may have grown for good.
+    pub(crate) async fn open_stored(
+        connection: &dyn Connection,
+        plan: &Plan,
+        siblings: &[Plan],
+    ) -> Result<Self, BrokerError> {
+        let (this, stored) = Self::find(connection, plan, siblings).await?;
+        let partitions = stored.unwrap_or(this.partitions);
+        Ok(Self { partitions, ..this })
+    }
+
+    /// Also returns the count of partitions that the logs were written with.
+    async fn find(
+        connection: &dyn Connection,
+        plan: &Plan,
+        siblings: &[Plan],
+    ) -> Result<(Self, Option<u32>), BrokerError> {
         let source = match plan.source.get::<Schedule>() {
             Some(schedule) => schedule.open(&plan.name)?,
             None => connection.seekable(plan, siblings).await?,
@@ -51,8 +76,8 @@ impl Layout {
                 "it has {has} partitions, and the most is {most}"
             )));
         }
-        check_stored(&*this.logs, &this.name, this.partitions).await?;
-        Ok(this)
+        let stored = stored_count(&*this.logs, &this.name).await?;
+        Ok((this, stored))
     }
 
     /// Finds the count of partitions that [`open`](Self::open) would refuse, and changes nothing.
@@ -67,7 +92,8 @@ impl Layout {
         let Some(((name, own), logs)) = connection.peek(plan).await?.zip(connection.logs()) else {
             return Ok(());
         };
-        check_stored(&*logs, &name, own.or(plan.partitions).unwrap_or(1)).await
+        let count = own.or(plan.partitions).unwrap_or(1);
+        check_count(stored_count(&*logs, &name).await?, count)
     }
 
     pub(crate) fn log(&self, partition: u32) -> String {
@@ -127,6 +153,32 @@ impl Layout {
         Ok((writer, restored))
     }
 
+    /// Changes a partition in one commit, from outside. A running owner then starts again from the log.
+    pub(crate) async fn amend<T>(
+        &self,
+        partition: u32,
+        change: impl Fn(&mut Head, &mut Data) -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        let attempt = async || {
+            let (mut writer, restored) = self.claim(partition).await?;
+            let (id, most) = (entries::random(), self.logs.max_record());
+            let (mut committer, table) = Committer::new(restored, id, self.partitions, most);
+            let mut data = Data::restore(table, committer.head.reminders)?;
+            let result = change(&mut committer.head, &mut data)?;
+            committer.head.reminders = data.last_id();
+            let mut commit = committer.commit(&mut data.table, tokio::time::Instant::now());
+            writer.write(&mut commit).await.map(|()| result)
+        };
+        let mut result = attempt().await;
+        // The owner may have claimed its log back.
+        for _ in 0..8 {
+            if (result.as_ref()).is_err_and(|it| it.kind() == ErrorKind::Busy) {
+                result = attempt().await;
+            }
+        }
+        result.map_err(|it| it.context(format!("partition {partition}")))
+    }
+
     /// Reads what is committed of the wanted entries, while its owner goes on.
     pub(crate) async fn read(
         &self,
@@ -150,11 +202,11 @@ fn log_name(source: &str, partition: u32) -> String {
     format!("{source} {partition}")
 }
 
-async fn check_stored(logs: &dyn LogStore, source: &str, count: u32) -> Result<(), BrokerError> {
+async fn stored_count(logs: &dyn LogStore, source: &str) -> Result<Option<u32>, BrokerError> {
     match partitions_of(logs, &log_name(source, 0)).await {
         // Damage keeps only its own partition from working.
-        Err(error) if error.kind() == callboard_core::ErrorKind::Invalid => Ok(()),
-        stored => check_count(stored?, count),
+        Err(error) if error.kind() == ErrorKind::Invalid => Ok(None),
+        stored => stored,
     }
 }
 
@@ -162,10 +214,10 @@ fn check_count(stored: Option<u32>, count: u32) -> Result<(), BrokerError> {
     match stored.filter(|it| *it != count) {
         None => Ok(()),
         Some(stored) => Err(BrokerError::invalid(format!(
-            "its logs have {stored} partitions, and it now has {count}. Keep {stored}, or move: stop \
-             the producers until the lag is 0, run the old build's `entity export` if it has entities, \
-             give the source a new durable or subscription name that starts at the latest message, \
-             and run `entity import`"
+            "its logs have {stored} partitions, and it now has {count}. Keep {stored}, or move to a \
+             new durable or subscription name. With entities, stop the replicas, run `entity export`, \
+             and then `entity import` with the new name. Without, stop the producers until the lag \
+             is 0, and have the new name start at the latest message"
         ))),
     }
 }

@@ -5,6 +5,7 @@
 //! | `log`, `entries` | What is stored, and how |
 //! | `progress`, `senders`, `outbox`, `store` | One partition's decisions, without I/O |
 //! | `partition` | Those together: its inputs, their outcomes, and its next commit |
+//! | `positions` | Where an export stands in the source, and where its import goes on |
 //! | `scan` | Reading the source, and finding keys |
 //! | `feed` | The loop that does the I/O for all the partitions that a replica holds |
 //! | `client`, `requests` | Asking an entity's owner from any replica |
@@ -19,6 +20,7 @@ mod letters;
 pub(crate) mod log;
 mod outbox;
 mod partition;
+pub(crate) mod positions;
 mod progress;
 pub(crate) mod requests;
 mod scan;

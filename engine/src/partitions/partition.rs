@@ -16,12 +16,13 @@ use callboard_core::{
 use tokio::time::Instant;
 
 use super::{
-    entries::{self, LETTER, OPEN, Place, REPEAT, Reminder, STATE},
+    entries::{self, IMPORTED, LETTER, OPEN, Place, REPEAT, Reminder, STATE},
     letters::{is_replayed, replay_position},
     log::{Commit, Committer, Restored},
     outbox::Outbox,
-    progress::{Input, Progress},
-    requests::{ASK_HEADER, Answer, ENTITY_HEADER, Request},
+    positions::Imported,
+    progress::{Input, Progress, Suspects},
+    requests::{ASK_HEADER, About, Answer, ENTITY_HEADER, Request},
     senders::Senders,
     shared::Shared,
     store::{Cause, Data, Store, Target},
@@ -37,11 +38,14 @@ pub(super) struct Partition {
     pub(super) progress: Progress,
     pub(super) outbox: Outbox,
     senders: Senders,
+    imported: Imported,
     store: Arc<Store>,
     committer: Committer,
     committed_at: Option<Instant>,
     /// Whether the next commit must be made although nothing has changed.
     pub(super) must_commit: bool,
+    /// Whether deliveries wait for the next commit.
+    pub(super) is_urgent: bool,
     /// What the store had when it was last looked at, which is after each settlement.
     is_awaited: bool,
     compaction_due: Option<Instant>,
@@ -71,6 +75,7 @@ impl Partition {
                 for key in Vec::from_iter(stale.map(|it| it.0.to_vec())) {
                     table.remove(&key);
                 }
+                table.remove(&[IMPORTED]);
                 committer.head.judged = 0;
                 0
             }
@@ -83,6 +88,7 @@ impl Partition {
             progress: Progress::restore(&table, position, first_receipt, held_bytes)?,
             outbox: Outbox::restore(&table, head.outputs)?,
             senders: Senders::restore(&table, head.judged)?,
+            imported: Imported::restore(&table)?,
             store: Arc::new(Store {
                 rules: setup.rules.clone(),
                 data: Data::restore(table, head.reminders)?.into(),
@@ -91,11 +97,21 @@ impl Partition {
             committer,
             committed_at: None,
             must_commit: head.position != Some(position),
+            is_urgent: false,
             is_awaited: false,
             compaction_due: None,
             next_reminder: None,
             unreadable: None,
             is_stale: true,
+        };
+        this.progress.suspects = {
+            let (data, floor) = (this.store.data.lock(), this.progress.floor());
+            let reminders = std::cell::LazyCell::new(|| data.reminder_ids());
+            let exists = |it: Place| match it.is_local() {
+                true => reminders.contains(&it.local),
+                false => it.offset > floor && matches!(resume, Resume::After(_)),
+            };
+            Suspects::restore(&data.table, shared.process, position, exists)?
         };
         let retried = this.progress.held.retried_reminders();
         let keys = this.store.data.lock().fire(|id| retried.contains(&id));
@@ -135,9 +151,13 @@ impl Partition {
         }
     }
 
-    /// Gives a message its entity, unless it is another's output for the second time.
+    /// Gives a message its entity, unless that holds it already: it is another's output for the
+    /// second time, or older than an import.
     #[inline]
     fn admits(&mut self, input: Input, key: &[u8], delivery: &mut Delivery) -> bool {
+        if self.imported.has(input.key, input.place.offset) {
+            return false;
+        }
         if !self.shared.setup.has_entities || delivery.defect.is_some() {
             return true;
         }
@@ -205,15 +225,19 @@ impl Partition {
             .add(Input { before, place, key }, delivery, to);
     }
 
-    /// Takes what another replica asks of one of its entities.
-    pub(super) fn serve(&mut self, request: Request, to: &mut Vec<Delivery>) {
-        let (token, mut data) = (request.token, self.store.data.lock());
-        let result = match request.replay {
-            None => {
-                let state = data.table.get(&entries::key(STATE, &request.key));
+    /// Takes what another replica asks of it.
+    pub(super) fn serve(&mut self, Request { token, about }: Request, to: &mut Vec<Delivery>) {
+        let mut data = self.store.data.lock();
+        let result = match about {
+            About::State(key) => {
+                let state = data.table.get(&entries::key(STATE, &key));
                 Ok(state.map(bytes::Bytes::copy_from_slice))
             }
-            Some(replay) => match entries::key(LETTER, &replay.position) {
+            About::Purged(_, positions) => {
+                positions.iter().for_each(|it| data.forget_letter(it));
+                Ok(None)
+            }
+            About::Replay(key, replay) => match entries::key(LETTER, &replay.position) {
                 letter if data.was_replayed(&letter) => Ok(None),
                 letter if data.table.get(&letter).is_none() => Err(
                     "its entity has no record of it as a dead letter, so another run has handled \
@@ -225,13 +249,7 @@ impl Partition {
                     let (id, mut message) = (data.last_id, Message::from(replay.message));
                     drop(data);
                     message.position = replay_position(token);
-                    return self.add_local(
-                        id,
-                        &request.key,
-                        message,
-                        Cause::Replay { token, letter },
-                        to,
-                    );
+                    return self.add_local(id, &key, message, Cause::Replay { token, letter }, to);
                 }
             },
         };
@@ -315,15 +333,24 @@ impl Partition {
 
     pub(super) fn has_changes(&self) -> bool {
         let Progress {
-            has_changed, held, ..
+            has_changed,
+            held,
+            suspects,
+            ..
         } = &self.progress;
-        self.must_commit || *has_changed || held.has_changed() || self.outbox.has_changed()
+        self.must_commit
+            || suspects.has_changed
+            || *has_changed
+            || held.has_changed()
+            || self.outbox.has_changed()
     }
 
     /// When the next commit should be made, if one should.
     pub(super) fn commit_due(&self, has_backlog: bool, now: Instant) -> Option<Instant> {
         let pause = match () {
-            () if self.progress.is_leaving || self.shared.setup.is_virtual => Duration::ZERO,
+            () if self.progress.is_leaving || self.is_urgent || self.shared.setup.is_virtual => {
+                Duration::ZERO
+            }
             () if !self.is_awaited => LAZY,
             () if has_backlog => BUSY,
             () => Duration::ZERO,
@@ -353,9 +380,10 @@ impl Partition {
         head.outputs = self.outbox.commit(take(&mut data.outputs), &mut data.table);
         (head.judged, head.reminders) = (self.senders.judged, data.last_id);
         self.senders.commit(&mut data.table);
-        floor
-            .into_iter()
-            .for_each(|it| self.senders.forget_through(it, &mut data.table));
+        if let Some(floor) = floor {
+            self.senders.forget_through(floor, &mut data.table);
+            self.imported.forget_through(floor, &mut data.table);
+        }
         (self.must_commit, self.is_stale, self.committed_at) = (false, true, Some(now));
         (
             self.committer.commit(&mut data.table, now),

@@ -1,5 +1,7 @@
 //! What any replica may ask of an entity's owner, over a channel, and what it is answered.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use callboard_core::{Message, key_hash};
 use serde::{Deserialize, Serialize};
@@ -27,9 +29,17 @@ pub(crate) fn ask_mark(source: &str) -> String {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request<'a> {
     pub(crate) token: u128,
-    pub(crate) key: Bytes,
-    /// Without one, it asks for the state.
-    pub(crate) replay: Option<Letter<'a>>,
+    pub(crate) about: About<'a>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum About<'a> {
+    /// The state of the entity with this key.
+    State(Bytes),
+    /// A dead letter that this entity is to run.
+    Replay(Bytes, Letter<'a>),
+    /// A partition, and the positions of purged letters that it may have noted.
+    Purged(u32, Cow<'a, [String]>),
 }
 
 #[derive(Serialize, Deserialize)]

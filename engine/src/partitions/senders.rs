@@ -34,7 +34,7 @@ fn read_stamp(message: &Message) -> Option<(u64, u64, u64)> {
     ))
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Seen {
     /// Every number before this one.
     floor: u64,
@@ -42,13 +42,15 @@ struct Seen {
     above: Vec<u64>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Senders {
     seen: HashMap<u64, Seen>,
+    #[serde(skip)]
     changed: HashSet<u64>,
     /// Through here `seen` has every message, so one that is read again goes by `repeats`.
     pub(super) judged: Offset,
     repeats: BTreeSet<Offset>,
+    #[serde(skip)]
     unsaved: Vec<Offset>,
 }
 
@@ -94,6 +96,22 @@ impl Senders {
         }
         self.changed.insert(sender);
         false
+    }
+
+    /// Adds what another partition of the same stream has seen. All of that came before the
+    /// furthest that either has judged.
+    pub(super) fn absorb(&mut self, other: &Self) {
+        self.judged = self.judged.max(other.judged);
+        self.repeats.extend(&other.repeats);
+        self.unsaved.extend(&other.repeats);
+        for (sender, theirs) in &other.seen {
+            let seen = self.seen.entry(*sender).or_default();
+            seen.floor = seen.floor.max(theirs.floor);
+            let above = seen.above.iter().chain(&theirs.above).copied();
+            let above = BTreeSet::from_iter(above.filter(|it| *it >= seen.floor));
+            seen.above = Vec::from_iter(above);
+            self.changed.insert(*sender);
+        }
     }
 
     pub(super) fn commit(&mut self, table: &mut Table) {

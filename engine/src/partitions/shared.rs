@@ -34,6 +34,8 @@ pub(crate) struct Setup {
     pub(crate) replica: String,
     pub(crate) key: Option<KeyOf>,
     pub(crate) has_entities: bool,
+    /// Whether it gives up on a message, and so looks for one that kills the process.
+    pub(crate) has_cap: bool,
     pub(crate) rules: Arc<Rules>,
     pub(crate) capabilities: Capabilities,
     /// How much memory the messages of held keys may take.
@@ -53,6 +55,8 @@ pub(super) struct Shared {
     /// Each restore takes a reader at the broker, and a thousand partitions may come at once.
     pub(super) restores: Semaphore,
     pub(super) ask_mark: String,
+    /// With a cap, what tells this process from the earlier owners of a log.
+    pub(super) process: Option<u64>,
     /// By partition.
     troubles: RefCell<BTreeMap<(Concern, u32), String>>,
 }
@@ -61,6 +65,7 @@ impl Shared {
     pub(super) fn new(setup: Setup, intake: Arc<dyn Intake>) -> Self {
         Self {
             ask_mark: super::requests::ask_mark(&setup.layout.name),
+            process: setup.has_cap.then(super::entries::random),
             setup,
             intake,
             lease: Cell::new(None),

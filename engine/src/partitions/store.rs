@@ -12,7 +12,7 @@ use std::{
 };
 
 use callboard_core::{BrokerError, Codec, Headers, Message, broker::Delivery};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::{
@@ -235,6 +235,10 @@ impl Data {
         }
     }
 
+    pub(super) fn reminder_ids(&self) -> HashSet<u64> {
+        self.reminders.values().map(|it| it.1).collect()
+    }
+
     pub(super) fn next_reminder(&self) -> Option<u64> {
         self.timers.first_key_value().map(|(time, _)| time.0)
     }
@@ -259,6 +263,11 @@ impl Data {
     pub(super) fn note_letter(&mut self, position: &str) {
         self.table
             .put(&entries::key(LETTER, position), &entries::encode(&()));
+    }
+
+    /// Its letter is purged, so nobody asks for its replay any more.
+    pub(super) fn forget_letter(&mut self, position: &str) {
+        self.table.remove(&entries::key(LETTER, position));
     }
 
     /// A letter is removed right after its replay, unless that is cut short.

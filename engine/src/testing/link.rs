@@ -74,6 +74,14 @@ impl Link {
         }
     }
 
+    /// Until it is cut, or its replica is frozen or killed.
+    pub(super) async fn until_upset(&self) {
+        let mut changes = self.changes();
+        while self.outage().is_none() && self.life() == Life::Running {
+            drop(changes.changed().await);
+        }
+    }
+
     pub(super) async fn until_down(&self) -> BrokerError {
         let mut changes = self.changes();
         loop {

@@ -14,7 +14,7 @@ use callboard_core::{
         Seekable,
     },
 };
-use futures_util::{StreamExt, stream::LocalBoxStream};
+use futures_util::{StreamExt, future::LocalBoxFuture, stream::LocalBoxStream};
 use tokio::time::sleep;
 
 use super::{
@@ -101,6 +101,10 @@ impl LogStore for Proxy<Rc<dyn LogStore>> {
     fn is_local(&self) -> bool {
         self.0.is_local()
     }
+
+    fn until_cut(&self) -> LocalBoxFuture<'_, ()> {
+        Box::pin(self.1.link.until_upset())
+    }
 }
 
 /// A writer, and its log's name.
@@ -138,6 +142,10 @@ impl LogCursor for Proxy<Box<dyn LogCursor>> {
 impl Seekable for Proxy<Rc<dyn Seekable>> {
     fn name(&self) -> String {
         self.0.name()
+    }
+
+    fn origin(&self) -> Option<String> {
+        self.0.origin()
     }
 
     fn partitions(&self) -> Option<u32> {

@@ -117,6 +117,8 @@ impl Replica<'_> {
         if process.link.life() == Life::Running {
             self.note("is frozen");
             process.link.set_life(Life::FrozenSince(Instant::now()));
+            // One that is alone takes out a lease first, as it would have in production.
+            self.test.run(async {}).await;
             tasks.set_frozen(true);
         }
         self.test.run(async {}).await;

@@ -64,12 +64,20 @@ fn tally_source() -> Source {
 }
 
 #[subscriber(tally_source())]
-async fn tally(order: &Order, mut customer: Entity<Customer>) {
+async fn tally(order: &Order, mut customer: Entity<Customer>) -> HandlerOutcome {
+    if is("TALLY_HOLDS", order) {
+        return HandlerOutcome::retry_after(Duration::from_secs(3600));
+    } else if is("TALLY_REJECTS", order) {
+        return HandlerOutcome::reject("as asked");
+    } else if is("TALLY_SENDS", order) {
+        customer.publish("orders", &Order { id: order.id + 1 });
+    }
     customer.orders += 1;
     customer.cents += (1 << 53) + 1;
     eprintln!("tally {} is at {}", order.id, customer.orders);
     let again = Order { id: order.id };
     customer.remind("dormant", Duration::from_hours(24 * 365), &again);
+    HandlerOutcome::ack()
 }
 
 #[callboard::app]

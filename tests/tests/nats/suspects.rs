@@ -1,7 +1,7 @@
 //! Finding a message that kills the process, without cost to the others.
 
 use callboard::prelude::*;
-use callboard_tests::{Scripted, Server, Step::*, eventually, health, ms, outlast};
+use callboard_tests::{Scripted, Server, Step::*, eventually, health, ms, outlast, outlast_killer};
 use futures_util::StreamExt;
 use serde_json::json;
 
@@ -35,6 +35,22 @@ async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_a
     assert!((4..10).contains(&deaths), "{deaths} deaths");
     let is_right = |id| lines.contains(&format!("done {id}")) == (id != 4);
     assert!((0..10).all(is_right), "{lines:#?}");
+    only_the_killer_is_a_letter(&server, "5").await;
+}
+
+#[tokio::test]
+async fn with_partitions_a_killer_ends_as_a_dead_letter_and_its_key_goes_on() {
+    let server = Server::with_jobs().await;
+    server.send_all("jobs", 0..4, &[Sleep(50)]).await;
+    server.send("jobs", 4, &[Abort]).await;
+    server.send_all("jobs", 5..10, &[Sleep(50)]).await;
+
+    let settings = [&CAPPED[..], &[("IDS_PER_KEY", "3"), ("PARTITIONS", "2")]].concat();
+    let lines = outlast_killer(|| spawn(&server, "jetstream", &settings), 10, 4).await;
+    assert!(
+        !lines.iter().any(|it| it.ends_with("attempt 2")),
+        "{lines:#?}"
+    );
     only_the_killer_is_a_letter(&server, "5").await;
 }
 

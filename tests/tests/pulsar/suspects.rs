@@ -1,19 +1,22 @@
 //! Finding a message that kills the process, although the broker counts no such delivery.
 
-use callboard_tests::{Job, Step::*, ms, outlast};
+use callboard_tests::{Job, Step::*, ms, outlast, outlast_killer};
 
 use crate::*;
 
-fn capped(topic: &Topic<'_>, workers: &str) -> Process {
+fn capped(topic: &Topic<'_>, more: &[(&str, &str)]) -> Process {
     let url = topic.broker.url();
     let variables = [
         ("SOURCE", "pulsar"),
         ("URL", &url),
         ("TOPIC", &topic.name),
-        ("WORKERS", workers),
         ("MAX_ATTEMPTS", "1"),
     ];
-    Process::spawn(env!("CARGO_BIN_EXE_service"), &[], &variables)
+    Process::spawn(
+        env!("CARGO_BIN_EXE_service"),
+        &[],
+        &[&variables, more].concat(),
+    )
 }
 
 #[tokio::test]
@@ -23,7 +26,11 @@ async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_a
         topic.admin("PUT", "/subscription/workers", "");
         let jobs = (0..10).map(|id| Job::bytes(id, &[if id == 4 { Abort } else { Sleep(50) }]));
         topic.send_payloads(jobs, per_entry).await;
-        let (deaths, lines) = outlast(|| capped(&topic, workers), topic.backlog_is(0)).await;
+        let (deaths, lines) = outlast(
+            || capped(&topic, &[("WORKERS", workers)]),
+            topic.backlog_is(0),
+        )
+        .await;
         assert!((3..8).contains(&deaths), "{deaths} deaths");
         let is_right = |id| lines.contains(&format!("done {id}")) == (id != 4);
         assert!((0..10).all(is_right), "{lines:#?}");
@@ -33,6 +40,21 @@ async fn a_message_that_kills_the_process_ends_as_a_dead_letter_and_the_others_a
         assert_eq!(letter.fact("cause"), "killed-process");
         assert_eq!(letter.payload, Job::bytes(4, &[Abort]));
     }
+}
+
+#[tokio::test]
+async fn with_partitions_a_killer_ends_as_a_dead_letter_and_its_key_goes_on() {
+    let topic = Topic::fresh("partition-killer");
+    topic.admin("PUT", "/subscription/workers", "");
+    let jobs = (0..10).map(|id| Job::bytes(id, &[if id == 4 { Abort } else { Sleep(50) }]));
+    topic.send_payloads(jobs, 10).await;
+    let settings = [("WORKERS", "10"), ("IDS_PER_KEY", "3"), ("PARTITIONS", "1")];
+    outlast_killer(|| capped(&topic, &settings), 10, 4).await;
+    let [letter] = &topic.dead().letters().await[..] else {
+        panic!("not one letter")
+    };
+    assert_eq!(letter.fact("cause"), "killed-process");
+    assert_eq!(letter.payload, Job::bytes(4, &[Abort]));
 }
 
 #[tokio::test]

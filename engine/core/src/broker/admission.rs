@@ -62,7 +62,7 @@ pub struct Step(Done);
 
 enum Done {
     Read(Vec<Delivery>),
-    Begun(Delivery, Trial),
+    Begun(Delivery, Box<Trial>),
     Tried,
     Rested,
     /// The note is written, so the broker may be told.
@@ -138,17 +138,25 @@ impl Admission {
             && let Some(suspect) = self.held.pop_front()
         {
             self.phase = Phase::Isolating(Instant::now());
-            let (notes, intake, is_stopping) = (
+            let (notes, intake, mut is_stopping) = (
                 self.notes.clone(),
                 intake.clone(),
                 self.is_stopping.subscribe(),
             );
             let flush = self.flush.clone();
             self.step(async move {
-                let trial = Trial::begin(&suspect, notes, intake, is_stopping).await;
+                let history = suspect.history.as_deref().cloned().unwrap_or_default();
+                let stop = is_stopping.wait_for(|it| *it);
+                let mut trial = Trial::begin(history, intake, stop).await;
+                if !notes
+                    .write(suspect.message.position, trial.note.clone())
+                    .await
+                {
+                    trial.isolation = None;
+                }
                 // It may end the process, so the broker must first have the acks of all before it.
                 flush().await;
-                Done::Begun(suspect, trial)
+                Done::Begun(suspect, trial.into())
             });
         }
         ready
@@ -191,8 +199,10 @@ impl Admission {
             }
             Done::Begun(suspect, trial) => {
                 let (settled, is_settled) = oneshot::channel();
-                self.on_trial = Some((trial.position, settled));
-                self.step(trial.run(is_settled).map(|()| Done::Tried));
+                let position = suspect.message.position;
+                self.on_trial = Some((position, settled));
+                let run = run_alone(*trial, position, self.notes.clone(), is_settled);
+                self.step(run.map(|()| Done::Tried));
                 return (Some(suspect), None);
             }
             Done::Tried => {
@@ -265,5 +275,22 @@ impl Admission {
                 Done::Tried | Done::Rested | Done::Noted(None) => {}
             }
         }
+    }
+}
+
+/// Lets the other calls go on, once `settled` closes or the time is up. The note must have changed
+/// by then, or their deaths would count against the suspect.
+async fn run_alone(
+    trial: Trial,
+    position: Position,
+    notes: Rc<Notes>,
+    mut settled: oneshot::Receiver<()>,
+) {
+    if trial.isolation.is_none() || timeout(trial.limit, &mut settled).await.is_ok() {
+        return;
+    }
+    match notes.is_open(position) {
+        true => _ = notes.write(position, trial.shared).await,
+        false => _ = settled.await,
     }
 }

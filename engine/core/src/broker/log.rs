@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream::LocalBoxStream;
+use futures_util::{future::LocalBoxFuture, stream::LocalBoxStream};
 
 use super::BrokerFuture;
 
@@ -39,6 +39,11 @@ pub trait LogStore {
     /// `with_recent` must reach back to each sender's last message.
     fn is_local(&self) -> bool {
         false
+    }
+
+    /// Resolves while a local one is out of reach, as a test can make it. A lease is needed then.
+    fn until_cut(&self) -> LocalBoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
     }
 }
 

@@ -7,6 +7,12 @@ pub trait Seekable {
     /// Names its logs and channels. It must be the same on every replica and in every run.
     fn name(&self) -> String;
 
+    /// Names what its offsets count in, where they hold for every source of that name: the stream,
+    /// and not the durable.
+    fn origin(&self) -> Option<String> {
+        None
+    }
+
     /// How many partitions the broker itself has for it. Without any, every reader gets every
     /// message, and the engine sorts them by key.
     fn partitions(&self) -> Option<u32> {

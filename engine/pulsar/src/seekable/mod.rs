@@ -119,6 +119,10 @@ impl Seekable for SeekableTopic {
         source_name(&self.shared.topic, &self.shared.source.name)
     }
 
+    fn origin(&self) -> Option<String> {
+        Some(crate::source::topic::full(&self.shared.topic).to_string())
+    }
+
     fn partitions(&self) -> Option<u32> {
         Some(self.partitions.len() as u32)
     }

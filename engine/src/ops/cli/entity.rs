@@ -18,8 +18,9 @@ use super::{
     runner::Runner,
 };
 use crate::{
-    Entities, Error, ErrorKind, RunningApp, StoredEntity,
+    Entities, Error, ErrorKind, RunningApp,
     app::boot::Purpose,
+    entity::Import,
     ops::entities::{Line, read_export},
 };
 
@@ -52,12 +53,12 @@ pub(super) enum Command {
         #[arg(long, value_name = "COUNT")]
         limit: Option<NonZero<usize>>,
     },
-    /// Print every entity with its reminders as JSON, one a line
+    /// Print every entity with its reminders as JSON, one a line, and their position in the source
     Export {
         /// The subscription's name
         subscription: String,
     },
-    /// Add the entities of an export. The position in the source is not part of it
+    /// Add the entities of an export. A new subscription then goes on from their position
     Import {
         /// The subscription's name
         subscription: String,
@@ -66,6 +67,9 @@ pub(super) enum Command {
         /// Overwrite the entities that exist, for good
         #[arg(long)]
         replace: bool,
+        /// Leave the position aside: whatever the subscription has yet to read is applied on top
+        #[arg(long)]
+        states_only: bool,
     },
 }
 
@@ -84,23 +88,50 @@ async fn work(app: &RunningApp, command: Command, output: Output) -> Result<Exit
     | Command::Export { subscription }
     | Command::Import { subscription, .. }) = &command;
     let entities = app.entities(subscription);
-    let partitions = entities.partitions().await.map_err(|error| match &error {
-        Error::Entity(it) if it.kind() == ErrorKind::Invalid => Failure::Usage(error.to_string()),
-        _ => error.into(),
-    })?;
+    let partitions = async || entities.partitions().await.map_err(as_usage);
     match command {
-        Command::Show { key, base64, .. } => show(&entities, &key, base64, output).await?,
+        Command::Show { key, base64, .. } => {
+            partitions().await?;
+            show(&entities, &key, base64, output).await?;
+        }
         Command::List { prefix, limit, .. } => {
-            list(&entities, partitions, &prefix, limit, output).await?;
+            list(&entities, partitions().await?, &prefix, limit, output).await?;
         }
-        Command::Export { .. } => {
-            list(&entities, partitions, "", None, Output { is_json: true }).await?;
-        }
-        Command::Import { file, replace, .. } => {
-            return import(&entities, &file, replace, output).await;
+        Command::Export { .. } => export(&entities).await?,
+        Command::Import {
+            file,
+            replace,
+            states_only,
+            ..
+        } => {
+            partitions().await?;
+            let all = Import {
+                replace,
+                states_only,
+                ..read(&file)?
+            };
+            return import(&entities, all, output).await;
         }
     }
     Ok(Exit::Fine)
+}
+
+/// For an error before anything was read, as from a wrong name.
+fn as_usage(error: Error) -> Failure {
+    match &error {
+        Error::Entity(it) if it.kind() == ErrorKind::Invalid => Failure::Usage(error.to_string()),
+        _ => error.into(),
+    }
+}
+
+/// A position follows its entities, so that an export which is cut short lacks one.
+async fn export(entities: &Entities) -> Result<(), Failure> {
+    let output = Output { is_json: true };
+    let exported = entities.export(|entities, position| {
+        let mut lines = (entities.iter().map(Line::from)).chain([Line::from(&position)]);
+        Ok(lines.try_for_each(|it| output.json(&it))?)
+    });
+    exported.await
 }
 
 async fn show(
@@ -175,7 +206,7 @@ async fn list(
     Ok(())
 }
 
-fn read(file: &Path) -> Result<Vec<StoredEntity>, String> {
+fn read(file: &Path) -> Result<Import, String> {
     let mut bytes = Vec::new();
     let read = match file == "-" {
         true => stdin().read_to_end(&mut bytes),
@@ -187,15 +218,10 @@ fn read(file: &Path) -> Result<Vec<StoredEntity>, String> {
     entities.map_err(|it| format!("nothing is imported from {file:?}: {it}"))
 }
 
-async fn import(
-    entities: &Entities,
-    file: &Path,
-    replace: bool,
-    output: Output,
-) -> Result<Exit, Failure> {
-    let all = read(file)?;
-    let count = all.len();
-    let added = entities.import(all, replace).await?;
+async fn import(entities: &Entities, all: Import, output: Output) -> Result<Exit, Failure> {
+    let (count, replace) = (all.entities.len(), all.replace);
+    let is_empty = count == 0 && all.positions.is_empty();
+    let added = entities.import_with(all).await?;
     let (replaced, skipped) = if replace {
         (count - added, 0)
     } else {
@@ -207,11 +233,11 @@ async fn import(
         output.line(&format!(
             "Added: {added}. Replaced: {replaced}. Skipped: {skipped}."
         ))?;
-        if count == 0 {
+        if is_empty {
             output.line("The file has no entities. A failed export leaves such a file too.")?;
         } else if skipped > 0 {
             output.line("Those exist already. To overwrite them, add --replace.")?;
         }
     }
-    Ok(Exit::fine_if(count > 0 && skipped == 0))
+    Ok(Exit::fine_if(!is_empty && skipped == 0))
 }

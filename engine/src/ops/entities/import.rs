@@ -8,11 +8,12 @@ use jiff::Timestamp;
 use super::{FORMAT, Line, Reminder, readable, tree::Tree};
 use crate::{
     Message, StoredEntity, StoredReminder,
-    partitions::entries::{self, Stored},
+    entity::Import,
+    partitions::{entries, entries::Stored, positions::SourcePosition},
 };
 
 /// All of it, or the first mistake.
-pub(crate) fn read_export(bytes: &[u8]) -> Result<Vec<StoredEntity>, String> {
+pub(crate) fn read_export(bytes: &[u8]) -> Result<Import, String> {
     let text = str::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
     let text = text.ok_or("it is not UTF-8 text; unpack it, or save it as UTF-8")?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
@@ -21,10 +22,15 @@ pub(crate) fn read_export(bytes: &[u8]) -> Result<Vec<StoredEntity>, String> {
     }
     let mut lines = serde_json::Deserializer::from_str(text).into_iter::<Line>();
     let number = |end: usize| text[..end].lines().count();
-    let (mut entities, mut ends) = (Vec::new(), HashMap::new());
+    let (mut import, mut ends) = (Import::default(), HashMap::new());
     while let Some(line) = lines.next() {
         let (line, end) = (line.map_err(|it| it.to_string())?, lines.byte_offset());
-        let entity = entity(line).map_err(|it| format!("line {}: {it}", number(end)))?;
+        let explain = |it| format!("line {}: {it}", number(end));
+        if let Some(position) = position(&line).map_err(explain)? {
+            import.positions.push(position);
+            continue;
+        }
+        let entity = entity(line).map_err(explain)?;
         if let Some(first) = ends.insert(entity.key.clone(), end) {
             return Err(format!(
                 "lines {} and {} have the same key",
@@ -32,9 +38,9 @@ pub(crate) fn read_export(bytes: &[u8]) -> Result<Vec<StoredEntity>, String> {
                 number(end)
             ));
         }
-        entities.push(entity);
+        import.entities.push(entity);
     }
-    Ok(entities)
+    Ok(import)
 }
 
 fn decode(field: &str, text: &str) -> Result<Vec<u8>, String> {
@@ -49,12 +55,25 @@ fn either(field: &str, text: Option<String>, base64: Option<String>) -> Result<V
     }
 }
 
-fn entity(line: Line) -> Result<StoredEntity, String> {
+/// `None` for the line of an entity.
+fn position(line: &Line) -> Result<Option<SourcePosition>, String> {
     if let Some(format) = line.format.filter(|it| *it != FORMAT) {
         return Err(format!(
             "it has format {format}, and this release reads format {FORMAT}"
         ));
     }
+    let Some(text) = &line.position else {
+        return Ok(None);
+    };
+    if line.key.is_some() || line.key_base64.is_some() {
+        return Err("a `position` has a line of its own".into());
+    }
+    let bytes = BASE64_STANDARD.decode(text).ok();
+    let position = bytes.and_then(|it| entries::decode(&it).ok());
+    Ok(Some(position.ok_or("its `position` is damaged")?))
+}
+
+fn entity(line: Line) -> Result<StoredEntity, String> {
     let key = line.key.map(|key| match key {
         Tree::Text(key) => Ok(key),
         Tree::Unsigned(_) | Tree::Signed(_) => Ok(key.to_json()),
@@ -179,10 +198,17 @@ mod tests {
                 reminders: vec![reminder],
             },
         ];
-        assert_eq!(export(&entities), FIXTURE);
-        assert_eq!(read_export(FIXTURE.as_bytes()).unwrap(), entities);
+        let line = |it: &SourcePosition| serde_json::to_string(&Line::from(it)).unwrap() + "\n";
+        let position = line(&SourcePosition::sample().0);
+        assert_eq!(export(&entities) + &position, FIXTURE);
+        let read = read_export(FIXTURE.as_bytes()).unwrap();
+        assert_eq!(read.entities, entities);
+        assert_eq!(Vec::from_iter(read.positions.iter().map(line)), [position]);
         let from_windows = format!("\u{feff}{}", FIXTURE.replace('\n', "\r\n\r\n"));
-        assert_eq!(read_export(from_windows.as_bytes()).unwrap(), entities);
+        assert_eq!(
+            read_export(from_windows.as_bytes()).unwrap().entities,
+            entities
+        );
     }
 
     #[test]
@@ -201,7 +227,10 @@ mod tests {
                 ..stored(b"damaged", ())
             },
         ];
-        assert_eq!(read_export(export(&entities).as_bytes()).unwrap(), entities);
+        assert_eq!(
+            read_export(export(&entities).as_bytes()).unwrap().entities,
+            entities
+        );
     }
 
     #[test]
@@ -230,7 +259,12 @@ mod tests {
             (r#","state":null"#, "", "line 3: it has neither"),
             (r#""format":1"#, r#""format":2"#, "line 1: it has format 2"),
             ("Z\",\"subject", "\",\"subject", "is no time"),
-            ("}]}\n", "", "EOF while parsing"),
+            ("}]}\n", "", "at line 4"),
+            (
+                r#""position":""#,
+                r#""position":"AAAA"#,
+                "line 5: its `position` is damaged",
+            ),
         ] {
             let error = read_export(FIXTURE.replace(good, bad).as_bytes()).unwrap_err();
             assert!(error.contains(mistake), "{error}");

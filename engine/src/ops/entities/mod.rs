@@ -13,13 +13,13 @@ pub(super) use self::import::read_export;
 use self::tree::Tree;
 use crate::{
     Message, StoredEntity, StoredReminder,
-    partitions::entries::{self, Stored},
+    partitions::{entries, entries::Stored, positions::SourcePosition},
 };
 
 const FORMAT: u32 = 1;
 
 /// Of `x` and `x_base64`, the first is there if the bytes are text.
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 // A misspelt `state` must not be taken for none.
 #[serde(
     deny_unknown_fields,
@@ -42,6 +42,9 @@ pub(super) struct Line {
     state_base64: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) reminders: Vec<Reminder>,
+    /// Instead of an entity, where those of one partition stand in the source, in base64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    position: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -96,6 +99,17 @@ impl From<&StoredEntity> for Line {
             state,
             state_base64: inexact.map(|it| BASE64_STANDARD.encode(it)),
             reminders: entity.reminders.iter().map(Into::into).collect(),
+            position: None,
+        }
+    }
+}
+
+impl From<&SourcePosition> for Line {
+    fn from(position: &SourcePosition) -> Self {
+        Self {
+            format: Some(FORMAT),
+            position: Some(BASE64_STANDARD.encode(entries::encode(position))),
+            ..Self::default()
         }
     }
 }

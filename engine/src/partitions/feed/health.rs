@@ -25,10 +25,6 @@ pub(super) struct Findings {
 }
 
 impl Findings {
-    pub(super) fn is_first_view(&self) -> bool {
-        !self.has_full_view
-    }
-
     /// When a cause is to be taken back.
     pub(super) fn next_change(&self) -> Option<Instant> {
         self.loss_until

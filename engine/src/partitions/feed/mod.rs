@@ -3,32 +3,35 @@
 mod health;
 mod owning;
 mod reading;
+mod tasks;
+mod trials;
 mod writing;
 
 use std::{num::NonZeroU64, pin::pin, rc::Rc, time::Duration};
 
 use callboard_core::{
-    BrokerError, MAX_DELAY, after,
+    BrokerError, MAX_DELAY,
     broker::{
         DeadLetterStore, Dispatcher, Feed, Heard, Instruction, Membership, Offset, Settlement,
-        Verdict,
+        Trial, Verdict,
     },
     settle::Capabilities,
 };
 use foldhash::HashMap;
-use futures_util::{
-    FutureExt, StreamExt,
-    future::{AbortHandle, Abortable, LocalBoxFuture, abortable},
-    stream::{self, FuturesUnordered, LocalBoxStream},
-};
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream, stream::LocalBoxStream};
 use tokio::{
     task::{coop::consume_budget, unconstrained},
     time::{Instant, sleep},
 };
 
-use self::{health::Findings, reading::Lane};
+use self::{
+    health::Findings,
+    reading::Lane,
+    tasks::{Alarm, Task, Tasks, lend},
+    trials::Trials,
+};
 use super::{
-    Setup, entries,
+    Setup,
     letters::Letters,
     log::Writer,
     partition::Partition,
@@ -104,6 +107,7 @@ impl Feed for PartitionFeed {
             tasks: Tasks::default(),
             witnesses: HashMap::default(),
             retried: Vec::new(),
+            trials: Trials::default(),
             findings: Findings::default(),
             marking: Marking::Due,
             turn: 0,
@@ -129,6 +133,7 @@ struct Running {
     witnesses: HashMap<u64, Vec<u64>>,
     /// The keys that the mailbox holds for a retry, which is for their partitions to do.
     retried: Vec<NonZeroU64>,
+    trials: Trials,
     findings: Findings,
     marking: Marking,
     /// Which partition or lane gets the mailbox's room first.
@@ -149,6 +154,8 @@ struct Owned {
     /// `Err` while a task has it.
     writer: Result<Writer, Task>,
     writing_since: Instant,
+    /// Whether deliveries wait for the commit which is being written.
+    is_writing_notes: bool,
     /// Those that wait for the commit which is being written.
     answers: Vec<Answer>,
     sending: Option<Task>,
@@ -195,61 +202,9 @@ enum Event {
     Read(usize, Scan, Result<Chunk, BrokerError>),
     ReadAgain(usize, Scan, Result<Chunk, BrokerError>),
     Marked(bool),
+    /// The suspect may run.
+    Isolated(Box<Trial>),
     Nothing,
-}
-
-#[derive(Default)]
-struct Tasks(FuturesUnordered<Abortable<LocalBoxFuture<'static, Event>>>);
-
-/// Dropping it cancels its task, so no event outlives what it is for.
-struct Task(AbortHandle);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-impl Tasks {
-    fn start(&self, task: impl Future<Output = Event> + 'static) -> Task {
-        Task(self.detach(task))
-    }
-
-    fn detach(&self, task: impl Future<Output = Event> + 'static) -> AbortHandle {
-        let (task, handle) = abortable(task.boxed_local());
-        self.0.push(task);
-        handle
-    }
-}
-
-/// Gives a thing to the task that `start` makes, unless one has it.
-fn lend<T>(place: &mut Result<T, Task>, start: impl FnOnce(T) -> Task) {
-    if place.is_ok()
-        && let Ok(thing) = std::mem::replace(place, Err(Task(AbortHandle::new_pair().0)))
-    {
-        *place = Err(start(thing));
-    }
-}
-
-/// The earliest of the times at which the loop has something to do.
-struct Alarm {
-    now: Instant,
-    next: Option<Instant>,
-}
-
-impl Alarm {
-    /// Whether `time` has come. If not, the loop wakes then.
-    fn has_come(&mut self, time: Option<Instant>) -> bool {
-        let later = time.filter(|it| *it > self.now);
-        self.next = self.next.into_iter().chain(later).min();
-        time.is_some() && later.is_none()
-    }
-
-    /// The same for a time of day.
-    fn is_due(&mut self, due: Option<u64>) -> bool {
-        let wait = due.map(|due| Duration::from_nanos(due.saturating_sub(entries::now())));
-        self.has_come(wait.map(|it| after(self.now, it)))
-    }
 }
 
 impl Running {
@@ -331,6 +286,7 @@ impl Running {
             }
             Event::Marked(true) => self.marking = Marking::Done,
             Event::Marked(false) => self.marking = Marking::Due,
+            Event::Isolated(trial) => self.isolated(trial),
             Event::Nothing => {}
         }
     }
@@ -344,6 +300,7 @@ impl Running {
                 instruction.into_iter().for_each(|it| self.follow(it));
             }
             if self.retried.is_empty() {
+                self.take_back_followers();
                 return;
             }
             self.shared.intake.take_keys(&self.retried, true);
@@ -370,6 +327,9 @@ impl Running {
     #[inline]
     fn settle(&mut self, settlement: Settlement) {
         let (delivery, mut letter) = (&settlement.delivery, None);
+        if !matches!(settlement.verdict, Verdict::Ack | Verdict::Terminate) {
+            self.trials.has_returned(delivery);
+        }
         match settlement.verdict {
             Verdict::Retry(_) | Verdict::Redeliver(_) => self.retried.extend(delivery.key),
             Verdict::Terminate => {

@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use callboard_core::{
     BrokerError,
-    broker::{Concern, Resume, Tenure},
+    broker::{Concern, Delivery, Resume, Tenure},
 };
 use tokio::time::{Instant, sleep};
 
@@ -20,7 +20,7 @@ impl Running {
             return;
         }
         let until = self.membership.leases.until();
-        let (mut has_changed, mut must_revoke) = (false, false);
+        let mut must_revoke = false;
         for number in 0..self.slots.len() as u32 {
             match (
                 self.membership.leases.tenure(number),
@@ -44,9 +44,8 @@ impl Running {
                     self.free(number);
                     must_revoke = true;
                 }
-                _ => continue,
+                _ => {}
             }
-            has_changed = true;
         }
         // Before the lease is renewed, so that nothing starts of a partition that was lost meanwhile.
         if must_revoke {
@@ -62,8 +61,7 @@ impl Running {
         self.shared
             .intake
             .report(Concern::Lease, self.membership.trouble());
-        if has_changed || self.shared.setup.layout.logs.is_local() || self.findings.is_first_view()
-        {
+        if self.membership.leases.take_new_owners() {
             self.report_owners();
         }
     }
@@ -82,8 +80,10 @@ impl Running {
     /// Takes back what is queued for partitions that are lost, leaving or in doubt.
     pub(super) fn revoke(&mut self) {
         let is_kept = |slot: &Slot| matches!(slot, Slot::Owned(it) if it.may_work());
-        let slots = &self.slots;
-        (self.shared.intake).revoke(&|it| !is_kept(&slots[partition_of(it.receipt) as usize]));
+        let is_kept = Vec::from_iter(self.slots.iter().map(is_kept));
+        let is_lost = |it: &Delivery| !is_kept[partition_of(it.receipt) as usize];
+        self.shared.intake.revoke(&is_lost);
+        self.take_back_waiting(is_lost);
         self.follow_instructions();
     }
 
@@ -157,11 +157,18 @@ async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event
         return Err(BrokerError::unavailable("this replica's lease is in doubt"));
     }
     let layout = &shared.setup.layout;
-    let (writer, restored) = layout.claim(number).await?;
+    let (mut writer, restored) = layout.claim(number).await?;
     let position = restored.head.and_then(|it| it.position);
     let resume = layout.source.resume(number, position).await?;
+    let mut partition = Partition::new(shared, restored, &resume, receipt)?;
+    // The first call may be the one that kills the process, which the next owner must learn of.
+    if partition.progress.suspects.has_changed {
+        let (mut commit, _) = partition.commit(None, Instant::now());
+        writer.write(&mut commit).await?;
+    }
     let owned = Owned {
-        partition: Partition::new(shared, restored, &resume, receipt)?,
+        partition,
+        is_writing_notes: false,
         writer: Ok(writer),
         writing_since: Instant::now(),
         answers: Vec::new(),

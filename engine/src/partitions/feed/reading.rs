@@ -10,7 +10,7 @@ use callboard_core::{
 use super::{Alarm, Event, Owned, Running, Slot, Task};
 use crate::partitions::{
     entries,
-    requests::Request,
+    requests::{About, Request},
     scan::{Chunk, Found, Scan},
     shared::Shared,
 };
@@ -79,8 +79,10 @@ impl Running {
 
     pub(super) fn read(&mut self, alarm: &mut Alarm) {
         (0..self.lanes.len()).for_each(|lane| self.admit(lane, alarm));
+        self.pass_waiting(alarm);
         let most = MAX_OUT.max(2 * self.shared.intake.demand().workers);
         let room = (self.dispatcher.room()).min(most.saturating_sub(self.dispatcher.unsettled()));
+        let room = if self.trials.is_busy() { 0 } else { room };
         let mut deliveries = Vec::with_capacity(room.min(64));
         self.turn = self.turn.wrapping_add(usize::from(room > 0));
         // What has waited and what is new take turns to go first, so that neither starves.
@@ -96,7 +98,8 @@ impl Running {
             self.read_again(lane);
         }
         self.release_waiting(room, &mut deliveries, alarm);
-        self.dispatcher.deliver(&mut deliveries);
+        self.deliver(deliveries);
+        self.pass_waiting(alarm);
     }
 
     /// Lets new partitions into a lane, which goes back for them if it must.
@@ -346,12 +349,15 @@ impl Running {
         let Ok(request) = entries::decode::<Request>(request) else {
             return;
         };
-        let number = self.shared.setup.layout.partition_of(&request.key) as usize;
+        let number = match &request.about {
+            About::State(key) | About::Replay(key, _) => self.shared.setup.layout.partition_of(key),
+            About::Purged(partition, _) => *partition,
+        } as usize;
         let owned = self.slots.get_mut(number).and_then(Slot::owned);
         if let Some(owned) = owned.filter(|it| it.may_work()) {
             let mut deliveries = Vec::new();
             owned.partition.serve(request, &mut deliveries);
-            self.dispatcher.deliver(deliveries);
+            self.deliver(deliveries);
         }
     }
 }

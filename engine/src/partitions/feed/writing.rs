@@ -30,10 +30,17 @@ impl Running {
                 continue;
             };
             let (partition, shared) = (&mut owned.partition, &self.shared);
+            let is_blocked = || shared.intake.is_blocked(&|it| partition_of(it) == number);
+            let has_ended = partition.progress.is_leaving
+                && (self.is_closing || (partition.progress.running() == 0 && !is_blocked()));
+            if has_ended {
+                partition.progress.suspects.close();
+            }
             partition.refresh();
             if owned.writer.is_ok() && alarm.has_come(partition.commit_due(has_backlog, alarm.now))
             {
                 let floor = owned.floor.take();
+                owned.is_writing_notes = std::mem::take(&mut partition.is_urgent);
                 let (commit, answers) = partition.commit(floor, alarm.now);
                 (owned.writing_since, owned.answers) = (alarm.now, answers);
                 super::lend(&mut owned.writer, |writer| {
@@ -48,10 +55,7 @@ impl Running {
                 let sending = send(shared.clone(), number, round, owned.failed_rounds);
                 owned.sending = Some(self.tasks.start(sending));
             }
-            let is_blocked = || shared.intake.is_blocked(&|it| partition_of(it) == number);
-            if partition.progress.is_leaving
-                && (self.is_closing || (partition.progress.running() == 0 && !is_blocked()))
-            {
+            if has_ended {
                 let is_committed = owned.writer.is_ok() && !partition.has_changes();
                 let until = *owned.flush_until.get_or_insert(alarm.now + FLUSH);
                 if is_committed && (partition.outbox.is_empty() || alarm.has_come(Some(until))) {
@@ -71,6 +75,7 @@ impl Running {
             return self.reopen(number);
         };
         owned.partition.outbox.committed();
+        owned.is_writing_notes = false;
         (owned.doubted_since).take_if(|since| *since <= owned.writing_since);
         let shared = self.shared.clone();
         if !owned.answers.is_empty() {

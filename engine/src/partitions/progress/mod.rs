@@ -5,6 +5,7 @@
 //! still has it.
 
 mod held;
+mod suspects;
 
 use std::{borrow::Cow, collections::VecDeque, num::NonZeroU64};
 
@@ -15,6 +16,7 @@ use callboard_core::{
 use foldhash::{HashMap, HashSet};
 
 use self::held::HeldKeys;
+pub(super) use self::suspects::{Need, Suspects};
 use super::{
     entries::{self, OPEN, OpenKey, Place, Retry},
     log::{Table, damaged},
@@ -64,6 +66,7 @@ pub(super) struct Progress {
     /// Of those, the ones that are not done.
     running: usize,
     pub(super) held: HeldKeys,
+    pub(super) suspects: Suspects,
     /// The keys that the last commit found open in `out`.
     were_out: HashSet<NonZeroU64>,
     /// The next receipt, when it last looked for crowds.
@@ -94,6 +97,7 @@ impl Progress {
             out: VecDeque::new(),
             running: 0,
             held,
+            suspects: Suspects::default(),
             were_out: HashSet::default(),
             looked_at: first_receipt,
             has_changed: false,
@@ -127,6 +131,7 @@ impl Progress {
         deliveries: &mut Vec<Delivery>,
     ) -> u64 {
         let receipt = self.begin(input);
+        self.suspects.begin(receipt, input.place);
         (delivery.receipt, delivery.key) = (receipt, Some(input.key));
         deliveries.push(delivery);
         receipt
@@ -190,7 +195,7 @@ impl Progress {
 
     /// Takes an input out of the mailbox's care. `None` if that has happened already.
     #[inline]
-    fn end(&mut self, receipt: u64) -> Option<Input> {
+    fn end(&mut self, receipt: u64, has_run: bool) -> Option<Input> {
         let guess = receipt.checked_sub(self.out.front()?.receipt)? >> PARTITION_BITS;
         let place = match self.out.get(guess as usize) {
             Some(out) if out.receipt == receipt => guess as usize,
@@ -202,6 +207,7 @@ impl Progress {
         }
         let input = out.input;
         while self.out.pop_front_if(|it| it.is_done).is_some() {}
+        self.suspects.end(receipt, has_run);
         self.running -= 1;
         self.has_changed = true;
         Some(input)
@@ -210,7 +216,7 @@ impl Progress {
     /// The input needs no more attempts.
     #[inline]
     pub(super) fn finish(&mut self, receipt: u64) -> Option<Input> {
-        let input = self.end(receipt)?;
+        let input = self.end(receipt, true)?;
         if !input.place.is_local() {
             self.furthest = self.furthest.max(input.place.offset);
         }
@@ -238,7 +244,7 @@ impl Progress {
 
     /// Holds the input's key until `due`. The delivery has the number of its next attempt.
     pub(super) fn retry(&mut self, delivery: Delivery, due: u64) {
-        let Some(input) = self.end(delivery.receipt) else {
+        let Some(input) = self.end(delivery.receipt, true) else {
             return;
         };
         // The position must pass it, or a new owner would take it for one that has expired.
@@ -255,7 +261,7 @@ impl Progress {
 
     /// No handler has finished with it. It goes out again in its turn.
     pub(super) fn take_back(&mut self, delivery: Delivery) {
-        if let Some(input) = self.end(delivery.receipt) {
+        if let Some(input) = self.end(delivery.receipt, false) {
             self.held.keep(input, delivery);
         }
     }
@@ -291,6 +297,7 @@ impl Progress {
     /// Writes the open keys that have changed, and returns the position that goes with them.
     pub(super) fn commit(&mut self, table: &mut Table) -> Offset {
         self.has_changed = false;
+        self.suspects.commit(table);
         if self.out.len() > 2 * self.running {
             self.out.retain(|it| !it.is_done);
         }

@@ -7,7 +7,7 @@ use callboard_tests::ms;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{ALL, KEY, NAME, Simulation, app, seeds};
+use super::{ALL, KEY, NAME, Simulation, app, perhaps_capped, seeds};
 
 const ACCOUNTS: usize = 8;
 
@@ -112,7 +112,7 @@ async fn book(
 
 fn bank(seed: u64) -> Engine {
     app(seed, |b| {
-        (b.include(book).workers([1, 4, 32][seed as usize / 3 % 3]))
+        (perhaps_capped(seed, b.include(book)).workers([1, 4, 32][seed as usize / 3 % 3]))
             .mailbox([2, 1000][seed as usize / 9 % 2])
             .mailbox_bytes([64 << 20, 2000][seed as usize % 5 / 4])
             .backoff(ms(300))

@@ -5,6 +5,7 @@
 mod entities;
 mod order;
 mod shares;
+mod suspects;
 
 use std::time::Duration;
 
@@ -229,5 +230,13 @@ impl Simulation {
         let spread = shares.iter().max().unwrap() - shares.iter().min().unwrap();
         assert!(spread <= 1, "shares: {shares:?}");
         owners.concat()
+    }
+}
+
+/// Gives some seeds a cap that no message reaches, so that each kill begins a search for its cause.
+fn perhaps_capped(seed: u64, mount: &mut Mount) -> &mut Mount {
+    match seed % 7 % 2 == 1 {
+        true => mount.max_attempts(100),
+        false => mount,
     }
 }

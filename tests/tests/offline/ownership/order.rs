@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{ALL, CLEAN, Simulation, Upset, app, seeds};
+use super::{ALL, CLEAN, Simulation, Upset, app, perhaps_capped, seeds};
 
 const KEYS: usize = 12;
 
@@ -108,7 +108,7 @@ async fn run(seed: u64, upsets: &[Upset]) {
         app(seed, |b| {
             let mount = b.include(subscriber("jobs", handler.clone()).build());
             // A small mailbox leaves most of what waits in the source.
-            (mount.workers([1, 4, 32][seed as usize / 3 % 3]))
+            (perhaps_capped(seed, mount).workers([1, 4, 32][seed as usize / 3 % 3]))
                 .mailbox([2, 1000][seed as usize / 9 % 2])
                 .mailbox_bytes([64 << 20, 2000][seed as usize % 5 / 4])
                 .backoff(ms(300))
@@ -190,4 +190,9 @@ async fn no_fault_loses_a_message_or_breaks_a_key_s_order() {
 #[tokio::test]
 async fn a_partition_that_leaves_while_a_key_is_read_again_skips_nothing() {
     run(534, ALL).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_was_alone_starts_no_call_once_it_is_frozen_and_cut_off() {
+    run(202, ALL).await;
 }

@@ -68,6 +68,9 @@ impl Membership {
                 Some(sent) = OptionFuture::from(self.sending.as_mut()) => {
                     return (self.sending, self.refusal) = (None, sent.err());
                 }
+                () = self.logs.until_cut(), if self.leases.is_alone() => {
+                    return self.leases.cut(Instant::now());
+                }
                 () = until(due) => {}
             }
         }

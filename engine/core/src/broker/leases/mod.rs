@@ -74,7 +74,10 @@ pub struct Leases {
     replica: String,
     partitions: u32,
     is_local: bool,
+    /// Its local channel has been out of reach, and no heartbeat has come back since.
+    was_cut: bool,
     is_willing: bool,
+    has_new_owners: bool,
     /// With the lag of each.
     own: BTreeMap<u32, (Tenure, u64)>,
     peers: BTreeMap<String, Peer>,
@@ -94,7 +97,9 @@ impl Leases {
             replica: replica.to_owned(),
             partitions,
             is_local,
+            was_cut: false,
             is_willing: true,
+            has_new_owners: true,
             own: BTreeMap::new(),
             peers: BTreeMap::new(),
             sent: 0,
@@ -109,12 +114,6 @@ impl Leases {
         self.own.get(&partition).map(|it| it.0)
     }
 
-    /// The partitions that it should work on.
-    pub fn held(&self) -> impl Iterator<Item = u32> {
-        let own = self.own.iter();
-        own.filter_map(|(partition, it)| (it.0 == Tenure::Held).then_some(*partition))
-    }
-
     /// Whether it has heard all that came before its first heartbeat.
     pub fn has_joined(&self) -> bool {
         self.renewed.is_some()
@@ -127,11 +126,18 @@ impl Leases {
     }
 
     fn is_alone(&self) -> bool {
-        self.is_local && self.peers.is_empty()
+        self.is_local && !self.was_cut && self.peers.is_empty()
+    }
+
+    /// One that is alone begins a lease, as it would no longer hear of another.
+    fn cut(&mut self, now: Instant) {
+        self.was_cut = true;
+        self.renewed = self.renewed.map(|_| now);
+        self.next_heartbeat.get_or_insert(now + RENEW_EVERY);
     }
 
     /// Each partition that a replica holds, with that replica and its lag.
-    pub fn owners(&self) -> impl Iterator<Item = (u32, &str, u64)> {
+    fn owners(&self) -> impl Iterator<Item = (u32, &str, u64)> {
         let others = self.peers.iter().flat_map(|(name, peer)| {
             let holds = peer.last.holds.iter();
             holds.map(move |(partition, lag)| (*partition, &**name, *lag))
@@ -158,9 +164,9 @@ impl Leases {
         all
     }
 
-    /// This replica's name.
-    pub fn replica(&self) -> &str {
-        &self.replica
+    /// Whether a partition's owner may have changed since the last call.
+    pub fn take_new_owners(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_owners)
     }
 
     /// Another count of partitions that a working replica has. This one then takes none.
@@ -194,7 +200,7 @@ impl Leases {
     /// Gives a partition up.
     pub fn release(&mut self, partition: u32, now: Instant) {
         if self.own.remove(&partition).is_some() {
-            self.next_heartbeat = Some(now);
+            (self.next_heartbeat, self.has_new_owners) = (Some(now), true);
         }
     }
 
@@ -251,6 +257,7 @@ impl Leases {
         }
         let has_news = before
             .is_none_or(|it| it.is_willing != heard.is_willing || !it.listed().eq(heard.listed()));
+        self.has_new_owners |= before.is_none_or(|it| !it.holds.keys().eq(heard.holds.keys()));
         self.next_heartbeat.get_or_insert(now);
         if heard.has_left {
             return self.peers.remove(&heard.replica).is_some();
@@ -294,7 +301,10 @@ impl Leases {
         }
         // By when it was sent, since only so far is the channel known to have been heard.
         let judged = if is_first { now } else { sent };
+        let peers = self.peers.len();
         self.peers.retain(|_, peer| peer.expires > judged);
+        self.has_new_owners |= self.peers.len() < peers;
+        self.was_cut &= sent + RENEW_EVERY <= now;
 
         let is_taken = self.listed_by_peers();
         let is_new = |it: &u32| self.tenure(*it) == Some(Tenure::Asked);
@@ -303,6 +313,7 @@ impl Leases {
                 self.release(partition, now);
             } else if let Some((tenure @ Tenure::Asked, _)) = self.own.get_mut(&partition) {
                 (*tenure, self.next_heartbeat) = (Tenure::Held, Some(now));
+                self.has_new_owners = true;
             }
         }
         if heard.is_resting && self.is_alone() && self.next_heartbeat.is_some_and(|it| it > now) {

@@ -213,3 +213,9 @@ fn an_old_owner_that_sends_before_it_hears_takes_nothing_back() {
         world.assert_even("while the old owner is deaf");
     }
 }
+
+impl Leases {
+    fn held(&self) -> impl Iterator<Item = u32> {
+        (0..self.partitions).filter(|it| self.tenure(*it) == Some(Tenure::Held))
+    }
+}

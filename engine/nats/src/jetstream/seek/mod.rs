@@ -178,6 +178,10 @@ impl Seekable for SeekableStream {
         name(&self.source)
     }
 
+    fn origin(&self) -> Option<String> {
+        Some(self.source.stream.to_string())
+    }
+
     fn resume(&self, _: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume> {
         Box::pin(async move {
             let Some(offset) = offset else {
