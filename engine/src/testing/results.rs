@@ -76,7 +76,8 @@ impl TestApp {
         let seen = self.subscription(name);
         assert!(
             seen.len() >= calls,
-            "expected {calls} calls within {limit:?}, but {seen}"
+            "expected {calls} calls within {limit:?}, but {seen}{}",
+            self.real_time_hint()
         );
         seen
     }
