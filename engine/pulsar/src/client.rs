@@ -14,7 +14,7 @@ use crate::{
     },
     producer::Producer,
     protocol::{
-        fault::{Fault, patiently},
+        fault::{Fault, patiently, pause},
         frame::command,
     },
 };
@@ -80,9 +80,13 @@ impl PulsarConnection {
         Ok(consumer)
     }
 
-    /// Takes a subscription's name for a moment, and leaves nothing behind. The broker refuses if the
-    /// role may not have it, or if it is in use.
-    pub(crate) async fn try_name(&self, partition: &str, subscription: &str) -> Result<(), Fault> {
+    /// Holds a subscription's name until it is dropped, and leaves nothing behind. The broker refuses
+    /// if the role may not have it, or if it is in use.
+    pub(crate) async fn take_name(
+        &self,
+        partition: &str,
+        subscription: &str,
+    ) -> Result<Attachment, Fault> {
         let command = CommandSubscribe {
             topic: partition.to_owned(),
             subscription: subscription.to_owned(),
@@ -91,8 +95,12 @@ impl PulsarConnection {
             force_topic_creation: Some(false),
             ..Default::default()
         };
-        let consumer = patiently(|| self.subscribe(&self.lookup.pool, &command)).await?;
-        if let Some(closed) = consumer.close() {
+        patiently(|| self.subscribe(&self.lookup.pool, &command)).await
+    }
+
+    /// The same for a moment.
+    pub(crate) async fn try_name(&self, partition: &str, subscription: &str) -> Result<(), Fault> {
+        if let Some(closed) = self.take_name(partition, subscription).await?.close() {
             closed.await?;
         }
         Ok(())
@@ -101,9 +109,34 @@ impl PulsarConnection {
     /// Whether a durable subscription of this name exists.
     pub(crate) async fn has_subscription(&self, partition: &str, subscription: &str) -> bool {
         let refusal = self.try_name(partition, subscription).await.err();
-        refusal.is_some_and(|it| {
-            it.code == Some(ServerError::NotAllowedError) && it.text.contains("Durable")
-        })
+        refusal.is_some_and(|it| it.is_name_of_durable())
+    }
+
+    /// Joins or makes a durable subscription, whose name another replica may be trying just now.
+    pub(crate) async fn subscribe_durably(
+        &self,
+        command: &CommandSubscribe,
+    ) -> Result<Attachment, Fault> {
+        let mut failures = 0;
+        loop {
+            match patiently(|| self.subscribe(&self.lookup.pool, command)).await {
+                Err(fault) if fault.text.contains("NonDurable") && failures < TRIES => {
+                    failures += 1
+                }
+                consumer => return consumer,
+            }
+            tokio::time::sleep(pause(failures)).await;
+        }
+    }
+}
+
+/// How often it tries a name that another replica has taken for a moment.
+const TRIES: u32 = 5;
+
+impl Fault {
+    /// Whether [`try_name`](PulsarConnection::try_name) has met a durable subscription.
+    pub(crate) fn is_name_of_durable(&self) -> bool {
+        self.code == Some(ServerError::NotAllowedError) && self.text.contains("Durable")
     }
 }
 

@@ -1,6 +1,6 @@
 //! Mounts whose position is in a log: their checks, and what their feed is made of.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, collections::HashMap, ptr, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     BrokerError,
@@ -32,7 +32,7 @@ impl MountPlan {
         !self.needs.entities.is_empty()
     }
 
-    pub(super) fn has_log(&self) -> bool {
+    pub(crate) fn has_log(&self) -> bool {
         self.partitions.is_some() || self.has_entities() || self.source.get::<Schedule>().is_some()
     }
 }
@@ -85,6 +85,7 @@ impl Registry {
             replica: self.brokers.instance.id.clone(),
             key: mount.settings.key.clone(),
             has_entities: mount.has_entities(),
+            has_cap: mount.settings.policy.cap().is_some(),
             rules: Arc::new(Rules {
                 codec: mount.codec(),
                 handled: mount.handled.clone(),
@@ -107,14 +108,7 @@ impl Registry {
             return Ok(known.clone());
         }
         let entries = self.entries.lock().clone();
-        let with_entities = || entries.iter().filter(|it| it.placed.mount.has_entities());
-        let Some(entry) = with_entities().find(|it| *it.placed.mount.name == *name) else {
-            let names = Vec::from_iter(with_entities().map(|it| &it.placed.mount.name));
-            return Err(BrokerError::invalid(format!(
-                "no subscription of this name takes an `Entity`; those that do are {names:?}"
-            )));
-        };
-        let Placed { broker, mount } = &entry.placed;
+        let Placed { broker, mount } = with_entities(entries.iter().map(|it| &it.placed), name)?;
         let plans = self.brokers.plans(entries.iter().map(|it| &it.placed));
         let layout = Layout::open(
             self.brokers.connection(*broker),
@@ -124,12 +118,39 @@ impl Registry {
         .await?;
         let new = (Rc::new(Client::new(layout)), Rc::new(mount.clone()));
         // It may have been unmounted meanwhile, and its name must then not lead here.
-        if !self.entries.lock().iter().any(|it| Arc::ptr_eq(it, entry)) {
+        if !(self.entries.lock().iter()).any(|it| ptr::eq(&it.placed.mount, mount)) {
             return Ok(new);
         }
         let mut clients = self.clients.borrow_mut();
         Ok(clients.entry(mount.name.clone()).or_insert(new).clone())
     }
+
+    /// The logs of a subscription's entities, with the count of partitions that they were written with.
+    pub(crate) async fn stored_entities(&self, name: &str) -> Result<Layout, BrokerError> {
+        let entries = self.entries.lock().clone();
+        let all = || entries.iter().map(|it| &it.placed);
+        let Placed { broker, mount } = with_entities(all(), name)?;
+        let (connection, plans) = (self.brokers.connection(*broker), self.brokers.plans(all()));
+        Layout::open_stored(connection, &mount.for_broker(), &plans[*broker]).await
+    }
+}
+
+fn with_entities<'a>(
+    all: impl Iterator<Item = &'a Placed> + Clone,
+    name: &str,
+) -> Result<&'a Placed, BrokerError> {
+    let all = all.filter(|it| it.mount.has_entities());
+    all.clone()
+        .find(|it| *it.mount.name == *name)
+        .ok_or_else(|| {
+            let names = Vec::from_iter(all.map(|it| &it.mount.name));
+            BrokerError::invalid(match names[..] {
+                [] => "no subscription of this app takes an `Entity`".to_owned(),
+                _ => format!(
+                    "no subscription of this name takes an `Entity`; those that do are {names:?}"
+                ),
+            })
+        })
 }
 
 fn is_stored(brokers: Rc<Brokers>, mount: &MountPlan, plans: &[Vec<Plan>]) -> IsStored {

@@ -3,12 +3,16 @@
 use std::rc::Rc;
 
 use callboard_core::{
-    BrokerError,
+    BrokerError, ErrorKind,
     broker::{Connection, LogStore, Plan, Seekable},
     key_hash,
 };
 
-use super::log::{Restored, Writer, damaged, partitions_of};
+use super::{
+    entries,
+    log::{Committer, Head, Restored, Writer, damaged, partitions_of},
+    store::Data,
+};
 use crate::schedule::Schedule;
 
 pub(crate) const MAX_KEY_BYTES: usize = 1024;
@@ -28,6 +32,27 @@ impl Layout {
         plan: &Plan,
         siblings: &[Plan],
     ) -> Result<Self, BrokerError> {
+        let (this, stored) = Self::find(connection, plan, siblings).await?;
+        check_count(stored, this.partitions).map(|()| this)
+    }
+
+    /// With the count that the logs have, only to read them. A topic's may have grown for good.
+    pub(crate) async fn open_stored(
+        connection: &dyn Connection,
+        plan: &Plan,
+        siblings: &[Plan],
+    ) -> Result<Self, BrokerError> {
+        let (this, stored) = Self::find(connection, plan, siblings).await?;
+        let partitions = stored.unwrap_or(this.partitions);
+        Ok(Self { partitions, ..this })
+    }
+
+    /// Also returns the count of partitions that the logs were written with.
+    async fn find(
+        connection: &dyn Connection,
+        plan: &Plan,
+        siblings: &[Plan],
+    ) -> Result<(Self, Option<u32>), BrokerError> {
         let source = match plan.source.get::<Schedule>() {
             Some(schedule) => schedule.open(&plan.name)?,
             None => connection.seekable(plan, siblings).await?,
@@ -51,16 +76,28 @@ impl Layout {
                 "it has {has} partitions, and the most is {most}"
             )));
         }
-        match partitions_of(&*this.logs, &this.log(0)).await {
-            // Damage keeps only its own partition from working.
-            Err(error) if error.kind() == callboard_core::ErrorKind::Invalid => {}
-            stored => this.check_count(stored?)?,
+        let stored = stored_count(&*this.logs, &this.name).await?;
+        Ok((this, stored))
+    }
+
+    /// Finds the count of partitions that [`open`](Self::open) would refuse, and changes nothing.
+    pub(crate) async fn review(
+        connection: &dyn Connection,
+        plan: &Plan,
+    ) -> Result<(), BrokerError> {
+        // A schedule always has one.
+        if plan.source.get::<Schedule>().is_some() {
+            return Ok(());
         }
-        Ok(this)
+        let Some(((name, own), logs)) = connection.peek(plan).await?.zip(connection.logs()) else {
+            return Ok(());
+        };
+        let count = own.or(plan.partitions).unwrap_or(1);
+        check_count(stored_count(&*logs, &name).await?, count)
     }
 
     pub(crate) fn log(&self, partition: u32) -> String {
-        format!("{} {partition}", self.name)
+        log_name(&self.name, partition)
     }
 
     /// Has a record once every partition's log has one, after which none can rightly be empty.
@@ -72,19 +109,6 @@ impl Layout {
     pub(crate) fn partition_of(&self, key: &[u8]) -> u32 {
         let by_hash = || (key_hash(key).get() % u64::from(self.partitions)) as u32;
         self.source.partition_of(key).unwrap_or_else(by_hash)
-    }
-
-    fn check_count(&self, stored: Option<u32>) -> Result<(), BrokerError> {
-        match stored.filter(|it| *it != self.partitions) {
-            None => Ok(()),
-            Some(stored) => Err(BrokerError::invalid(format!(
-                "its logs have {stored} partitions, and it now has {}. Keep {stored}, or move: stop \
-                 the producers until the lag is 0, run `entity export` if it has entities, give the \
-                 source a new durable or subscription name that starts at the latest message, and \
-                 run `entity import`",
-                self.partitions
-            ))),
-        }
     }
 
     async fn has_begun(&self) -> Result<bool, BrokerError> {
@@ -115,7 +139,7 @@ impl Layout {
     }
 
     async fn check(&self, restored: &Restored) -> Result<(), BrokerError> {
-        self.check_count(restored.partitions)?;
+        check_count(restored.partitions, self.partitions)?;
         match restored.partitions.is_none() && self.has_begun().await? {
             true => Err(damaged("all its records are gone")),
             false => Ok(()),
@@ -127,6 +151,32 @@ impl Layout {
         let (writer, restored) = Writer::claim(&*self.logs, &self.log(partition)).await?;
         self.check(&restored).await?;
         Ok((writer, restored))
+    }
+
+    /// Changes a partition in one commit, from outside. A running owner then starts again from the log.
+    pub(crate) async fn amend<T>(
+        &self,
+        partition: u32,
+        change: impl Fn(&mut Head, &mut Data) -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        let attempt = async || {
+            let (mut writer, restored) = self.claim(partition).await?;
+            let (id, most) = (entries::random(), self.logs.max_record());
+            let (mut committer, table) = Committer::new(restored, id, self.partitions, most);
+            let mut data = Data::restore(table, committer.head.reminders)?;
+            let result = change(&mut committer.head, &mut data)?;
+            committer.head.reminders = data.last_id();
+            let mut commit = committer.commit(&mut data.table, tokio::time::Instant::now());
+            writer.write(&mut commit).await.map(|()| result)
+        };
+        let mut result = attempt().await;
+        // The owner may have claimed its log back.
+        for _ in 0..8 {
+            if (result.as_ref()).is_err_and(|it| it.kind() == ErrorKind::Busy) {
+                result = attempt().await;
+            }
+        }
+        result.map_err(|it| it.context(format!("partition {partition}")))
     }
 
     /// Reads what is committed of the wanted entries, while its owner goes on.
@@ -145,5 +195,29 @@ impl Layout {
         }
         let restored = result?;
         self.check(&restored).await.map(|()| restored)
+    }
+}
+
+fn log_name(source: &str, partition: u32) -> String {
+    format!("{source} {partition}")
+}
+
+async fn stored_count(logs: &dyn LogStore, source: &str) -> Result<Option<u32>, BrokerError> {
+    match partitions_of(logs, &log_name(source, 0)).await {
+        // Damage keeps only its own partition from working.
+        Err(error) if error.kind() == ErrorKind::Invalid => Ok(None),
+        stored => stored,
+    }
+}
+
+fn check_count(stored: Option<u32>, count: u32) -> Result<(), BrokerError> {
+    match stored.filter(|it| *it != count) {
+        None => Ok(()),
+        Some(stored) => Err(BrokerError::invalid(format!(
+            "its logs have {stored} partitions, and it now has {count}. Keep {stored}, or move to a \
+             new durable or subscription name. With entities, stop the replicas, run `entity export`, \
+             and then `entity import` with the new name. Without, stop the producers until the lag \
+             is 0, and have the new name start at the latest message"
+        ))),
     }
 }

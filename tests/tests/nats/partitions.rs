@@ -134,6 +134,9 @@ async fn it_starts_where_the_durable_stood_and_refuses_another_count() {
     server.send_all("jobs", 50..100, &[]).await;
     handle(&server, 50..100).await;
     server.send_all("jobs", 100..150, &[]).await;
+    assert_eq!(server.app(shared(&before, 4)).check().await.problems, []);
+    let report = server.app(shared(&before, 8)).check().await;
+    assert_mentions(&report.problems[0], &["its logs have 4 partitions"]);
     let refusal = server.app(shared(&before, 8)).start().await.err().unwrap();
     assert_mentions(refusal, &["4 partitions", "durable"]);
     handle(&server, 100..150).await;
@@ -217,5 +220,42 @@ async fn check_refuses_a_work_queue_and_core() {
         &["limits retention", "without `partitions`"],
     );
     let on_core = server.app(|b| _ = b.include(handler.on("jobs")).by_key().partitions(4));
-    assert_mentions(on_core.start().await.err().unwrap(), &["JetStream"]);
+    let problems = on_core.check().await.problems;
+    assert_eq!(problems.len(), 1, "{problems:?}");
+    assert_mentions(&problems[0], &["JetStream"]);
+}
+
+#[tokio::test]
+async fn a_partition_stays_until_a_call_that_blocked_past_its_timeout_returns() {
+    let (server, first, second) = (
+        Server::with_jobs().await,
+        Scripted::default(),
+        Scripted::default(),
+    );
+    let old = server
+        .run(|b| {
+            let mount = b
+                .include(first.on(Server::jobs()))
+                .by_key_of(|job: &Job| job.id);
+            mount
+                .partitions(2)
+                .workers(2)
+                .threads(2)
+                .timeout(callboard_tests::ms(50));
+        })
+        .await;
+    server.send_all("jobs", 0..1, &[BlockAtGate, Ack]).await;
+    cause(&old, "its key waits until the call returns").await;
+    let new = server.run(shared(&second, 2)).await;
+    owns(&new, 1).await;
+    // The other partition goes, and that of the call stays.
+    old.subscription("jobs").unwrap().pause();
+    server.send_all("jobs", 1..KEYS, &[]).await;
+    health(&new, |it| it.counts.acked > 0).await;
+    owns(&old, 1).await;
+    assert!(!second.ids().contains(&0));
+    first.open_gate();
+    owns(&new, 2).await;
+    second.wait_for(KEYS as usize).await;
+    assert!(second.calls().contains(&(0, 2)));
 }
