@@ -10,6 +10,10 @@
 //! `--help` lists the flags. It needs Linux and fetches the brokers as the tests do. The Pulsar
 //! workloads also need `protoc` and the OpenSSL headers, and Kafka Streams needs Maven and a JDK.
 //!
+//! Tables go to standard output, a row at a time, and progress to standard error. `features`,
+//! `pulsar-producers` and `postgres` are programs of their own, whose `main.rs` has their method. Of
+//! the flags they take only `--scale`.
+//!
 //! # Method
 //!
 //! Each contestant is a program of its own, built alone: release, thin LTO, the system allocator.
@@ -78,7 +82,7 @@
 //! | `cluster` | Three nodes. One leads every stream; the server chooses where Callboard's reader is |
 //! | `r1`, `r4` | One app, or four in one process, each with 64 workers. Four are timed from when they have even shares, over the messages that are left |
 //! | `1kb`, `100kb`; `10kb` | The size of a message; of a state |
-//! | `output` | Each message has an output, which another stream must store |
+//! | `output` | Each message has an output, which another stream must store. In `output-1` all have one key |
 //! | `restore` | One partition with 100,000 states of 100 bytes. A second app is timed from its start until it has restored them |
 //! | `5000000` | That many states of 100 bytes, with their keys in a header |
 //!
@@ -161,8 +165,9 @@ fn main() -> Result<()> {
     );
     let (mut workloads, suites) = workload::select(&options.filters)?;
     let table = |it: &Workload| Table::of(it, options.each || options.sweep);
+    // Pulsar comes late, since its brokers run until the end.
+    workloads.sort_by_key(|it| (it.is_test(), it.is_pulsar(), table(it)));
     // The test harnesses slow tokio's clock, so they are in builds of their own.
-    workloads.sort_by_key(|it| (it.is_test(), table(it)));
     let tests = workloads.split_off(workloads.partition_point(|it| !it.is_test()));
     let suite_programs = suites.iter().copied().map(suite::build);
     let suite_programs = suite_programs.collect::<Result<Vec<_>>>()?;
@@ -179,6 +184,11 @@ fn main() -> Result<()> {
             }
         }
     };
+    for (name, program) in suites.into_iter().zip(suite_programs) {
+        if !options.build_only {
+            attempt(name, &mut || suite::run(&program, scale));
+        }
+    }
     for workloads in [workloads, tests] {
         let programs = Programs::build(&options.only, &workloads)?;
         for workload in workloads.iter().filter(|_| !options.build_only) {
@@ -187,11 +197,6 @@ fn main() -> Result<()> {
                 table(workload).print(&race, &mut last);
                 Ok(())
             });
-        }
-    }
-    for (name, program) in suites.into_iter().zip(suite_programs) {
-        if !options.build_only {
-            attempt(name, &mut || suite::run(&program, scale));
         }
     }
     ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));

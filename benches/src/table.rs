@@ -7,7 +7,7 @@ use crate::metric::{self, Metric};
 use crate::race::{Entry, Race};
 use crate::workload::Workload;
 
-/// In the order of the manual.
+/// In the order that they are printed.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Table {
     /// Callboard's partitions, and RustStream with keys and without.
