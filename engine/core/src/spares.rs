@@ -9,16 +9,12 @@ use std::{cell::RefCell, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::{Details, Message};
+use crate::Message;
 
-/// 2 MiB, and 4 MiB more each if all had headers or details.
+/// 2 MiB, or 6 MiB if all had headers.
 const MOST: usize = 16 * 1024;
 
-thread_local! {
-    static SPARES: RefCell<Vec<Arc<Message>>> = const { RefCell::new(Vec::new()) };
-    #[expect(clippy::vec_box, reason = "the allocations are what it keeps")]
-    static DETAILS: RefCell<Vec<Box<Details>>> = const { RefCell::new(Vec::new()) };
-}
+thread_local!(static SPARES: RefCell<Vec<Arc<Message>>> = const { RefCell::new(Vec::new()) });
 
 /// A message as `fill` leaves it. That must set its subject and position, which are left over.
 #[inline]
@@ -28,25 +24,13 @@ pub fn make(fill: impl FnOnce(&mut Message)) -> Arc<Message> {
     message
 }
 
-/// Empty details for a message.
-#[inline]
-pub fn details() -> Box<Details> {
-    DETAILS.with_borrow_mut(Vec::pop).unwrap_or_default()
-}
-
 /// Drops a message, and keeps its allocations unless someone still reads it.
 #[inline]
 pub fn keep(mut spare: Arc<Message>) {
     if SPARES.with_borrow(Vec::len) < MOST
         && let Some(message) = Arc::get_mut(&mut spare)
     {
-        message.payload = Bytes::new();
-        if let Some(mut details) = message.details.take()
-            && DETAILS.with_borrow(Vec::len) < MOST
-        {
-            *details = Details::default();
-            DETAILS.with_borrow_mut(|spares| spares.push(details));
-        }
+        (message.payload, message.details) = (Bytes::new(), None);
         message.headers.clear();
         SPARES.with_borrow_mut(|spares| spares.push(spare));
     }
@@ -78,7 +62,5 @@ mod tests {
         let second = make(|_| {});
         assert_eq!(Arc::as_ptr(&second), place);
         assert_eq!(*second, Message::new("", ""));
-        assert_eq!(DETAILS.with_borrow(Vec::len), 1);
-        assert_eq!(*details(), Details::default());
     }
 }

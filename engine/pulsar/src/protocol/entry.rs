@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use callboard_core::{Message, Position, Schema, spares};
+use callboard_core::{Details, Message, Position, Schema, spares};
 use prost::Message as _;
 use pulsar::proto::{KeyValue, MessageIdData, MessageMetadata, SingleMessageMetadata};
 
@@ -242,7 +242,7 @@ impl Entry {
             || null_value;
         let key_is_base64 = has_key && metadata.partition_key_b64_encoded();
         let details = has_details.then(|| {
-            let mut details = spares::details();
+            let mut details = Box::<Details>::default();
             details.key = metadata.partition_key.take().filter(|_| has_key);
             details.key_is_base64 = key_is_base64;
             details.ordering_key = metadata.ordering_key.take().map(Bytes::from);
