@@ -25,10 +25,17 @@ fn message() -> Message {
     message
 }
 
-/// Has the process `owner` take the table over, and pass on the message at offset 26.
-fn take_over(table: &Table, owner: u64) -> (Progress, u64) {
+/// Has the replica `owner` take the table over, and pass on the message at offset 26.
+fn take_over(table: &Table, owner: &str) -> (Progress, u64) {
+    pass_on(
+        table,
+        Suspects::restore(table, Some(owner), &[], 20, |_| true).unwrap(),
+    )
+}
+
+fn pass_on(table: &Table, suspects: Suspects) -> (Progress, u64) {
     let (mut progress, mut out) = (Progress::restore(table, 20, 1, 0).unwrap(), Vec::new());
-    progress.suspects = Suspects::restore(table, Some(owner), 20, |_| true).unwrap();
+    progress.suspects = suspects;
     let (place, key) = (
         Place {
             offset: 26,
@@ -61,7 +68,7 @@ fn format_1_is_still_what_is_written() {
     );
     data.note_letter("17");
     data.table.put(&[IMPORTED], &SourcePosition::sample().1);
-    for owner in [6, 7] {
+    for owner in ["a", "b"] {
         let (mut progress, receipt) = take_over(&data.table, owner);
         progress.suspects.note(receipt, 3, 1);
         progress.commit(&mut data.table);
@@ -124,9 +131,13 @@ fn format_1_opens_whole() {
         (10, 3, 2)
     );
 
-    let (progress, receipt) = take_over(table, 8);
+    let (progress, receipt) = take_over(table, "c");
     let need = progress.suspects.need(receipt);
     assert!(matches!(need, Need::Trial(it) if (it.deaths, it.deaths_alone) == (3, 1)));
+
+    let alive = Suspects::restore(table, Some("c"), &["b".into()], 20, |_| true).unwrap();
+    let (progress, receipt) = pass_on(table, alive);
+    assert!(matches!(progress.suspects.need(receipt), Need::Nothing));
 
     let imported = Imported::restore(table).unwrap();
     let inputs = [

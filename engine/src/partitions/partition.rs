@@ -60,6 +60,7 @@ impl Partition {
         restored: Restored,
         resume: &Resume,
         first_receipt: u64,
+        alive: &[String],
     ) -> Result<Self, BrokerError> {
         let (setup, layout) = (&shared.setup, &shared.setup.layout);
         let (mut committer, mut table) = Committer::new(
@@ -111,7 +112,8 @@ impl Partition {
                 true => reminders.contains(&it.local),
                 false => it.offset > floor && matches!(resume, Resume::After(_)),
             };
-            Suspects::restore(&data.table, shared.process, position, exists)?
+            let owner = setup.has_cap.then_some(&*setup.replica);
+            Suspects::restore(&data.table, owner, alive, position, exists)?
         };
         let retried = this.progress.held.retried_reminders();
         let keys = this.store.data.lock().fire(|id| retried.contains(&id));

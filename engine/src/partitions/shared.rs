@@ -55,8 +55,6 @@ pub(super) struct Shared {
     /// Each restore takes a reader at the broker, and a thousand partitions may come at once.
     pub(super) restores: Semaphore,
     pub(super) ask_mark: String,
-    /// With a cap, what tells this process from the earlier owners of a log.
-    pub(super) process: Option<u64>,
     /// By partition.
     troubles: RefCell<BTreeMap<(Concern, u32), String>>,
 }
@@ -65,7 +63,6 @@ impl Shared {
     pub(super) fn new(setup: Setup, intake: Arc<dyn Intake>) -> Self {
         Self {
             ask_mark: super::requests::ask_mark(&setup.layout.name),
-            process: setup.has_cap.then(super::entries::random),
             setup,
             intake,
             lease: Cell::new(None),

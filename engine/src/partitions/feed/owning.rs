@@ -89,13 +89,14 @@ impl Running {
 
     fn open(&mut self, number: u32, pause: Duration) {
         let (shared, receipt) = (self.shared.clone(), self.receipts[number as usize]);
+        let alive = Vec::from_iter(self.membership.leases.replicas().map(str::to_owned));
         let task = self.tasks.start(async move {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
             let mut failures = 0;
             loop {
-                match restore(&shared, number, receipt).await {
+                match restore(&shared, number, receipt, &alive).await {
                     Ok(event) => return event,
                     Err(cause) => {
                         let cause = cause
@@ -150,7 +151,12 @@ impl Owned {
     }
 }
 
-async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event, BrokerError> {
+async fn restore(
+    shared: &Rc<Shared>,
+    number: u32,
+    receipt: u64,
+    alive: &[String],
+) -> Result<Event, BrokerError> {
     let _turn = shared.restores.acquire().await;
     // A claim would stop whoever has taken over.
     if !shared.has_lease() {
@@ -160,7 +166,7 @@ async fn restore(shared: &Rc<Shared>, number: u32, receipt: u64) -> Result<Event
     let (mut writer, restored) = layout.claim(number).await?;
     let position = restored.head.and_then(|it| it.position);
     let resume = layout.source.resume(number, position).await?;
-    let mut partition = Partition::new(shared, restored, &resume, receipt)?;
+    let mut partition = Partition::new(shared, restored, &resume, receipt, alive)?;
     // The first call may be the one that kills the process, which the next owner must learn of.
     if partition.progress.suspects.has_changed {
         let (mut commit, _) = partition.commit(None, Instant::now());

@@ -27,9 +27,9 @@ const WATCHED_FOR: Duration = Duration::from_secs(1);
 /// The entry [`WATCH`].
 #[derive(Default, Serialize, Deserialize)]
 struct Watch {
-    /// The process that is at work, unless it has left.
-    owner: Option<u64>,
-    /// What holds if that process dies now.
+    /// The replica that is at work, unless it has left.
+    owner: Option<String>,
+    /// What holds if that replica dies now.
     notes: Vec<(Place, Deaths)>,
 }
 
@@ -57,7 +57,7 @@ pub(in crate::partitions) enum Need {
 
 #[derive(Default)]
 pub(in crate::partitions) struct Suspects {
-    owner: Option<u64>,
+    owner: Option<String>,
     /// By [identity](Place::identity), what earlier owners have noted.
     known: BTreeMap<Place, Deaths>,
     /// After a death, the position then, and a window each for what lags behind it, for what follows
@@ -69,22 +69,24 @@ pub(in crate::partitions) struct Suspects {
 }
 
 impl Suspects {
-    /// `owner` is this process, if the mount has a cap. `exists` says whether an input may still come.
+    /// `owner` is this replica, if the mount has a cap, and it is among those `alive`. `exists` says
+    /// whether an input may still come.
     pub(in crate::partitions) fn restore(
         table: &Table,
-        owner: Option<u64>,
+        owner: Option<&str>,
+        alive: &[String],
         position: Offset,
         exists: impl Fn(Place) -> bool,
     ) -> Result<Self, BrokerError> {
         let watch = table.get(&[WATCH]).map(entries::decode::<Watch>);
         let watch = watch.transpose()?.unwrap_or_default();
         let mut this = Self {
-            owner,
-            has_changed: watch.owner != owner || !watch.notes.is_empty(),
+            owner: owner.map(str::to_owned),
+            has_changed: watch.owner.as_deref() != owner || !watch.notes.is_empty(),
             ..Self::default()
         };
-        // Its own notes prove nothing: it has only lost its log for a while.
-        if owner.is_some() && watch.owner != owner {
+        // The notes of one that has only lost its log prove nothing.
+        if owner.is_some() && watch.owner.as_ref().is_none_or(|it| !alive.contains(it)) {
             (this.known).extend(watch.notes.into_iter().filter(|it| exists(it.0)));
             this.windows = watch.owner.map(|_| (position, Default::default()));
         }
@@ -172,7 +174,7 @@ impl Suspects {
         }
         let mut notes = self.known.clone();
         notes.extend((self.runs.values()).filter_map(|(place, note)| Some((*place, (*note)?))));
-        let (owner, notes) = (self.owner, Vec::from_iter(notes));
+        let (owner, notes) = (self.owner.clone(), Vec::from_iter(notes));
         match owner.is_some() || !notes.is_empty() {
             true => table.put(&[WATCH], &entries::encode(&Watch { owner, notes })),
             false => table.remove(&[WATCH]),

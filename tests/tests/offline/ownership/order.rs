@@ -196,3 +196,10 @@ async fn a_partition_that_leaves_while_a_key_is_read_again_skips_nothing() {
 async fn a_replica_that_was_alone_starts_no_call_once_it_is_frozen_and_cut_off() {
     run(202, ALL).await;
 }
+
+#[tokio::test]
+async fn a_replica_that_starts_during_an_outage_shares_no_partition_with_those_that_return() {
+    for seed in [1426, 2422, 2524] {
+        run(seed, ALL).await;
+    }
+}

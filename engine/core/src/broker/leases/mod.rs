@@ -176,6 +176,11 @@ impl Leases {
         other.map(|it| it.partitions)
     }
 
+    /// The replicas that are heard from, this one included.
+    pub fn replicas(&self) -> impl Iterator<Item = &str> {
+        self.peers.keys().chain([&self.replica]).map(String::as_str)
+    }
+
     /// Whether another replica would take what this one gives up.
     pub fn has_willing_peer(&self) -> bool {
         self.peers.values().any(|it| it.last.is_willing)
@@ -262,7 +267,8 @@ impl Leases {
         if heard.has_left {
             return self.peers.remove(&heard.replica).is_some();
         }
-        if self.is_local {
+        // What one in doubt still lists may be the resting one's by now.
+        if self.is_local && !heard.is_in_doubt {
             let is_replaced = |it: &Heartbeat| it.listed().any(|it| heard.holds.contains_key(&it));
             (self.peers).retain(|_, it| !(it.last.is_resting && is_replaced(&it.last)));
         }
