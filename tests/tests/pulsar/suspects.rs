@@ -72,3 +72,34 @@ async fn without_a_death_no_run_is_noted() {
     let notes = topic.with_suffix("-workers-callboard-notes").stats();
     assert!(notes["msgInCounter"].as_u64() < Some(10), "{notes}");
 }
+
+#[tokio::test]
+async fn suspects_behind_a_waiting_key_stay_there_through_a_move_and_stop_no_other_key() {
+    let (topic, handler) = (Topic::fresh("parked-suspects"), Scripted::default());
+    topic.admin("PUT", "/subscription/workers", "");
+    topic.send(0, &[RetryAfter(3_600_000)]).await;
+    topic.send_all(1..200, &[], 1).await;
+    let url = topic.broker.url();
+    let variables = [
+        ("SOURCE", "pulsar"),
+        ("URL", &url),
+        ("TOPIC", &topic.name),
+        ("MAX_ATTEMPTS", "5"),
+        ("IDS_PER_KEY", "1000"),
+    ];
+    // The second process notes each message that it takes, so its death makes them all suspects.
+    for id in [1000, 1001] {
+        let process = Process::service(env!("CARGO_BIN_EXE_service"), &variables).await;
+        topic.send(id, &[]).await;
+        process.line(&[&format!("done {id}")]).await;
+        topic.backlog_is(200).await;
+    }
+    let keyed =
+        |it: &mut callboard::Mount| _ = it.by_key_of(|job: &Job| job.id / 1000).max_attempts(5);
+    let app = topic.run(&handler, topic.source(), keyed).await;
+    health(&app, |it| it.parked > 2).await;
+    topic.admin("PUT", "/unload", "");
+    topic.send(1002, &[]).await;
+    acked(&app, 1).await;
+    assert_eq!(handler.ids(), [1002]);
+}

@@ -9,10 +9,13 @@ use futures_util::{
 };
 use tokio::{
     sync::{oneshot, watch},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
-use super::{Delivery, FATAL_RUNS, Intake, Notes, Settlement, Trial, Verdict};
+use super::{
+    Delivery, FATAL_RUNS, Intake, Notes, Settlement, Trial, Verdict,
+    trial::{POLL, quiet},
+};
 use crate::{Outcome, Position};
 
 /// How many notes are read at once.
@@ -246,6 +249,18 @@ impl Admission {
         now
     }
 
+    /// Takes out those that wait here and that `is_lost` picks, since another replica has them now.
+    pub fn take_lost(&mut self, is_lost: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
+        let (mut lost, held): (VecDeque<_>, _) =
+            take(&mut self.held).into_iter().partition(&is_lost);
+        let (more, unread): (VecDeque<_>, _) = take(&mut self.unread)
+            .into_iter()
+            .partition(|it| is_lost(&it.0));
+        (self.held, self.unread) = (held, unread);
+        lost.extend(more.into_iter().map(|it| it.0));
+        lost.into()
+    }
+
     /// No more trials begin. Returns the deliveries that have not been looked at.
     pub fn stop(&mut self) -> Vec<Delivery> {
         self.is_stopping.send_replace(true);
@@ -278,16 +293,26 @@ impl Admission {
     }
 }
 
-/// Lets the other calls go on, once `settled` closes or the time is up. The note must have changed
-/// by then, or their deaths would count against the suspect.
+/// Lets the other calls go on, once `settled` closes, the time is up, or the suspect does not run
+/// because it is parked behind its key. The note must have changed by then, or their deaths would
+/// count against the suspect.
 async fn run_alone(
     trial: Trial,
     position: Position,
     notes: Rc<Notes>,
     mut settled: oneshot::Receiver<()>,
 ) {
-    if trial.isolation.is_none() || timeout(trial.limit, &mut settled).await.is_ok() {
+    let Some(isolation) = &trial.isolation else {
         return;
+    };
+    let is_parked = async {
+        sleep(POLL).await;
+        quiet(&**isolation).await;
+    };
+    tokio::select! {
+        biased;
+        _ = &mut settled => return,
+        _ = timeout(trial.limit, is_parked) => {}
     }
     match notes.is_open(position) {
         true => _ = notes.write(position, trial.shared).await,

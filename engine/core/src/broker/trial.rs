@@ -18,6 +18,14 @@ use crate::History;
 /// More than one, since a single death could be an operator's doing.
 pub const FATAL_RUNS: u32 = 2;
 
+pub(super) const POLL: Duration = Duration::from_millis(5);
+
+pub(super) async fn quiet(isolation: &dyn Isolation) {
+    while !isolation.is_quiet() {
+        sleep(POLL).await;
+    }
+}
+
 /// A suspect's run, from when it may start. Its feed keeps the notes, and holds its other
 /// deliveries back while it has this.
 pub struct Trial {
@@ -40,12 +48,8 @@ impl Trial {
         shared.deaths = shared.deaths.saturating_add(1);
         let isolate = async {
             let isolation = intake.isolate().await?;
-            let quiet = async {
-                while !isolation.is_quiet() {
-                    sleep(Duration::from_millis(5)).await;
-                }
-            };
-            timeout(limit, quiet).await.ok().map(|()| isolation)
+            let waited = timeout(limit, quiet(&*isolation)).await;
+            waited.ok().map(|()| isolation)
         };
         let isolation = tokio::select! {
             biased;

@@ -72,14 +72,17 @@ impl PulsarFeed {
         self.hand_back(unsent, intake);
     }
 
-    /// Takes from `ready` what was waiting for a note when its reader was disowned.
-    pub(super) fn drop_lost(&mut self, intake: &dyn Intake) {
-        if self.admits_lost {
-            let is_lost = |it: &mut Delivery| self.readers[session_of(it)].session.is_taken(it);
-            let lost = Vec::from_iter(self.ready.extract_if(.., is_lost));
-            self.hand_back(lost, intake);
-            self.admits_lost = self.notes.as_ref().is_some_and(|it| it.is_busy());
-        }
+    /// Lets go of what was waiting for a note or a trial when its reader was disowned. `passed` have
+    /// just finished that wait.
+    pub(super) fn drop_lost(&mut self, passed: &mut Vec<Delivery>, intake: &dyn Intake) {
+        let Some(notes) = self.notes.as_mut().filter(|_| self.admits_lost) else {
+            return;
+        };
+        let is_lost = |it: &Delivery| self.readers[session_of(it)].session.is_taken(it);
+        let mut lost = notes.take_lost(is_lost);
+        lost.extend(passed.extract_if(.., |it| is_lost(it)));
+        self.admits_lost = notes.is_busy();
+        self.hand_back(lost, intake);
     }
 
     fn hand_back(&mut self, deliveries: Vec<Delivery>, intake: &dyn Intake) {

@@ -41,8 +41,10 @@ impl PulsarFeed {
         if let Some(notes) = &mut self.notes {
             notes.admit(&mut self.ready, dispatcher.intake());
         }
-        self.drop_lost(&**dispatcher.intake());
-        dispatcher.deliver(&mut self.ready);
+        let mut ready = std::mem::take(&mut self.ready);
+        self.drop_lost(&mut ready, &**dispatcher.intake());
+        dispatcher.deliver(&mut ready);
+        self.ready = ready;
         let is_admitting = self.notes.as_ref().is_some_and(SubscriptionNotes::is_busy);
         if has_room_for_retries
             && self.inbox.is_empty()

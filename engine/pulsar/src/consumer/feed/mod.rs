@@ -200,10 +200,13 @@ impl PulsarFeed {
         }
     }
 
-    fn take_notes(&mut self, events: notes::Events, dispatcher: &mut Dispatcher) {
+    fn take_notes(&mut self, mut events: notes::Events, dispatcher: &mut Dispatcher) {
         self.forget_taken(&events.settlements, &**dispatcher.intake());
         self.settle(events.settlements);
-        dispatcher.deliver(events.suspects);
+        if !events.suspects.is_empty() {
+            self.drop_lost(&mut events.suspects, &**dispatcher.intake());
+            dispatcher.deliver(events.suspects);
+        }
         if let Some(done) = events.flush {
             self.readers
                 .iter_mut()

@@ -235,6 +235,11 @@ impl SubscriptionNotes {
         events
     }
 
+    /// See [`Admission::take_lost`].
+    pub(super) fn take_lost(&mut self, is_lost: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
+        self.admission.take_lost(is_lost)
+    }
+
     /// Returns the deliveries that wait here, for the engine to hand back.
     pub(super) fn stop(&mut self) -> Vec<Delivery> {
         self.admission.stop()
