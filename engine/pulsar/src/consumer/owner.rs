@@ -35,7 +35,7 @@ pub(crate) struct Owner {
     pub(super) note_bytes: usize,
     pub(super) writes: usize,
     pub(super) is_confirming: bool,
-    /// Whether the broker did not confirm the latest acknowledgements.
+    /// Whether the broker did not confirm the latest acknowledgements. It is asked again after the next.
     pub(super) is_unanswered: bool,
 }
 

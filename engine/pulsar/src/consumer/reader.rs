@@ -104,8 +104,7 @@ impl Reader {
         let progress = session.progress.as_ref().filter(|_| self.is_connected());
         let is_stored = progress.is_none_or(|progress| {
             let is_told = !session.has_acks() && session.progress_due.is_none();
-            let gives_up = owner.is_unanswered && !session.has_deliveries_out();
-            is_told && !progress.is_unsaved() && (progress.is_confirmed() || gives_up)
+            is_told && !progress.is_unsaved() && (progress.is_confirmed() || owner.is_unanswered)
         });
         is_stored && owner.writes == 0 && !owner.is_confirming
     }
@@ -146,6 +145,9 @@ impl Reader {
         };
         // The feed may hear of a consumer's end only at its next tick.
         if !self.session.has_acks() || consumer.end().is_none() {
+            if let Some(owner) = &mut self.owner {
+                owner.is_unanswered &= !self.session.has_acks();
+            }
             (self.session).send_commands(consumer.id, |command| consumer.link.send(command));
         }
     }

@@ -3,7 +3,7 @@
 //! The broker gives the next consumer all that is unacknowledged, in order. So whatever has not
 //! started here must not start, and no key may go on waiting for a retry that is held here.
 
-use std::{cell::RefCell, time::Duration};
+use std::time::Duration;
 
 use callboard_core::broker::{Delivery, Dispatcher, Intake, Settlement, Verdict};
 use foldhash::HashSet;
@@ -43,31 +43,17 @@ impl PulsarFeed {
         if numbers.is_empty() || !self.follows_owner() {
             return;
         }
-        let receipts = RefCell::new(Vec::new());
-        let is_lost = |receipt| {
-            let is_lost = numbers.contains(&session_in(receipt));
-            receipts.borrow_mut().extend(is_lost.then_some(receipt));
-            is_lost
-        };
+        let is_lost = |receipt| numbers.contains(&session_in(receipt));
         let unsent = Vec::from_iter(self.ready.extract_if(.., |it| is_lost(it.receipt)));
         intake.revoke(&|it| is_lost(it.receipt));
         intake.forget_retries(&|_, receipt| is_lost(receipt));
-        for receipt in receipts.take() {
-            self.readers[session_in(receipt)]
-                .session
-                .forget_entry_of(receipt);
-        }
-        let is_admitting = self.notes.as_ref().is_some_and(|it| it.is_busy());
-        self.admits_lost |= is_admitting;
+        self.admits_lost |= self.notes.as_ref().is_some_and(|it| it.is_busy());
         for number in numbers {
             let Reader { session, owner, .. } = &mut self.readers[*number];
             if let Some(owner) = owner.as_mut().filter(|it| it.stage == Stage::Working) {
                 owner.stage = Stage::Leaving;
             }
             session.stand_by();
-            if is_admitting {
-                session.forget_entries();
-            }
         }
         self.hand_back(unsent, intake);
     }

@@ -273,7 +273,7 @@ impl PulsarFeed {
             self.advance_owners(dispatcher, now);
         }
         self.flush(now);
-        self.save(now);
+        self.save(now, false);
         has_more
     }
 

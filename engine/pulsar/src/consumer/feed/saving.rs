@@ -22,7 +22,7 @@ const CONFIRMATION: Duration = Duration::from_secs(2);
 
 impl PulsarFeed {
     /// Begins the saves that are due.
-    pub(super) fn save(&mut self, now: Instant) {
+    pub(super) fn save(&mut self, now: Instant, is_closing: bool) {
         if !self.rules.has_owner {
             return;
         }
@@ -32,22 +32,28 @@ impl PulsarFeed {
                 continue;
             };
             // One that leaves does so as soon as its last call has ended.
-            let is_last = (self.is_stopping || owner.stage == Stage::Leaving)
-                && !reader.session.has_deliveries_out();
+            let is_leaving = self.is_stopping || owner.stage == Stage::Leaving;
+            let is_last = is_closing || (is_leaving && !reader.session.has_deliveries_out());
             let delay = PROGRESS_DELAY.max(DELAY_PER_BYTE * owner.note_bytes as u32);
             if is_saved || owner.writes > 0 || (is_last && owner.is_confirming) {
                 owner.save_due = None;
             } else if is_last || *owner.save_due.get_or_insert(now + delay) <= now {
-                due.push(number);
+                due.push((number, is_last));
             }
         }
-        due.into_iter().for_each(|it| self.begin_save(it));
+        for (number, is_last) in due {
+            self.begin_save(number, is_last);
+        }
     }
 
-    fn begin_save(&mut self, number: usize) {
+    fn begin_save(&mut self, number: usize, is_last: bool) {
         let reader = &mut self.readers[number];
         reader.flush();
-        let note = reader.session.progress.as_mut().map(|it| it.begin_save());
+        let note = reader
+            .session
+            .progress
+            .as_mut()
+            .map(|it| it.begin_save(is_last));
         self.write_note(number, note.flatten());
     }
 
@@ -101,7 +107,7 @@ impl PulsarFeed {
             progress.confirm(count);
             // Until the note is written again, a reset would not show.
             if owner.writes == 0 && progress.is_unsaved() && !progress.holds_acks() {
-                self.begin_save(number);
+                self.begin_save(number, false);
             }
         }
     }
@@ -109,7 +115,7 @@ impl PulsarFeed {
     /// While closing.
     pub(super) async fn save_all(&mut self) {
         loop {
-            self.save(Instant::now());
+            self.save(Instant::now(), true);
             if self.readers.iter().all(|(_, it)| it.is_saved()) {
                 return;
             }

@@ -33,8 +33,12 @@ pub(crate) enum Rewind {
 pub(crate) struct Progress {
     last_read: Option<EntryId>,
     unfinished: BTreeMap<EntryId, AckSet>,
-    /// The batches that have come further than the note says, with any acknowledgement that waits.
-    unnoted: BTreeMap<EntryId, Option<MessageIdData>>,
+    /// The batches that have come further than the note says.
+    unnoted: BTreeSet<EntryId>,
+    /// Their acknowledgements, until the next save.
+    batch_acks: BTreeMap<EntryId, MessageIdData>,
+    /// The first and the last entry of each chunked message, which are acknowledged together.
+    chunked: BTreeMap<EntryId, EntryId>,
     /// Finished entries behind one of those.
     held: BTreeSet<EntryId>,
     /// The acknowledgements that wait for the note being written. Later ones wait behind them.
@@ -106,18 +110,35 @@ impl Progress {
             if ack.ack_set.is_empty() {
                 self.unfinished.remove(&id);
                 self.unnoted.remove(&id);
+                self.batch_acks.remove(&id);
                 self.held.insert(id);
             } else if let Some(ack_set) = self.unfinished.get_mut(&id) {
                 ack_set.clone_from(&ack.ack_set);
-                self.unnoted.insert(id, Some(ack));
+                self.unnoted.insert(id);
+                self.batch_acks.insert(id, ack);
             }
         }
         if self.saving.is_none() {
-            let later = (self.unnoted.keys().next()).map(|it| self.held.split_off(it));
+            let later = self.first_to_hold().map(|it| self.held.split_off(&it));
             let free = mem::replace(&mut self.held, later.unwrap_or_default());
             self.unconfirmed.extend(&free);
             acks.extend(free.into_iter().map(MessageIdData::from));
         }
+    }
+
+    fn first_to_hold(&mut self) -> Option<EntryId> {
+        (self.chunked).retain(|it, _| self.unfinished.contains_key(it) || self.held.contains(it));
+        let batch = *self.unnoted.first()?;
+        let earlier = self.chunked.range(..batch).rev();
+        Some(earlier.fold(
+            batch,
+            |held, (first, last)| if *last > held { *first } else { held },
+        ))
+    }
+
+    /// Says which entries are the chunks of one message.
+    pub(crate) fn join(&mut self, chunks: impl Iterator<Item = EntryId> + Clone) {
+        self.chunked.extend(chunks.clone().min().zip(chunks.max()));
     }
 
     /// Whether a save would tell the broker or the note anything.
@@ -126,29 +147,33 @@ impl Progress {
     }
 
     pub(crate) fn holds_acks(&self) -> bool {
-        !self.held.is_empty() || self.unnoted.values().any(Option::is_some)
+        !self.held.is_empty() || !self.batch_acks.is_empty()
     }
 
     /// Returns the note that must be stored before [`end_save`](Self::end_save), or `Some(None)` if
-    /// the stored one must be removed.
-    pub(crate) fn begin_save(&mut self) -> Option<Option<ProgressNote>> {
+    /// the stored one must be removed. What a full note has no room for goes on waiting, or if this
+    /// save `is_last` will run again.
+    pub(crate) fn begin_save(&mut self, is_last: bool) -> Option<Option<ProgressNote>> {
         let is_needed = mem::take(&mut self.is_outdated) || !self.held.is_empty();
         let last = self.noted.max(self.held.last().copied());
         let note = last.filter(|_| is_needed).map(|last| self.note(last));
-        // What a full note has no room for goes on waiting.
         let end = note.as_ref().map(ProgressNote::last);
         let limit = end.filter(|it| Some(*it) < last);
         let fits = |id: &EntryId| limit.is_none_or(|it| *id <= it);
-        let batches = self.unnoted.iter_mut().filter(|(id, _)| fits(id));
-        let mut acks = Vec::from_iter(batches.filter_map(|(_, ack)| ack.take()));
+        let batches = self.batch_acks.extract_if(.., |id, _| fits(id));
+        let mut acks = Vec::from_iter(batches.map(|(_, ack)| ack));
         for id in self.held.extract_if(.., fits) {
             self.unconfirmed.push(id);
             acks.push(id.into());
         }
+        if is_last {
+            self.held.clear();
+            self.batch_acks.clear();
+        }
         acks.sort_by_key(|it| EntryId::from(it));
         self.saving = Some(acks);
         let note = note?;
-        self.unnoted.retain(|id, _| Some(*id) > end);
+        self.unnoted.retain(|id| Some(*id) > end);
         let note = Some(note).filter(|it| it.runs.iter().any(|run| !run.3.is_empty()));
         self.noted = end.filter(|_| note.is_some());
         Some(note)

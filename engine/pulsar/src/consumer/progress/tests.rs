@@ -27,7 +27,7 @@ fn passing_a_batch() -> Progress {
 fn the_stored_form_is_fixed() {
     let json =
         r#"{"format":1,"version":41,"last":[7,3],"runs":[[7,0,0,[2]],[7,1,2,[]],[7,3,3,[0]]]}"#;
-    let note = passing_a_batch().begin_save().flatten().unwrap();
+    let note = passing_a_batch().begin_save(false).flatten().unwrap();
     assert_eq!(note.to_json(), json.as_bytes());
     assert_eq!(ProgressNote::from_json(json.as_bytes()), Some(note));
     let later = json.replace(r#""format":1"#, r#""format":2"#);
@@ -37,11 +37,11 @@ fn the_stored_form_is_fixed() {
 #[test]
 fn an_entry_that_was_acknowledged_shows_a_reset() {
     let mut progress = passing_a_batch();
-    progress.begin_save();
+    progress.begin_save(false);
     let (acks, count) = progress.end_save();
     assert_eq!(acks, [ack(0, &[2]), ack(3, &[])]);
     progress.confirm(count);
-    let mut next = Progress::new(progress.begin_save().unwrap(), 0);
+    let mut next = Progress::new(progress.begin_save(false).unwrap(), 0);
     assert_eq!(next.receive(id(0), &[]), Ok(vec![2]));
     assert_eq!(next.receive(id(0), &[]), Err(Rewind::Repeat));
     assert_eq!(next.receive(id(3), &[]), Err(Rewind::Reset));
@@ -53,11 +53,23 @@ fn a_full_note_holds_back_what_it_cannot_list() {
     (0..count).for_each(|it| _ = progress.receive(id(it), &[]).unwrap());
     let mut acks = Vec::from_iter((0..count).map(|it| ack(it, &[2][..(it as usize + 1) % 2])));
     progress.filter(&mut acks);
-    let note = progress.begin_save().flatten().unwrap();
+    let note = progress.begin_save(false).flatten().unwrap();
     assert!(note.to_json().len() < 3 << 20 && note.last() < id(count - 1));
     let sent = progress.end_save().0;
     assert_eq!(sent.last().map(EntryId::from), Some(note.last()));
     assert!(progress.holds_acks());
+    progress.begin_save(true);
+    assert!(!progress.is_unsaved());
+}
+
+#[test]
+fn the_chunks_of_a_message_are_held_together() {
+    let mut progress = Progress::new(None, 0);
+    (0..4).for_each(|it| _ = progress.receive(id(it), &[]).unwrap());
+    progress.join([id(1), id(3)].into_iter());
+    let mut acks = vec![ack(0, &[]), ack(2, &[2]), ack(1, &[]), ack(3, &[])];
+    progress.filter(&mut acks);
+    assert_eq!(acks, [ack(0, &[])]);
 }
 
 const ENTRIES: u64 = 24;
@@ -135,7 +147,7 @@ impl World {
                     progress.filter(&mut acks);
                     wire.push_back(mem::take(&mut acks));
                     if write.is_none() && progress.is_unsaved() {
-                        write = Some(progress.begin_save());
+                        write = Some(progress.begin_save(false));
                     }
                 }
                 7 => {

@@ -11,10 +11,7 @@ use foldhash::HashMap;
 use pulsar::proto::MessageIdData;
 use tokio::time::Instant;
 
-use super::{
-    Session,
-    open::{place, slot_in},
-};
+use super::{Session, open::place};
 
 /// How many entries are remembered after they went back to the broker, maybe for another replica.
 const MAX_MEMOS: usize = 4096;
@@ -135,24 +132,12 @@ impl Session {
         self.open[place(delivery).0].is_taken
     }
 
-    /// Lets the entry of the delivery with this receipt count as new if it comes again.
-    pub(crate) fn forget_entry_of(&mut self, receipt: u64) {
-        if self.open.contains(slot_in(receipt)) {
-            self.forget(slot_in(receipt));
-        }
-    }
-
-    /// The same for all.
-    pub(crate) fn forget_entries(&mut self) {
-        self.slots.clear();
-    }
-
     /// The last acknowledgements may have been lost with the consumer. Were later ones sent, those
     /// messages would run again behind later ones of their keys. So all run again, in order.
     pub(crate) fn void(&mut self) {
         self.to_ack.clear();
         self.progress = None;
-        self.forget_entries();
+        self.slots.clear();
         self.open.iter_mut().for_each(|(_, it)| it.is_void = true);
     }
 

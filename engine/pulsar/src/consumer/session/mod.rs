@@ -250,6 +250,13 @@ impl Session {
             weight,
         });
         self.slots.extend(open.ids().map(|id| (id, slot)));
+        if let Some(progress) = self
+            .progress
+            .as_mut()
+            .filter(|_| !open.other_ids.is_empty())
+        {
+            progress.join(open.ids());
+        }
         self.received = (self.received.0 + 1, self.received.1 + u64::from(count));
         let deliver_at = entry.metadata.deliver_at_time;
         if memo.is_some()

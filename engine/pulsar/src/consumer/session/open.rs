@@ -40,7 +40,7 @@ pub(super) struct Open {
 }
 
 impl Open {
-    pub(super) fn ids(&self) -> impl Iterator<Item = EntryId> {
+    pub(super) fn ids(&self) -> impl Iterator<Item = EntryId> + Clone {
         self.other_ids.iter().copied().chain([self.id])
     }
 
@@ -74,7 +74,7 @@ pub(crate) fn session_in(receipt: u64) -> usize {
 }
 
 #[inline]
-pub(super) fn slot_in(receipt: u64) -> usize {
+fn slot_in(receipt: u64) -> usize {
     (receipt >> MEMBER_BITS & ((1 << SLOT_BITS) - 1)) as usize
 }
 
