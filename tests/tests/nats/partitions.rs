@@ -259,3 +259,18 @@ async fn a_partition_stays_until_a_call_that_blocked_past_its_timeout_returns() 
     second.wait_for(KEYS as usize).await;
     assert!(second.calls().contains(&(0, 2)));
 }
+
+#[tokio::test]
+async fn an_app_whose_name_gives_the_same_stream_does_not_get_another_s_logs() {
+    for node in [Nats::start(), Nats::oldest()] {
+        let (server, handler) = (Server::on(node).await.and_jobs().await, Scripted::default());
+        let app = |name| {
+            let broker = NatsBroker::new(server.url());
+            Engine::new(AppInfo::new(name, "1")).with_broker(broker, shared(&handler, 2))
+        };
+        let first = app("orders.eu").start().await.unwrap();
+        owns(&first, 2).await;
+        let refusal = app("orders_eu").start().await.err().unwrap();
+        assert_mentions(refusal.to_string(), &["the logs of the app \"orders.eu\""]);
+    }
+}

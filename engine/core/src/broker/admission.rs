@@ -66,7 +66,7 @@ pub struct Step(Done);
 enum Done {
     Read(Vec<Delivery>),
     Begun(Delivery, Box<Trial>),
-    Tried,
+    Tried(Box<Trial>),
     Rested,
     /// The note is written, so the broker may be told.
     Noted(Option<Settlement>),
@@ -204,13 +204,17 @@ impl Admission {
                 let (settled, is_settled) = oneshot::channel();
                 let position = suspect.message.position;
                 self.on_trial = Some((position, settled));
-                let run = run_alone(*trial, position, self.notes.clone(), is_settled);
-                self.step(run.map(|()| Done::Tried));
+                let notes = self.notes.clone();
+                self.step(async move {
+                    run_alone(&trial, position, notes, is_settled).await;
+                    Done::Tried(trial)
+                });
                 return (Some(suspect), None);
             }
-            Done::Tried => {
+            Done::Tried(trial) => {
                 if let Phase::Isolating(since) = self.phase {
-                    let (rest, mut is_stopping) = (since.elapsed(), self.is_stopping.subscribe());
+                    let (rest, mut is_stopping) =
+                        (trial.rest(since.elapsed()), self.is_stopping.subscribe());
                     self.step(async move {
                         let _ = timeout(rest, is_stopping.wait_for(|it| *it)).await;
                         Done::Rested
@@ -287,7 +291,7 @@ impl Admission {
                 Done::Read(deliveries) => self.held.extend(deliveries),
                 Done::Begun(suspect, _) => self.held.push_back(suspect),
                 Done::Noted(Some(settlement)) => return Some(settlement),
-                Done::Tried | Done::Rested | Done::Noted(None) => {}
+                Done::Tried(_) | Done::Rested | Done::Noted(None) => {}
             }
         }
     }
@@ -297,7 +301,7 @@ impl Admission {
 /// because it is parked behind its key. The note must have changed by then, or their deaths would
 /// count against the suspect.
 async fn run_alone(
-    trial: Trial,
+    trial: &Trial,
     position: Position,
     notes: Rc<Notes>,
     mut settled: oneshot::Receiver<()>,
@@ -315,7 +319,7 @@ async fn run_alone(
         _ = timeout(trial.limit, is_parked) => {}
     }
     match notes.is_open(position) {
-        true => _ = notes.write(position, trial.shared).await,
+        true => _ = notes.write(position, trial.shared.clone()).await,
         false => _ = settled.await,
     }
 }

@@ -40,6 +40,11 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// How long the other messages then get: as long as it `took`, unless that was for an outage.
+    pub fn rest(&self, took: Duration) -> Duration {
+        took.min(self.limit * 2)
+    }
+
     /// Waits for the other calls to end, but not past `give_up`. `history` is the suspect's.
     pub async fn begin(history: History, intake: Arc<dyn Intake>, give_up: impl Future) -> Self {
         let mut shared = history;
@@ -64,5 +69,22 @@ impl Trial {
             limit,
             isolation,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_during_a_trial_does_not_lengthen_the_rest() {
+        let trial = Trial {
+            note: History::default(),
+            shared: History::default(),
+            limit: Duration::from_secs(1),
+            isolation: None,
+        };
+        let rests = [POLL, Duration::from_secs(130)].map(|it| trial.rest(it));
+        assert_eq!(rests, [POLL, Duration::from_secs(2)]);
     }
 }

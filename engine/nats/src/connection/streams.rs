@@ -10,6 +10,8 @@ use super::api::{Api, ApiError, limit};
 use crate::{Retention, Storage, StreamSettings};
 
 pub(crate) const REPLICAS: u8 = 3;
+/// In the metadata of a stream of logs, the name of its app. Several names give one stream name.
+pub(crate) const APP: &str = "callboard.app";
 /// For a stream that must have a size, down to what a small account can reserve.
 const SIZES: [i64; 4] = [1 << 30, 128 << 20, 8 << 20, 2 << 20];
 const NO_PEERS: u64 = 10005;
@@ -66,6 +68,9 @@ pub(crate) async fn create(
             break;
         }
         config["subjects"] = subjects.into();
+        if content == Content::Logs {
+            config["metadata"][APP] = (*api.instance.app).into();
+        }
         if let Content::Delayed(most) = content {
             (config["max_msgs"], config["discard"]) = (most.into(), "new".into());
         }

@@ -134,6 +134,16 @@ impl OwnStream {
             let remedy = format!("it {fault}; change that with `nats stream edit`");
             self.explain(BrokerError::refused(remedy))
         };
+        let app = &*self.api.instance.app;
+        if let Some(other) = config["metadata"][streams::APP]
+            .as_str()
+            .filter(|it| *it != app)
+        {
+            return Err(self.explain(BrokerError::refused(format!(
+                "it has the logs of the app {other:?}; give {app:?} a name that differs from that \
+                 in an ASCII letter, a digit or a hyphen"
+            ))));
+        }
         if let Some(fault) = self.fault(config) {
             return Err(unfit(fault));
         }

@@ -46,7 +46,7 @@ enum Phase {
     /// It runs alone, until then at most.
     Running(Box<Trial>, Instant),
     /// Its note must have changed before others run, or their deaths would count against it.
-    Ending(#[allow(dead_code)] Box<Trial>),
+    Ending(Box<Trial>),
 }
 
 impl Trials {
@@ -202,8 +202,8 @@ impl Running {
                 note(&mut self.slots, receipt, shared.deaths, shared.deaths_alone);
                 (Phase::Ending(trial), true)
             }
-            Phase::Ending(_) => {
-                self.trials.rest_until = Some(alarm.now + (alarm.now - since));
+            Phase::Ending(trial) => {
+                self.trials.rest_until = Some(alarm.now + trial.rest(alarm.now - since));
                 return true;
             }
         };

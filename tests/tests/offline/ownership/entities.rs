@@ -2,7 +2,10 @@
 
 use std::{cell::Cell, time::SystemTime};
 
-use callboard::{prelude::*, testing::TestApp};
+use callboard::{
+    prelude::*,
+    testing::{Replica, TestApp},
+};
 use callboard_tests::ms;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -160,7 +163,10 @@ impl Model {
         let seen = Cell::new((0, 0));
         let is_at_rest = |test: &TestApp| {
             let ((before, seconds), calls) = (seen.get(), test.subscription(NAME).len());
-            seen.set((calls, if calls == before { seconds + 1 } else { 0 }));
+            // Many injected faults in a row can keep a log from opening for longer.
+            let has_trouble = |it: &Replica| !it.health().subscriptions[0].causes.is_empty();
+            let is_quiet = calls == before && !test.replicas().iter().any(has_trouble);
+            seen.set((calls, if is_quiet { seconds + 1 } else { 0 }));
             seconds > 75
         };
         simulation.recover(is_at_rest).await;
