@@ -82,7 +82,7 @@
 //! | `cluster` | Three nodes. One leads every stream; the server chooses where Callboard's reader is |
 //! | `r1`, `r4` | One app, or four in one process, each with 64 workers. Four are timed from when they have even shares, over the messages that are left |
 //! | `1kb`, `100kb`; `10kb` | The size of a message; of a state |
-//! | `output` | Each message has an output, which another stream must store. In `output-1` all have one key |
+//! | `output` | Each message has an output, which another stream must store |
 //! | `restore` | One partition with 100,000 states of 100 bytes. A second app is timed from its start until it has restored them |
 //! | `5000000` | That many states of 100 bytes, with their keys in a header |
 //!

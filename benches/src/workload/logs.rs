@@ -70,8 +70,6 @@ pub fn all() -> Vec<Workload> {
             .tuned(&[keyed])
             .peer_divisor(16),
         ledger("ledger-output", many, 200_000).sharing(|it| it.replies = true),
-        ledger("ledger-output-1", keys(1, Spread::Even, true), 10_000)
-            .sharing(|it| it.replies = true),
         ledger("ledger-cluster", many, 400_000).clustered(),
         ledger("ledger-10kb", few, 100_000).sharing(|it| it.state_bytes = 10_000),
         ledger("ledger-live", many, 20_000).sharing(live),

@@ -210,7 +210,7 @@ fn all() -> Vec<Workload> {
 /// Those of the manual, which each run for a second or more. The others are for finding a regression.
 const DOCUMENTED: &str = "partitions-1000 partitions-100000 partitions-cluster partitions-skewed \
     partitions-1kb partitions-100kb partitions-1ms partitions-live \
-    ledger-1000 ledger-100000 ledger-output ledger-output-1 ledger-cluster ledger-10kb ledger-live \
+    ledger-1000 ledger-100000 ledger-output ledger-cluster ledger-10kb ledger-live \
     ledger-pulsar ledger-restore ledger-5000000 \
     pulsar-batched-128 pulsar-cached-128 pulsar-single-128 jetstream-128 jetstream-keyed \
     jetstream-reply jetstream-publish-w1 cluster-128 cluster-100k core-128 core-keyed core-actor \
