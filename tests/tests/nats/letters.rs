@@ -283,6 +283,26 @@ async fn a_large_letter_that_is_refused_stores_its_parts_once() {
 }
 
 #[tokio::test]
+async fn a_large_letter_whose_parts_are_gone_does_not_get_those_of_a_later_one() {
+    let server = Server::with_jobs().await;
+    server.jetstream.create_stream(dead_stream()).await.unwrap();
+    let app = run_with_dead(&server, Server::jobs()).await;
+    let large = |byte| vec![byte; server.client.max_payload()];
+    server.send_with("jobs", &[], large(b'a')).await;
+    server.settled(1).await;
+    let deleted = server.jetstream.delete_stream(Server::DEFAULT_STORE).await;
+    deleted.unwrap();
+    // More than two servers' clocks are taken to differ.
+    tokio::time::sleep(callboard_tests::ms(5100)).await;
+    server.send_with("jobs", &[], large(b'b')).await;
+    server.settled(2).await;
+    let mut letters = app.dead_letters().list(callboard::Selection::default());
+    let only = letters.recv().await.unwrap().unwrap();
+    assert!(only.message.payload == large(b'b'));
+    assert!(letters.recv().await.unwrap().is_none());
+}
+
+#[tokio::test]
 async fn core_letters_that_cannot_be_stored_are_bounded() {
     let server = Server::start().await;
     refuse_letters(&server).await;

@@ -20,6 +20,9 @@ use crate::{
     source::copies,
 };
 
+/// How far the clocks of two servers may differ, in nanoseconds.
+const SKEW: u64 = 5_000_000_000;
+
 pub(crate) struct StreamCursor {
     name: &'static str,
     scan: Scan,
@@ -142,7 +145,12 @@ impl StreamCursor {
     }
 
     /// Undoes what storing did to a letter, and says whether it is whole.
-    async fn restore(&mut self, sequence: u64, message: &mut Message) -> Result<bool, BrokerError> {
+    async fn restore(
+        &mut self,
+        sequence: u64,
+        time: u64,
+        message: &mut Message,
+    ) -> Result<bool, BrokerError> {
         message.headers.remove(MESSAGE_ID_HEADER);
         copies::unstamp(message);
         for header in [PAYLOAD_AT, HEADERS_AT] {
@@ -154,7 +162,11 @@ impl StreamCursor {
                 continue;
             };
             let stream = &self.parts_at;
-            let Some(part) = self.get(stream, &pattern("part"), at).await? else {
+            let part = self.get(stream, &pattern("part"), at).await?;
+            // Parts are stored first, so a later one is another letter's, in a stream that was made again.
+            let Some(part) =
+                part.filter(|it| stream == &self.scan.stream || it.time <= time + SKEW)
+            else {
                 let letter = format!("letter {sequence} of stream {}", self.scan.stream);
                 tracing::warn!(
                     "{letter} is skipped, since its part {at} in stream {stream} is gone"
@@ -190,7 +202,9 @@ impl LetterCursor for StreamCursor {
                 add_headers(&mut message.headers, &stored.headers);
                 if self.signature.is_on(&message.headers)
                     && (message.id().is_some() || !self.has_copies)
-                    && self.restore(stored.sequence, &mut message).await?
+                    && self
+                        .restore(stored.sequence, stored.time, &mut message)
+                        .await?
                 {
                     let key = stored.sequence.to_string();
                     return Ok(Some(Found { key, message }));
