@@ -109,6 +109,11 @@ impl Doubt {
         }
     }
 
+    fn take_due(&mut self, waiting: &mut BTreeMap<Place, Instant>, now: Instant) {
+        self.unsure
+            .extend(waiting.extract_if(.., |_, due| *due <= now));
+    }
+
     fn recall(&mut self, look: Look, missing: usize) -> BTreeSet<u64> {
         let mut sequences = BTreeSet::from_iter(self.unsure.keys().map(|it| it.0));
         if self.untried.is_empty() {
@@ -224,9 +229,7 @@ impl Order {
         }
         // One that falls due after its round has not been asked for, and so cannot count as gone.
         if look.pending == 0 || !matches!(doubt.round, Round::Done) {
-            doubt
-                .unsure
-                .extend(self.waiting.extract_if(.., |_, due| *due <= now));
+            doubt.take_due(&mut self.waiting, now);
         }
         let waiting = self.waiting.range(..=(look.delivered, u64::MAX)).count();
         let missing = (look.pending as usize).saturating_sub(look.leased + waiting);
@@ -261,9 +264,7 @@ impl Order {
             return self.release(look, now);
         }
         doubt.contested_since = None;
-        doubt
-            .unsure
-            .extend(self.waiting.extract_if(.., |_, due| *due <= now));
+        doubt.take_due(&mut self.waiting, now);
         let is_waiting = |it: &u64| {
             self.waiting
                 .range((*it, 0)..=(*it, u64::MAX))

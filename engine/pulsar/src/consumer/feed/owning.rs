@@ -32,16 +32,15 @@ impl PulsarFeed {
         }
         let mut has_closed = false;
         for (number, reader) in &mut self.readers {
-            let (is_active, is_saved) = (reader.is_active(), reader.is_saved());
+            let is_active = reader.is_active();
+            let has_left = (reader.owner.as_ref()).is_some_and(|it| it.stage == Stage::Leaving)
+                && reader.is_saved()
+                && reader.session.is_empty()
+                && !intake.is_blocked(&|it| session_in(it) == number);
             let Some(owner) = &mut reader.owner else {
                 continue;
             };
-            let has_left = || {
-                is_saved
-                    && reader.session.is_empty()
-                    && !intake.is_blocked(&|it| session_in(it) == number)
-            };
-            if owner.stage == Stage::Leaving && has_left() {
+            if has_left {
                 (owner.lock, owner.fault, owner.refusals) = (None, None, 0);
                 (owner.stage, reader.session.progress) = (Stage::Standby, None);
             }

@@ -106,7 +106,7 @@ impl SubscriptionNotes {
 
     /// Call it when this replica may get messages that another has had.
     pub(super) fn take_over(&mut self) {
-        self.asked_at.take_if(|_| self.reads_alone);
+        self.asked_at = None;
     }
 
     /// Call it when entries have come. Another replica may just have noted something about one.
@@ -122,14 +122,8 @@ impl SubscriptionNotes {
         if is_current || !has_entries || self.catching_up.is_some() || !self.store.is_usable() {
             return;
         }
-        let ((question, answer), store) = (oneshot::channel(), self.store.clone());
-        let _ = self.questions.send(question);
         self.asked_at = Some(Instant::now());
-        self.catching_up = Some(Box::pin(async move {
-            if timeout(PATIENCE, answer).await.is_err() {
-                store.set_fault(&silence());
-            }
-        }));
+        self.catching_up = Some(Box::pin(ask(self.store.clone(), &self.questions)));
     }
 
     /// Whether those entries must still wait.
@@ -259,6 +253,20 @@ impl SubscriptionNotes {
         (&mut self.removals).count().await;
         if let Some(at) = self.store.noted_at.get() {
             sleep_until(at + CURRENT_FOR).await;
+        }
+    }
+}
+
+/// Asks the follower at once. It ends when the table has all that is stored, or cannot get it.
+fn ask(
+    store: Rc<Store>,
+    questions: &mpsc::UnboundedSender<Question>,
+) -> impl Future<Output = ()> + use<> {
+    let (question, answer) = oneshot::channel();
+    let _ = questions.send(question);
+    async move {
+        if timeout(PATIENCE, answer).await.is_err() {
+            store.set_fault(&silence());
         }
     }
 }

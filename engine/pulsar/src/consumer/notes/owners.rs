@@ -1,13 +1,8 @@
 //! What the notes' topic has for the owners of topics: a lock and a note of progress for each.
 
 use callboard_core::{broker::BrokerFuture, key_hash};
-use tokio::{sync::oneshot, time::timeout};
 
-use super::{
-    SubscriptionNotes,
-    store::{PATIENCE, silence},
-    table::Key,
-};
+use super::{SubscriptionNotes, ask, table::Key};
 use crate::{
     connection::link::Attachment, consumer::progress::ProgressNote, protocol::fault::Fault,
 };
@@ -28,11 +23,7 @@ impl SubscriptionNotes {
         let name = format!("{}-callboard-owner-{hash:016x}", store.subscription);
         async move {
             if store.partition.borrow().is_none() && store.is_usable() {
-                let (question, answer) = oneshot::channel();
-                let _ = questions.send(question);
-                if timeout(PATIENCE, answer).await.is_err() {
-                    store.set_fault(&silence());
-                }
+                ask(store.clone(), &questions).await;
             }
             let partition = store.partition.borrow().clone();
             let partition = partition.as_ref().unwrap_or(&store.topic);

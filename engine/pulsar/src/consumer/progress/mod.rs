@@ -39,7 +39,7 @@ pub(crate) struct Progress {
     batch_acks: BTreeMap<EntryId, MessageIdData>,
     /// The first and the last entry of each chunked message, which are acknowledged together.
     chunked: BTreeMap<EntryId, EntryId>,
-    /// Finished entries behind one of those.
+    /// Finished entries behind an unnoted batch.
     held: BTreeSet<EntryId>,
     /// The acknowledgements that wait for the note being written. Later ones wait behind them.
     saving: Option<Vec<MessageIdData>>,
