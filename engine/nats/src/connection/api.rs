@@ -3,13 +3,13 @@
 //! Configurations stay JSON, so that an update sends back every field it read, also those that
 //! this release has never heard of.
 
-use std::{fmt, rc::Rc};
+use std::{fmt, rc::Rc, time::Duration};
 
 use async_nats::{HeaderMap, StatusCode, client::traits::Publisher, message::OutboundMessage};
 use bytes::Bytes;
 use callboard_core::{BrokerError, ErrorKind, broker::AppInstance};
 use serde_json::{Map, Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::link::{Link, PATIENCE};
 
@@ -23,6 +23,9 @@ const NOT_ENABLED: u64 = 10076;
 pub(crate) const MAX_ACK_PENDING_TOO_HIGH: u64 = 10121;
 /// "Not now": no leader, not the leader, an offline stream, and too many requests.
 pub(crate) const UNAVAILABLE: [u64; 4] = [10008, 10009, 10118, 10167];
+/// How long a stream may be without a leader. An election starts within 9 s, and after a split vote
+/// so does the next.
+pub(crate) const ELECTION: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub(crate) struct Api {
@@ -30,6 +33,7 @@ pub(crate) struct Api {
     pub(crate) instance: Rc<AppInstance>,
     prefix: Rc<str>,
     reach: Reach,
+    awaits_elections: bool,
 }
 
 /// Whose JetStream it is.
@@ -124,6 +128,7 @@ impl Api {
             instance,
             prefix: prefix.into(),
             reach,
+            awaits_elections: false,
         }
     }
 
@@ -140,6 +145,15 @@ impl Api {
     pub(crate) fn through(&self, link: Rc<Link>) -> Self {
         Self {
             link,
+            ..self.clone()
+        }
+    }
+
+    /// The same API, where each [call](Self::call) waits for an election. While a node is down,
+    /// every stream and consumer that is made may need one of its own.
+    pub(crate) fn awaiting_elections(&self) -> Self {
+        Self {
+            awaits_elections: true,
             ..self.clone()
         }
     }
@@ -164,7 +178,8 @@ impl Api {
             Value::Null => String::new(),
             body => body.to_string(),
         });
-        let subject = self.subject(operation);
+        let (subject, start) = (self.subject(operation), Instant::now());
+        let awaits_election = || self.awaits_elections && self.link.has_peers.get();
         loop {
             match self.request(&subject, HeaderMap::new(), body.clone()).await {
                 Err(ApiError::Unserved) if self.is_imported() => {
@@ -173,6 +188,13 @@ impl Api {
                     )));
                 }
                 Err(error) if self.is_passing(&error) && self.instance.wait.pause(&error).await => {
+                }
+                Err(error)
+                    if self.is_passing(&error)
+                        && awaits_election()
+                        && start.elapsed() < ELECTION =>
+                {
+                    sleep(Duration::from_millis(250)).await;
                 }
                 answer => return answer,
             }
@@ -220,7 +242,7 @@ impl Api {
         if !link.is_up() {
             return Err(ApiError::failed(link.down()));
         }
-        let mut refusals = link.refusals();
+        let (mut refusals, connection) = (link.refusals(), link.connection());
         let ask = async {
             let mut inbox = link.answers.inbox().await.map_err(ApiError::failed)?;
             let request = OutboundMessage {
@@ -234,7 +256,9 @@ impl Api {
             let needed = [subject, &inbox.pattern];
             loop {
                 let answer = tokio::select! {
+                    biased;
                     Some((_, answer)) = inbox.arrivals.recv() => *answer,
+                    () = link.replaced(connection) => return Err(ApiError::failed(link.down())),
                     cause = refusals.of_any(&needed) => return Err(ApiError::Denied(cause.to_string())),
                 };
                 if answer.status == Some(StatusCode::NO_RESPONDERS) {

@@ -312,6 +312,11 @@ impl Link {
         connection(&self.client)
     }
 
+    /// Returns once a later connection is up, which brings no answer to what `connection` carried.
+    pub(crate) async fn replaced(&self, connection: u64) {
+        let _ = (self.condition().wait_for(|it| it.connection > connection)).await;
+    }
+
     pub(crate) fn down(&self) -> BrokerError {
         BrokerError::unavailable(format!("not connected to {}", self.address))
     }

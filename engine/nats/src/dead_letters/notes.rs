@@ -21,11 +21,10 @@ use super::stream::{LetterStream, pattern};
 use crate::{
     StreamSettings,
     connection::{
-        api::{ApiError, STREAM_NOT_FOUND},
+        api::{ApiError, ELECTION, STREAM_NOT_FOUND},
         streams,
         streams::Content,
     },
-    publish::receipts::ELECTION,
     subject,
 };
 

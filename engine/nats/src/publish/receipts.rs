@@ -19,12 +19,13 @@ use super::{
     unseen::{ANSWER_TIME, Need, Sign},
 };
 use crate::connection::{
-    answers::Inbox, api::UNAVAILABLE, link::PATIENCE, refusals::Refusals, round_trips::RoundTrip,
+    answers::Inbox,
+    api::{ELECTION, UNAVAILABLE},
+    link::PATIENCE,
+    refusals::Refusals,
+    round_trips::RoundTrip,
 };
 
-/// How long a message waits for its stream to have a leader. An election starts within 9 s, and
-/// after a split vote so does the next.
-pub(crate) const ELECTION: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_millis(100);
 const NO_STREAM: &str = "no stream stores that subject";
 

@@ -10,7 +10,7 @@ mod troubles;
 use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
-    BrokerError, ErrorKind, Message, Tasks,
+    BrokerError, Message, Tasks,
     broker::BrokerFuture,
     publish::{InFlight, Outgoing, Precheck, Producer, Receipt, Receipts},
 };
@@ -18,16 +18,13 @@ use futures_util::{
     FutureExt,
     future::{LocalBoxFuture, join},
 };
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
-};
+use tokio::{sync::Mutex, time::Instant};
 
 use self::{stream::DelayStream, task::RelayTask};
 use crate::{
     connection::api::{ApiError, texts},
     dead_letters::stream::LetterStream,
-    publish::{self, NatsProducer, receipts::ELECTION},
+    publish::{self, NatsProducer},
     subject,
 };
 
@@ -120,7 +117,7 @@ impl Delays {
             let to = (outgoing.message.subject.clone(), outgoing.needs_stream);
             last.take_if(|(known, _)| *known != to);
             if last.is_none() {
-                last = Some((to, self.prepare_patiently(&outgoing).await));
+                last = Some((to, self.prepare(&outgoing).await));
             }
             let delay = outgoing.delay.unwrap_or_default();
             let verdict = publish::check(&outgoing.message, outgoing.delay)
@@ -148,23 +145,6 @@ impl Delays {
             Ok(receipt)
         };
         verdicts.into_iter().map(confirm).collect()
-    }
-
-    /// Its look-ups wait for an election, as the publish itself does.
-    async fn prepare_patiently(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
-        let (start, link) = (Instant::now(), &self.stream.api.link);
-        loop {
-            match self.prepare(outgoing).await {
-                Err(error)
-                    if error.kind() == ErrorKind::Unavailable
-                        && link.has_peers.get()
-                        && start.elapsed() < ELECTION =>
-                {
-                    sleep(Duration::from_millis(250)).await;
-                }
-                result => return result,
-            }
-        }
     }
 
     /// Makes sure that the message could wait, and then be stored.

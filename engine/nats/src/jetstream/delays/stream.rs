@@ -39,7 +39,7 @@ impl DelayStream {
     pub(super) fn new(letters: Rc<LetterStream>) -> Self {
         let app = subject::token(&letters.api.instance.app);
         Self {
-            api: letters.api.clone(),
+            api: letters.api.awaiting_elections(),
             name: format!("CALLBOARD_DELAYED_{app}"),
             subject: format!("{}.{FORMAT}", letters.sibling_prefix("delayed")).into(),
             letters,
