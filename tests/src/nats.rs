@@ -2,7 +2,11 @@ use std::ops::Deref;
 
 use async_nats::{
     Client, ConnectOptions, HeaderMap, Request,
-    jetstream::{self, consumer, stream},
+    jetstream::{
+        self, consumer,
+        context::GetStreamErrorKind,
+        stream::{self, RawMessageErrorKind},
+    },
 };
 use bytes::Bytes;
 use callboard::{Mounts, prelude::*};
@@ -292,23 +296,50 @@ impl Server {
 
     /// The messages that a stream holds; none if it does not exist.
     pub async fn stored(&self, stream: &str) -> Vec<Letter> {
-        let Ok(stream) = self.jetstream.get_stream(stream).await else {
-            return Vec::new();
+        eventually(async || self.try_stored(stream).await).await
+    }
+
+    async fn try_stored(&self, stream: &str) -> Result<Vec<Letter>, String> {
+        let stream = match self
+            .jetstream
+            .get_stream(stream)
+            .await
+            .map_err(|it| it.kind())
+        {
+            Ok(stream) => stream,
+            Err(GetStreamErrorKind::JetStream(error)) if error.code() == 404 => {
+                return Ok(Vec::new());
+            }
+            Err(error) => {
+                return Err(error.to_string());
+            }
         };
-        let state = &stream.cached_info().state;
+        let stream::Info { state, cluster, .. } = stream.cached_info();
+        // A replica that has not heard of the leader yet answers too, with what it has so far.
+        if cluster.as_ref().is_some_and(|it| it.leader.is_none()) {
+            return Err(format!("no leader: {cluster:?}"));
+        }
         let mut letters = Vec::new();
         for sequence in state.first_sequence.max(1)..=state.last_sequence {
-            if let Ok(message) = stream.get_raw_message(sequence).await {
-                let headers = message.headers.iter().flat_map(|(name, values)| {
-                    values.iter().map(|it| (name.to_string(), it.as_str()))
-                });
-                letters.push(Letter {
-                    headers: headers.collect(),
-                    payload: message.payload,
-                });
-            }
+            let message = match stream.get_raw_message(sequence).await {
+                Ok(message) => message,
+                Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => {
+                    continue;
+                }
+                Err(error) => {
+                    return Err(error.to_string());
+                }
+            };
+            let headers = message
+                .headers
+                .iter()
+                .flat_map(|(name, values)| values.iter().map(|it| (name.to_string(), it.as_str())));
+            letters.push(Letter {
+                headers: headers.collect(),
+                payload: message.payload,
+            });
         }
-        letters
+        Ok(letters)
     }
 
     /// Waits until a stream holds at least `count` dead letters.

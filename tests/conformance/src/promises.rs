@@ -119,8 +119,9 @@ pub async fn the_cap_ends_in_one_dead_letter<W: World>() {
     world.until(|it| it.counts.dead_lettered == 1).await;
     world.shutdown().await;
     assert_eq!(handler.calls(), [(1, 1), (1, 2), (1, 3)]);
-    let [letter] = &world.letters().await[..] else {
-        panic!("not one letter")
+    let letters = world.letters().await;
+    let [letter] = &letters[..] else {
+        panic!("{} letters", letters.len())
     };
     assert_eq!(letter.payload, payload);
     assert_eq!(letter.headers.get_str("Tenant-Id"), Some("acme"));
