@@ -1,8 +1,10 @@
 //! A keyed mount whose topics move between healthy replicas, or between brokers.
 
+use bytes::Bytes;
 use callboard::Mount;
-use callboard_tests::{Job, Step::*, cause};
+use callboard_tests::{Job, Step::*, cause, health};
 use futures_util::future::join_all;
+use test_brokers::Proxy;
 
 use crate::*;
 
@@ -87,27 +89,63 @@ async fn deploys_under_traffic_run_each_message_once_and_in_order() {
 }
 
 #[tokio::test]
-async fn a_standby_says_so() {
-    let (topic, handler) = (Topic::fresh("standby"), Scripted::default());
-    let mut apps = Vec::new();
-    for _ in 0..2 {
-        apps.push(topic.run(&handler, topic.source(), keyed).await);
-    }
-    let stands_by = |app: &RunningApp| {
-        let health = &app.health().subscriptions[0];
-        health.is_ready
-            && health
-                .news
-                .as_ref()
-                .is_some_and(|it| it.contains("standing by"))
-    };
-    let is_one = || apps.iter().filter(|it| stands_by(it)).count() == 1;
-    topic.send(10, &[]).await;
-    topic.backlog_is(0).await;
-    until("no one standby", is_one).await;
-    apps.sort_by_key(stands_by);
-    apps.remove(0).shutdown().await.unwrap();
-    until("still standing by", || !stands_by(&apps[0])).await;
+async fn a_standby_is_ready_and_says_so() {
+    let kinds = [SubscriptionType::Failover, SubscriptionType::Exclusive];
+    join_all(kinds.map(async |kind| {
+        let (topic, handler) = (Topic::fresh("standby"), Scripted::default());
+        let mut apps = Vec::new();
+        for _ in 0..2 {
+            let source = topic.source().subscription_type(kind);
+            apps.push(topic.run(&handler, source, keyed).await);
+        }
+        let stands_by = |app: &RunningApp| {
+            let health = &app.health().subscriptions[0];
+            let news = health.news.as_ref();
+            health.is_ready && news.is_some_and(|it| it.contains("standing by"))
+        };
+        let is_one = || apps.iter().filter(|it| stands_by(it)).count() == 1;
+        topic.send(10, &[]).await;
+        topic.backlog_is(0).await;
+        until("no one standby", is_one).await;
+        apps.sort_by_key(stands_by);
+        apps.remove(0).shutdown().await.unwrap();
+        topic.send(11, &[]).await;
+        acked(&apps[0], 1).await;
+        until("still standing by", || !stands_by(&apps[0])).await;
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn an_owner_with_no_room_to_read_starts_nothing_once_the_broker_is_silent() {
+    let (topic, first, second) = (
+        Topic::fresh("full"),
+        Scripted::default(),
+        Scripted::default(),
+    );
+    let proxy = Proxy::start(topic.broker.port());
+    let broker = PulsarBroker::new(format!("pulsar://127.0.0.1:{}", proxy.port()));
+    let owner = Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+        let mount = b.include(first.on(topic.source()));
+        mount
+            .by_key_of(|_: &Job| 0)
+            .workers(64)
+            .mailbox_bytes(300_000);
+    });
+    let owner = owner.start().await.unwrap();
+    topic.send(0, &[Gate]).await;
+    let padded = |id| Bytes::from([&Job::bytes(id, &[])[..], &[b' '; 100_000]].concat());
+    topic.send_payloads((1..50).map(padded), 1).await;
+    health(&owner, |it| it.parked >= 3).await;
+
+    proxy.swallow();
+    health(&owner, |it| it.parked == 0).await;
+    first.open_gate();
+    second.open_gate();
+    proxy.cut();
+    let next = topic.run(&second, topic.source(), keyed).await;
+    acked(&next, 50).await;
+    assert_eq!(first.ids(), [0]);
 }
 
 /// 10 is finished in a batch that 20 holds up, and 11 is acknowledged behind that.

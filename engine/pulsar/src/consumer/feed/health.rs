@@ -133,7 +133,7 @@ impl PulsarFeed {
         ] {
             let fault = faults(false)
                 .chain(&self.discovery.1)
-                .find(|it| it.concern == concern && !self.is_other_type(it));
+                .find(|it| it.concern == concern && !self.is_kept_out(it));
             intake.report(concern, fault.map(|it| it.text.clone()));
         }
         intake.report(Concern::Flow, self.hindrance());
@@ -143,7 +143,10 @@ impl PulsarFeed {
         let mut sources = readers
             .filter(|it| it.is_wanted && !it.reads_copies())
             .peekable();
-        let is_inactive = |it: &Reader| it.consumer.is_some() && it.stands_by && it.has_notice;
+        let is_inactive = |it: &Reader| match &it.fault {
+            Some(fault) => self.is_kept_out(fault) && !self.is_failover(),
+            None => it.consumer.is_some() && it.stands_by && it.has_notice,
+        };
         intake.set_standing_by(sources.peek().is_some() && sources.all(is_inactive));
 
         let is_needed = |name: &str| {
@@ -165,18 +168,20 @@ impl PulsarFeed {
         );
     }
 
-    /// Whether consumers of another type keep this one out. It stays ready meanwhile, or a rolling
-    /// deploy would never stop them.
-    fn is_other_type(&self, fault: &Fault) -> bool {
-        self.rules.is_keyed()
-            && self.subscriber.kind == SubscriptionType::Failover
-            && fault.code == Some(ServerError::ConsumerBusy)
+    /// Whether other consumers keep a keyed mount out: the owner of an `Exclusive` subscription, or
+    /// those of another type. It stays ready meanwhile, or a rolling deploy would never stop them.
+    fn is_kept_out(&self, fault: &Fault) -> bool {
+        self.rules.has_owner && fault.code == Some(ServerError::ConsumerBusy)
+    }
+
+    pub(super) fn is_failover(&self) -> bool {
+        self.subscriber.kind == SubscriptionType::Failover
     }
 
     /// What keeps fresh messages away although the broker serves the subscription.
     fn hindrance(&self) -> Option<String> {
         let mut faults = self.readers.iter().filter_map(|(_, it)| it.fault.as_ref());
-        if let Some(fault) = faults.find(|it| self.is_other_type(it)) {
+        if let Some(fault) = faults.find(|it| self.is_kept_out(it) && self.is_failover()) {
             return Some(format!(
                 "this keyed mount is a Failover consumer, and begins once the subscription's \
                  consumers of another type have left: {}",

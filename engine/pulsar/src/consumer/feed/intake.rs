@@ -135,7 +135,7 @@ impl PulsarFeed {
     }
 
     pub(super) fn tick(&mut self, dispatcher: &Dispatcher) {
-        self.check_locks();
+        self.check_locks(&**dispatcher.intake());
         let is_listening = self.inbox.is_empty() && !self.is_stopping;
         for (_, reader) in &mut self.readers {
             let was_busy = std::mem::take(&mut reader.is_busy);

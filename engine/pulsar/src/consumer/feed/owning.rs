@@ -111,11 +111,19 @@ impl PulsarFeed {
         }
     }
 
-    /// Forgets the locks that the broker has taken back, so that they are asked for again.
-    pub(super) fn check_locks(&mut self) {
-        for owner in self.readers.iter_mut().flat_map(|(_, it)| &mut it.owner) {
-            owner.lock.take_if(|it| it.end().is_some());
+    /// An owner that has lost its lock leaves, since another may have taken it. That is also how one
+    /// whose own link waits for memory learns that the broker is silent.
+    pub(super) fn check_locks(&mut self, intake: &dyn Intake) {
+        let mut unlocked = Vec::new();
+        for (number, reader) in &mut self.readers {
+            if let Some(owner) = &mut reader.owner
+                && owner.lock.take_if(|it| it.end().is_some()).is_some()
+                && owner.stage == Stage::Working
+            {
+                unlocked.push(number);
+            }
         }
+        self.leave_and_close(unlocked, intake);
     }
 
     /// Has these owners finish their running calls, and read again with a new consumer.

@@ -133,7 +133,7 @@ impl PulsarFeed {
     }
 
     pub(super) fn subscribed(&mut self, number: usize, consumer: Result<Attachment, Fault>) {
-        let is_failover = self.subscriber.kind == SubscriptionType::Failover;
+        let is_failover = self.is_failover();
         let reader = &mut self.readers[number];
         reader.is_subscribing = false;
         match consumer {
@@ -158,9 +158,10 @@ impl PulsarFeed {
             Some(number) => {
                 let reader = &mut self.readers[number];
                 (reader.stands_by, reader.has_notice) = (!is_active, true);
-                if !is_active {
-                    self.disown(&[number], &**dispatcher.intake());
-                    self.readers[number].session.stand_by();
+                match (is_active, self.follows_owner()) {
+                    (true, _) => {}
+                    (false, true) => self.disown(&[number], &**dispatcher.intake()),
+                    (false, false) => self.readers[number].session.stand_by(),
                 }
             }
             None => _ = self.early_notices.insert(consumer, is_active),
