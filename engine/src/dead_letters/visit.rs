@@ -1,5 +1,7 @@
 //! Going through selected letters, to list or purge them.
 
+use std::collections::HashSet;
+
 use super::{LetterError, Selection, StoredLetter, cursor::cursors};
 use crate::mount::{MountPlan, registry::Registry};
 
@@ -38,7 +40,7 @@ pub(super) async fn purge(registry: &Registry, selection: &Selection) -> Result<
     let mut purged = 0;
     for mut cursor in cursors(registry, selection)? {
         cursor.claim().await?;
-        let (entry, mut positions) = (cursor.entry.clone(), Vec::new());
+        let (entry, mut positions) = (cursor.entry.clone(), HashSet::new());
         let mount = &entry.placed.mount;
         let removed = async {
             while cursor.has_place().await? {
@@ -52,18 +54,38 @@ pub(super) async fn purge(registry: &Registry, selection: &Selection) -> Result<
             Ok::<_, LetterError>(())
         };
         let removed = removed.await;
-        if !positions.is_empty() {
-            let client = registry.entity_client(&mount.name);
-            let forgotten = async { client.await?.0.forget_letters(&positions).await };
-            if let Err(cause) = forgotten.await {
-                let subscription = &*mount.name;
-                tracing::warn!(
-                    subscription,
-                    "its logs keep their notes of the purged letters: {cause}"
-                );
-            }
+        if !positions.is_empty()
+            && let Err(cause) = forget(registry, &mount.name, positions).await
+        {
+            let subscription = &*mount.name;
+            tracing::warn!(
+                subscription,
+                "its logs keep their notes of the purged letters: {cause}"
+            );
         }
         removed?;
     }
     Ok(purged)
+}
+
+/// Has the entities' logs forget purged letters, except where another letter has the same position.
+async fn forget(
+    registry: &Registry,
+    subscription: &str,
+    mut positions: HashSet<String>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let rest = Selection {
+        subscription: Some(subscription.to_owned()),
+        ..Selection::default()
+    };
+    let spare = async |_: &MountPlan, letter: StoredLetter| {
+        letter
+            .position
+            .iter()
+            .for_each(|it| _ = positions.remove(it));
+        Ok(!positions.is_empty())
+    };
+    visit(registry, &rest, spare).await?;
+    let (client, _) = registry.entity_client(subscription).await?;
+    Ok(client.forget_letters(&Vec::from_iter(positions)).await?)
 }

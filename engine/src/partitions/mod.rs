@@ -22,6 +22,7 @@ mod outbox;
 mod partition;
 pub(crate) mod positions;
 mod progress;
+mod replays;
 pub(crate) mod requests;
 mod scan;
 mod senders;

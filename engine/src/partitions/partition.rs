@@ -16,12 +16,13 @@ use callboard_core::{
 use tokio::time::Instant;
 
 use super::{
-    entries::{self, IMPORTED, LETTER, OPEN, Place, REPEAT, Reminder, STATE},
+    entries::{self, IMPORTED, OPEN, Place, REPEAT, Reminder, STATE},
     letters::{is_replayed, replay_position},
     log::{Commit, Committer, Restored},
     outbox::Outbox,
     positions::Imported,
     progress::{Input, Progress, Suspects},
+    replays::{Replayed, UNKNOWN_LETTER},
     requests::{ASK_HEADER, About, Answer, ENTITY_HEADER, Request},
     senders::Senders,
     shared::Shared,
@@ -239,21 +240,22 @@ impl Partition {
                 positions.iter().for_each(|it| data.forget_letter(it));
                 Ok(None)
             }
-            About::Replay(key, replay) => match entries::key(LETTER, &replay.position) {
-                letter if data.was_replayed(&letter) => Ok(None),
-                letter if data.table.get(&letter).is_none() => Err(
-                    "its entity has no record of it as a dead letter, so another run has handled \
-                     the message, or it is older than the entity; purge it, or publish it again"
-                        .to_owned(),
-                ),
-                letter => {
+            About::Replay(key, replay) => {
+                let mut message = Message::from(replay.message);
+                let letter = Replayed::new(&replay.position, &message);
+                let partition = self.shared.setup.layout.partition_of(&key);
+                if data.was_replayed(&letter) {
+                    Ok(None)
+                } else if data.knows_letter(&replay.position, partition) {
                     data.last_id += 1;
-                    let (id, mut message) = (data.last_id, Message::from(replay.message));
+                    let id = data.last_id;
                     drop(data);
                     message.position = replay_position(token);
                     return self.add_local(id, &key, message, Cause::Replay { token, letter }, to);
+                } else {
+                    Err(UNKNOWN_LETTER.to_owned())
                 }
-            },
+            }
         };
         data.answers.push(Answer { token, result });
         self.is_stale = true;

@@ -16,9 +16,10 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::{
-    entries::{self, LETTER, REMINDER, Reminder},
+    entries::{self, REMINDER, Reminder},
     log::Table,
     outbox::Unsent,
+    replays::Replayed,
     requests::Answer,
 };
 
@@ -94,8 +95,8 @@ pub(crate) enum Cause {
     Ask(u128),
     /// It is the reminder with this id.
     Reminder(u64),
-    /// It is a dead letter, with this key in the table.
-    Replay { token: u128, letter: Vec<u8> },
+    /// It is a dead letter.
+    Replay { token: u128, letter: Replayed },
 }
 
 impl Target {
@@ -163,8 +164,8 @@ impl Target {
             Some(Cause::Ask(token)) => data.answers.push(Answer::of(*token, answer)),
             Some(Cause::Reminder(id)) => data.end_reminder(*id),
             Some(Cause::Replay { token, letter }) => {
-                if answer.is_ok() && !data.was_replayed(letter) {
-                    data.table.put(letter, &entries::encode(&entries::now()));
+                if answer.is_ok() {
+                    data.note_replay(letter);
                 }
                 data.answers.push(Answer::of(*token, answer.map(|_| None)));
             }
@@ -257,30 +258,5 @@ impl Data {
         let wanted = Vec::from_iter(wanted.map(|(time, key)| (time.1, key)));
         self.fired.extend(wanted.iter().cloned());
         wanted.into_iter().map(|it| it.1).collect()
-    }
-
-    /// Notes that the message at `position` is a dead letter, and so has had no effect.
-    pub(super) fn note_letter(&mut self, position: &str) {
-        self.table
-            .put(&entries::key(LETTER, position), &entries::encode(&()));
-    }
-
-    /// Its letter is purged, so nobody asks for its replay any more.
-    pub(super) fn forget_letter(&mut self, position: &str) {
-        self.table.remove(&entries::key(LETTER, position));
-    }
-
-    /// A letter is removed right after its replay, unless that is cut short.
-    fn forget_replays(&mut self) {
-        let week_ago = entries::now().saturating_sub(7 * 86_400 * 1_000_000_000);
-        let is_old = |value| entries::decode::<u64>(value).is_ok_and(|time| time < week_ago);
-        let old = self.table.of_kind(LETTER).filter(|it| is_old(it.1));
-        for key in Vec::from_iter(old.map(|it| it.0.to_vec())) {
-            self.table.remove(&key);
-        }
-    }
-
-    pub(super) fn was_replayed(&self, letter: &[u8]) -> bool {
-        (self.table.get(letter)).is_some_and(|it| entries::decode::<u64>(it).is_ok())
     }
 }

@@ -191,6 +191,23 @@ async fn a_deleted_record_a_purge_and_a_deleted_stream_are_told() {
 }
 
 #[tokio::test]
+async fn a_log_that_ends_before_its_claim_is_not_read() {
+    run(async {
+        let server = Server::start().await;
+        let logs = logs_at(server.url()).await;
+        let _writer = claim(&*logs, "log").await;
+        // A deposed leader answers in the same way.
+        server
+            .api(&format!("STREAM.PURGE.{LOGS}"), Value::Null)
+            .await;
+        let refusal = logs.read("log").await.err().unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::Unavailable);
+        assert_mentions(refusal.to_string(), &["before the claim"]);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_stream_that_would_lose_records_is_refused() {
     run(async {
         let server = Server::start().await;

@@ -257,6 +257,27 @@ async fn a_purge_removes_the_notes_of_its_letters_with_or_without_a_replica() {
 }
 
 #[tokio::test]
+async fn letters_that_share_a_position_count_once_for_each_message() {
+    let (server, shop) = on_jetstream().await;
+    let shop = shop.fixed().with("TALLY", "tally").with("PARTITIONS", "1");
+    let mut service = shop.with("TALLY_REJECTS", "1").serve().await;
+    server.send_with("orders", &[], order(1)).await;
+    let letter = server.letters(Server::DEFAULT_STORE, 1).await.remove(0);
+    service.terminate().await;
+    // Two repeats of it, and a message of a stream that was made again.
+    let headers = Vec::from_iter(letter.headers.iter().filter(|it| it.0 != "Nats-Msg-Id"));
+    for payload in [order(1), order(1), order(4)] {
+        let subject = "_CALLBOARD.dead.test.letter.tally";
+        server.send_with(subject, &headers, payload).await;
+    }
+    server.letters(Server::DEFAULT_STORE, 4).await;
+    let _service = shop.serve().await;
+    shop.run("dead purge --limit 1 --yes").await.exits(0);
+    shop.run("dead replay").await.exits(0);
+    orders_are(&shop, &[1, 1]).await;
+}
+
+#[tokio::test]
 async fn an_import_with_a_mistake_adds_nothing_and_a_list_is_paged() {
     let (_server, shop) = on_jetstream().await;
     let shop = shop.with("TALLY", "tally").with("PARTITIONS", "3");

@@ -3,10 +3,14 @@
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
-use callboard::{KeyHash, prelude::*};
+use callboard::{KeyHash, ReplayOptions, Selection, prelude::*};
 use callboard_tests::{assert_mentions, cause, ms};
 use futures_util::future::join_all;
-use pulsar::{Payload, proto::MessageMetadata};
+use prost::Message as _;
+use pulsar::{
+    Payload,
+    proto::{MessageMetadata, SingleMessageMetadata},
+};
 use serde::{Deserialize, Serialize};
 use test_brokers::{Proxy, Pulsar};
 
@@ -96,6 +100,13 @@ async fn holds(app: &RunningApp, account: u32, cents: i64) {
         },
     )
     .await;
+}
+
+/// How many letters succeeded, and how many failed.
+async fn replay(app: &RunningApp) -> (u64, u64) {
+    let replay = (app.dead_letters()).replay(Selection::default(), ReplayOptions::default());
+    let report = replay.finished().await;
+    (report.succeeded, report.failed)
 }
 
 async fn owns(app: &RunningApp, count: usize) {
@@ -213,6 +224,41 @@ async fn a_message_on_the_wrong_partition_or_without_a_key_is_a_letter() {
     let letters = format!("{:?}", topic.dead().letters().await);
     assert_mentions(letters, &["its key belongs on 1", "it has no key"]);
     topic.backlog_is(0).await;
+    assert_eq!(replay(&app).await, (1, 1));
+    holds(&app, 1, 10).await;
+}
+
+#[tokio::test]
+async fn each_message_of_a_batch_that_was_too_large_is_replayed() {
+    let topic = ledger("large-batch", 1, &[]);
+    let broker = PulsarBroker::new(topic.broker.url());
+    let strict = bank(broker, topic.source().max_message_bytes(1024));
+    let strict = strict.start().await.unwrap();
+    let mut data = Vec::new();
+    for _ in 0..3 {
+        let payload = format!(r#"{{"Add":5}}{:1000}"#, "");
+        let metadata = SingleMessageMetadata {
+            partition_key: Some("1".into()),
+            payload_size: payload.len() as i32,
+            ..Default::default()
+        };
+        data.extend((metadata.encoded_len() as u32).to_be_bytes());
+        data.extend(metadata.encode_to_vec());
+        data.extend(payload.bytes());
+    }
+    let batch = Payload {
+        metadata: MessageMetadata {
+            num_messages_in_batch: Some(3),
+            ..Default::default()
+        },
+        data: Bytes::from(data).into(),
+    };
+    topic.partition(0).send_entries([batch]).await;
+    dead_lettered(&strict, 1).await;
+    strict.shutdown().await.unwrap();
+    let app = start(&topic).await;
+    assert_eq!(replay(&app).await, (3, 0));
+    holds(&app, 1, 15).await;
 }
 
 #[tokio::test]

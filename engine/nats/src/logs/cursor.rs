@@ -58,6 +58,10 @@ impl Cursor {
             if end < claim && start.elapsed() < STALE_LEADER {
                 sleep(PAUSE).await;
                 continue;
+            } else if end < claim {
+                // An owner that went on would write over the commits that it has not read.
+                let cause = format!("log {log:?} is said to end before the claim just stored");
+                return Err(stream.explain(BrokerError::unavailable(cause)));
             }
             let subject = subject.unwrap_or_default();
             return Ok(Self {

@@ -82,9 +82,9 @@ impl LogStore for NatsLogs {
     fn read<'a>(&'a self, log: &'a str) -> BrokerFuture<'a, Box<dyn LogCursor>> {
         Box::pin(async move {
             let claim = self.claims.borrow().get(log).copied().unwrap_or(0);
-            let cursor = Cursor::open(&self.logs, log, claim, &self.readers).await?;
+            let cursor = Cursor::open(&self.logs, log, claim, &self.readers).await;
             self.claims.borrow_mut().remove(log);
-            Ok(Box::new(cursor) as _)
+            Ok(Box::new(cursor?) as _)
         })
     }
 

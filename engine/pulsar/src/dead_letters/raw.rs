@@ -13,6 +13,8 @@ use crate::{
     protocol::entry::{Entry, EntryId, Origin},
 };
 
+const POSITION: &str = "x-callboard-position";
+
 /// The entry in a letter, if it has one that is intact.
 pub(super) fn entry_in(letter: &Message, id: EntryId) -> Option<Entry> {
     let metadata = BASE64_STANDARD
@@ -51,10 +53,13 @@ pub(super) fn letters_in(
     let unpacked = entry.unpack(
         &Origin::new("", &letter.subject),
         max_bytes,
-        |_, message| {
+        |index, message| {
             let mut message = Arc::unwrap_or_clone(message);
             for (name, value) in letter.headers.iter().filter(|(name, _)| is_kept(name)) {
                 message.headers.insert(name.to_owned(), value);
+            }
+            if let Some(entry) = letter.headers.get_str(POSITION).filter(|_| is_batch) {
+                message.headers.insert(POSITION, format!("{entry}:{index}"));
             }
             letters.push(message);
         },
