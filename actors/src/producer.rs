@@ -1,26 +1,31 @@
 //! The task that feeds one broker's producer.
 
-use std::{rc::Rc, time::Duration};
+use std::{collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     BrokerError, Message,
+    broker::BrokerFuture,
     publish::{Outgoing, ProduceRequest, Producer, Receipt},
 };
+use futures_util::{FutureExt, future::Shared};
 use tokio::{
     sync::{mpsc, oneshot},
     task::spawn_local,
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 /// How many requests are looked at together.
 const AT_ONCE: usize = 256;
+/// For how many names it remembers whether a stream stores them, and for how long that none does.
+const KNOWN_NAMES: usize = 64 * 1024;
+const KNOWN_FOR: Duration = Duration::from_secs(60);
 
 /// Sends requests in the order that they come, and never waits for one's receipts to send the next.
 pub async fn run_producer(
     producer: Rc<dyn Producer>,
     mut requests: mpsc::UnboundedReceiver<ProduceRequest>,
 ) {
-    let mut waiting = Vec::new();
+    let (mut waiting, mut stored) = (Vec::new(), StoredNames::default());
     while requests.recv_many(&mut waiting, AT_ONCE).await > 0 {
         let mut batch = Batch::default();
         for request in waiting.drain(..) {
@@ -46,6 +51,13 @@ pub async fn run_producer(
                 ProduceRequest::Replies(batch, confirm) => {
                     let receipts = producer.send(batch).await;
                     spawn_local(async { confirm(receipts.0.await) });
+                }
+                ProduceRequest::IsStored(name, caller) => {
+                    let answer = stored.look_up(name, &*producer);
+                    match answer.peek() {
+                        Some(known) => _ = caller.send(known.clone()),
+                        None => _ = spawn_local(answer.map(|it| caller.send(it))),
+                    }
                 }
                 ProduceRequest::Request(request, limit, caller) => {
                     ask(&*producer, request, limit, caller)
@@ -97,6 +109,31 @@ impl Batch {
                 let _ = caller.send(receipt);
             }
         });
+    }
+}
+
+type Lookup = Shared<BrokerFuture<'static, bool>>;
+
+/// Whether a stream stores each name, and when that was asked.
+#[derive(Default)]
+struct StoredNames(HashMap<Arc<str>, (Instant, Lookup)>);
+
+impl StoredNames {
+    fn look_up(&mut self, name: Arc<str>, producer: &dyn Producer) -> Lookup {
+        let holds = |(since, answer): &&(Instant, Lookup)| match answer.peek() {
+            None | Some(Ok(true)) => true,
+            Some(Ok(false)) => since.elapsed() < KNOWN_FOR,
+            Some(Err(_)) => false,
+        };
+        if let Some((_, answer)) = self.0.get(&name).filter(holds) {
+            return answer.clone();
+        }
+        if self.0.len() >= KNOWN_NAMES {
+            self.0.clear();
+        }
+        let answer = producer.is_stored(name.clone()).shared();
+        self.0.insert(name, (Instant::now(), answer.clone()));
+        answer
     }
 }
 

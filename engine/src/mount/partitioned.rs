@@ -1,19 +1,14 @@
 //! Mounts whose position is in a log: their checks, and what their feed is made of.
 
-use std::{cell::RefCell, collections::HashMap, ptr, rc::Rc, sync::Arc, time::Duration};
+use std::{ptr, rc::Rc, sync::Arc};
 
 use callboard_core::{
     BrokerError,
     broker::{DeadLetterStore, Feed, Plan, Source},
     publish::Router,
 };
-use tokio::time::Instant;
 
-use super::{
-    MountPlan,
-    brokers::{Brokers, Placed},
-    registry::Registry,
-};
+use super::{MountPlan, brokers::Placed, registry::Registry};
 use crate::{
     partitions::{Client, IsStored, Layout, MAX_PARTITIONS, PartitionFeed, Setup, store::Rules},
     schedule::Schedule,
@@ -21,9 +16,6 @@ use crate::{
 
 /// What the messages of held keys may take, unless the mount sets `mailbox_bytes`.
 const HELD_BYTES: usize = 64 << 20;
-/// For how many subjects, and how long, it remembers whether a stream stores them.
-const KNOWN_SUBJECTS: usize = 64 * 1024;
-const KNOWN_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) type EntityClient = (Rc<Client>, Rc<MountPlan>);
 
@@ -94,8 +86,8 @@ impl Registry {
             capabilities: mount.source.capabilities(),
             held_bytes: mount.settings.mailbox_bytes.unwrap_or(HELD_BYTES),
             letters: connection.dead_letters(&plan),
+            is_stored: is_stored(router.clone(), mount, plans),
             router,
-            is_stored: is_stored(self.brokers.clone(), mount, plans),
             is_virtual: self.is_virtual,
         };
         let (feed, letters) = PartitionFeed::open(setup).await?;
@@ -153,41 +145,22 @@ fn with_entities<'a>(
         })
 }
 
-fn is_stored(brokers: Rc<Brokers>, mount: &MountPlan, plans: &[Vec<Plan>]) -> IsStored {
+fn is_stored(router: Arc<Router>, mount: &MountPlan, plans: &[Vec<Plan>]) -> IsStored {
     // Only entities have outputs, and an app may have thousands of other mounts with a log.
     let is_kept = |it: &&Source| mount.has_entities() && it.stream().is_some();
     let streams =
         Vec::from_iter(plans.iter().map(|plans| {
             Vec::from_iter(plans.iter().map(|it| &it.source).filter(is_kept).cloned())
         }));
-    let known = Rc::new(RefCell::new((Instant::now(), HashMap::new())));
     Box::new(move |broker, subject| {
         let is_read = |sources: &Vec<Source>| sources.iter().any(|it| it.reads(&subject));
         let is_read = streams.get(broker).map(is_read);
-        let (brokers, known) = (brokers.clone(), known.clone());
+        let router = router.clone();
         Box::pin(async move {
             if is_read.ok_or_else(|| BrokerError::invalid("the app no longer has its broker"))? {
                 return Ok(true);
             }
-            let name = (broker, subject);
-            if let (since, known) = &*known.borrow()
-                && let Some(answer) = known
-                    .get(&name)
-                    .filter(|it| **it || since.elapsed() < KNOWN_FOR)
-            {
-                return Ok(*answer);
-            }
-            let answer = brokers.connection(broker).is_stored(&name.1).await?;
-            let (since, known) = &mut *known.borrow_mut();
-            if known.len() >= KNOWN_SUBJECTS {
-                known.clear();
-            }
-            if since.elapsed() >= KNOWN_FOR {
-                known.retain(|_, is_stored| *is_stored);
-                *since = Instant::now();
-            }
-            known.insert(name, answer);
-            Ok(answer)
+            router.is_stored(broker, subject).await
         })
     })
 }

@@ -107,10 +107,6 @@ impl Connection for Proxy<Box<dyn Connection>> {
         self.0.check_reply_to(destination, plans)
     }
 
-    fn is_stored<'a>(&'a self, name: &'a str) -> BrokerFuture<'a, bool> {
-        self.0.is_stored(name)
-    }
-
     fn subscribe<'a>(
         &'a self,
         plan: &'a Plan,
@@ -175,6 +171,10 @@ impl Connection for Proxy<Box<dyn Connection>> {
 }
 
 impl Producer for Proxy<Rc<dyn Producer>> {
+    fn is_stored(&self, name: Arc<str>) -> BrokerFuture<'static, bool> {
+        self.0.is_stored(name)
+    }
+
     fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
         let shared = self.1.clone();
         let admit = |outgoing: &Outgoing| {

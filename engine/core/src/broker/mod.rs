@@ -122,11 +122,6 @@ pub trait Connection {
         plans: &'a [Plan],
     ) -> BrokerFuture<'a, bool>;
 
-    /// Whether what is sent to a bare `name` must be confirmed by a stream, since one stores it.
-    fn is_stored<'a>(&'a self, _name: &'a str) -> BrokerFuture<'a, bool> {
-        Box::pin(async { Ok(false) })
-    }
-
     /// What could go wrong with `plans`, and with the subscriptions' `replies` that come to this
     /// broker, beyond what the checks refuse. It changes nothing either.
     fn review<'a>(

@@ -79,6 +79,11 @@ pub trait Producer {
         None
     }
 
+    /// Whether what is sent to a bare `name` must be confirmed by a stream, since one stores it.
+    fn is_stored(&self, _name: Arc<str>) -> LocalBoxFuture<'static, Result<bool, BrokerError>> {
+        Box::pin(async { Ok(false) })
+    }
+
     /// Sends a request and waits for its answer, until it is dropped.
     fn request(&self, _request: Message) -> LocalBoxFuture<'static, Result<Message, BrokerError>> {
         Box::pin(async { Err(BrokerError::invalid("this broker has no request-reply")) })
@@ -93,6 +98,8 @@ pub enum ProduceRequest {
     PublishAll(Vec<Outgoing>, oneshot::Sender<Receipts>),
     /// Replies, and what to call on the engine's thread with their receipts.
     Replies(Vec<Outgoing>, Box<dyn FnOnce(Receipts) + Send>),
+    /// The question of [`Producer::is_stored`], and where its answer goes.
+    IsStored(Arc<str>, oneshot::Sender<Result<bool, BrokerError>>),
     /// A request, how long it may take, and where its answer goes.
     Request(
         Message,

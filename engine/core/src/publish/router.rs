@@ -87,6 +87,13 @@ impl Router {
             .map_err(|_| stopped())
     }
 
+    /// Whether a stream of the broker at this place in the app stores a bare `name`.
+    pub async fn is_stored(&self, broker: usize, name: Arc<str>) -> Result<bool, BrokerError> {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        self.send(broker, ProduceRequest::IsStored(name, answer))?;
+        answered.await.map_err(|_| stopped())?
+    }
+
     pub(super) fn codec(&self, broker: usize) -> Result<&Codec, BrokerError> {
         let own = self.codec.as_ref().filter(|_| broker == self.home);
         Ok(own.unwrap_or(&self.connected()?.0[broker].codec))

@@ -391,15 +391,6 @@ impl Connection for NatsConnection {
         })
     }
 
-    fn is_stored<'a>(&'a self, name: &'a str) -> BrokerFuture<'a, bool> {
-        Box::pin(async {
-            match self.producer.shared.is_streamed(name).await {
-                Err(_) if !self.api.is_expected() => Ok(false),
-                answer => Ok(answer? == Some(true)),
-            }
-        })
-    }
-
     fn review<'a>(
         &'a self,
         plans: &'a [Plan],

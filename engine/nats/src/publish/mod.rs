@@ -184,6 +184,16 @@ impl Producer for NatsProducer {
         true
     }
 
+    fn is_stored(&self, name: Arc<str>) -> LocalBoxFuture<'static, Result<bool, BrokerError>> {
+        let shared = self.shared.clone();
+        Box::pin(async move {
+            match shared.is_streamed(&name).await {
+                Err(_) if !shared.api.is_expected() => Ok(false),
+                answer => Ok(answer? == Some(true)),
+            }
+        })
+    }
+
     fn request(&self, request: Message) -> LocalBoxFuture<'static, Result<Message, BrokerError>> {
         let link = self.shared.api.link.clone();
         Box::pin(async move {

@@ -7,6 +7,7 @@ use callboard::{
 };
 use callboard_tests::{assert_mentions, healthy};
 use futures_util::{StreamExt, future::join_all};
+use serde_json::json;
 
 use super::{Act, World, relay_health, run};
 
@@ -201,6 +202,30 @@ async fn a_refused_message_holds_up_only_its_key_and_shows_in_health() {
     assert_eq!(world.relayed("EVENTS").await, [3, 2]);
     assert_eq!(world.stored("LATER").await, [1]);
     healthy(&app).await;
+}
+
+#[tokio::test]
+async fn a_row_for_a_bare_subject_waits_for_the_stream_that_stores_it() {
+    let world = World::new().await;
+    let config = |most| json!({ "name": "BARE", "subjects": ["bare"], "max_msg_size": most });
+    world.nats.create_stream("BARE", config(1)).await;
+    let mut plain = world.nats.client.subscribe("plain").await.unwrap();
+    world.nats.round_trip().await;
+    let (database, app) = relay(&world).await;
+    let mut connection = world.connect().await;
+    for subject in ["bare", "plain"] {
+        database
+            .publish(&mut connection, subject, &7)
+            .await
+            .unwrap();
+    }
+    assert_eq!(plain.next().await.unwrap().payload, "7");
+    relay_health(&app, |it| {
+        format!("{it:?}").contains("the stream refused it")
+    })
+    .await;
+    world.nats.api("STREAM.UPDATE.BARE", config(-1)).await;
+    assert_eq!(world.relayed("BARE").await, [7]);
 }
 
 #[tokio::test]

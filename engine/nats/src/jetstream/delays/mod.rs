@@ -103,6 +103,10 @@ impl Producer for DelayingProducer {
         self.direct.precheck()
     }
 
+    fn is_stored(&self, name: Arc<str>) -> BrokerFuture<'static, bool> {
+        self.direct.is_stored(name)
+    }
+
     fn request(&self, request: Message) -> BrokerFuture<'static, Message> {
         self.direct.request(request)
     }
