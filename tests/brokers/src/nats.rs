@@ -86,21 +86,20 @@ impl Nats {
             let name = format!("n{index}");
             nodes.push(Self::launch(executable(), Some(name), &config));
         }
-        for (node, &(_, monitor)) in nodes.iter().zip(&ports) {
-            let healthy = || get(monitor, "/healthz").is_some();
-            node.server.wait_until("join its cluster", healthy);
-        }
-        // A leader that has not heard from every peer refuses to place a replicated stream.
         let mut since = Instant::now();
-        nodes[0].server.wait_until("find a leader", || {
-            // Now and then the leader of a new 2.10 cluster never lists a peer as following.
+        nodes[0].server.wait_until("form its cluster", || {
+            // Now and then a server of a new 2.10 cluster never hears of the leader, or the leader
+            // never lists it as following.
             if since.elapsed() > Duration::from_secs(30) {
                 nodes.iter().for_each(Self::kill);
+                nodes.iter().for_each(|it| it.server.remove_folder("data"));
                 nodes.iter().for_each(Self::restart);
                 since = Instant::now();
             }
             let mut monitors = ports.iter().map(|&(_, monitor)| monitor);
-            monitors.any(|monitor| followers(monitor) == Some(size - 1))
+            // A leader that has not heard from every peer refuses to place a replicated stream.
+            monitors.clone().all(|it| get(it, "/healthz").is_some())
+                && monitors.any(|it| followers(it) == Some(size - 1))
         });
         nodes
     }

@@ -154,6 +154,10 @@ impl Server {
         fs::write(path, config.replace(old, new)).expect("the folder is writable");
     }
 
+    pub(crate) fn remove_folder(&self, name: &str) {
+        fs::remove_dir_all(self.folder.path().join(name)).expect("the folder can be removed");
+    }
+
     pub(crate) fn terminate(&self) {
         if !self.has_exited() {
             self.signal("TERM");
