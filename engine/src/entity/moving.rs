@@ -104,6 +104,7 @@ impl Entities {
         }
         self.with(async move |client, _| {
             let (layout, positions) = (&client.layout, &mut import.positions);
+            layout.subscribe().await?;
             let mut shares = BTreeMap::<_, Vec<_>>::new();
             if import.states_only {
                 positions.clear();

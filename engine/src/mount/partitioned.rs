@@ -71,8 +71,10 @@ impl Registry {
         plans: &[Vec<Plan>],
     ) -> Result<(Box<dyn Feed>, Rc<dyn DeadLetterStore>), BrokerError> {
         let (connection, plan) = (self.brokers.connection(*broker), mount.for_broker());
+        let layout = Layout::open(connection, &plan, &plans[*broker]).await?;
+        layout.subscribe().await?;
         let setup = Setup {
-            layout: Layout::open(connection, &plan, &plans[*broker]).await?,
+            layout,
             subscription: mount.name.clone(),
             replica: self.brokers.instance.id.clone(),
             key: mount.settings.key.clone(),

@@ -23,6 +23,8 @@ pub(crate) struct Layout {
     pub(crate) source: Rc<dyn Seekable>,
     pub(crate) name: Rc<str>,
     pub(crate) partitions: u32,
+    /// Whether it had no logs when it was opened.
+    is_new: bool,
 }
 
 impl Layout {
@@ -58,7 +60,8 @@ impl Layout {
             None => connection.seekable(plan, siblings).await?,
         };
         let no_logs = || BrokerError::invalid("this broker cannot keep logs");
-        let this = Self {
+        let mut this = Self {
+            is_new: false,
             logs: connection.logs().ok_or_else(no_logs)?,
             name: source.name().into(),
             partitions: source.partitions().or(plan.partitions).unwrap_or(1),
@@ -77,7 +80,13 @@ impl Layout {
             )));
         }
         let stored = stored_count(&*this.logs, &this.name).await?;
+        this.is_new = stored.is_none();
         Ok((this, stored))
+    }
+
+    /// Has the source keep its messages for these logs.
+    pub(crate) async fn subscribe(&self) -> Result<(), BrokerError> {
+        self.source.subscribe(self.is_new).await
     }
 
     /// Finds the count of partitions that [`open`](Self::open) would refuse, and changes nothing.

@@ -156,6 +156,10 @@ impl Seekable for Proxy<Rc<dyn Seekable>> {
         self.0.partition_of(key)
     }
 
+    fn subscribe(&self, is_new: bool) -> BrokerFuture<'_, ()> {
+        self.0.subscribe(is_new)
+    }
+
     fn resume(&self, partition: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume> {
         Box::pin((self.1).call(async move { self.0.resume(partition, offset).await }))
     }

@@ -382,3 +382,21 @@ async fn status_names_each_partitions_owner_and_who_stands_by() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn on_pulsar_an_export_leaves_a_deleted_subscription_for_a_replica_to_report() {
+    let (topic, shop) = pulsar();
+    let shop = shop.fixed().with("TALLY", "tally");
+    let mut service = shop.serve().await;
+    let metadata = MessageMetadata {
+        partition_key: Some("1".into()),
+        ..Default::default()
+    };
+    let data = order(1).into();
+    topic.send_entries([Payload { metadata, data }]).await;
+    orders_are(&shop, &[1]).await;
+    service.terminate().await;
+    topic.admin("DELETE", "/subscription/tally?force=true", "");
+    orders_are(&shop, &[1]).await;
+    assert_eq!(topic.stats()["subscriptions"]["tally"], Value::Null);
+}

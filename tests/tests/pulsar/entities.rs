@@ -262,6 +262,25 @@ async fn each_message_of_a_batch_that_was_too_large_is_replayed() {
 }
 
 #[tokio::test]
+async fn a_subscription_that_was_deleted_is_made_again_with_no_message_skipped() {
+    let kept = r#"{"retentionTimeInMinutes":60,"retentionSizeInMB":100}"#;
+    let topic = ledger("unsubscribed", 1, &[("retention", kept)]);
+    let broker = || PulsarBroker::new(topic.broker.url());
+    let engine = || bank(broker(), topic.source().start_at_latest());
+    let app = engine().start().await.unwrap();
+    send(&app, &topic, 1, Change::Add(5)).await;
+    holds(&app, 1, 5).await;
+    app.subscription("book").unwrap().pause();
+    owns(&app, 0).await;
+    send(&app, &topic, 1, Change::Add(2)).await;
+    app.shutdown().await.unwrap();
+    topic.admin("DELETE", "/subscription/workers?force=true", "");
+    let app = engine().start().await.unwrap();
+    holds(&app, 1, 7).await;
+    cause(&app, "was deleted and made again").await;
+}
+
+#[tokio::test]
 async fn a_delayed_message_waits_in_its_keys_order() {
     let topic = Topic::fresh("delayed");
     let app = start(&topic).await;

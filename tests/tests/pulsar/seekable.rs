@@ -12,7 +12,9 @@ use tokio::{task::LocalSet, time::timeout};
 async fn open(topic: &Topic<'_>) -> Rc<dyn Seekable> {
     let connection = connect(PulsarBroker::new(topic.broker.url())).await;
     let plan = Plan::new("test".into(), topic.source().into());
-    connection.seekable(&plan, &[]).await.unwrap()
+    let source = connection.seekable(&plan, &[]).await.unwrap();
+    source.subscribe(true).await.unwrap();
+    source
 }
 
 async fn start(source: &dyn Seekable, offset: Option<Offset>) -> Offset {

@@ -24,6 +24,12 @@ pub trait Seekable {
         None
     }
 
+    /// Has the broker keep its messages from now on. `is_new` says that it has no logs yet. What only
+    /// reads the logs does not call this.
+    fn subscribe(&self, _is_new: bool) -> BrokerFuture<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Where a partition goes on, whose log says that it has read through `offset`, or is new.
     fn resume(&self, partition: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume>;
 

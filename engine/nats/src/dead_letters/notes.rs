@@ -112,7 +112,7 @@ impl NoteStream {
         if let Some(has_stream) = self.has_stream.get() {
             return Ok(has_stream);
         }
-        let api = &self.letters.api;
+        let api = &self.letters.api.awaiting_elections();
         let find_or_make = async {
             if api.stream(&self.name).await?.is_some() {
                 return Ok(());

@@ -94,8 +94,7 @@ impl SeekableTopic {
             names,
             loss: RefCell::default(),
         });
-        let each = shared.names.iter().map(|it| Partition::open(&shared, it));
-        let partitions = try_join_all(each).await?;
+        let partitions = Vec::from_iter(shared.names.iter().map(|it| Partition::new(&shared, it)));
         connection.publisher.route_by(topic, source.key_hash);
         let (watched, plan) = (shared.clone(), plan.clone());
         let letter_watch = spawn_local(async move {
@@ -130,6 +129,11 @@ impl Seekable for SeekableTopic {
     fn partition_of(&self, key: &[u8]) -> Option<u32> {
         let hash = self.shared.source.key_hash;
         Some(hash.partition_of(key, self.partitions.len()) as u32)
+    }
+
+    fn subscribe(&self, is_new: bool) -> BrokerFuture<'_, ()> {
+        let each = self.partitions.iter().map(move |it| it.provide(is_new));
+        Box::pin(async { try_join_all(each).await.map(drop) })
     }
 
     fn resume(&self, partition: u32, offset: Option<Offset>) -> BrokerFuture<'_, Resume> {

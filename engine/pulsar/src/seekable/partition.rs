@@ -25,24 +25,25 @@ pub(super) struct Partition {
 }
 
 impl Partition {
-    /// Makes the subscription if need be.
-    pub(super) async fn open(shared: &Rc<Shared>, name: &str) -> Result<Rc<Self>, BrokerError> {
-        let partition = Self {
+    pub(super) fn new(shared: &Rc<Shared>, name: &str) -> Rc<Self> {
+        Rc::new(Self {
             shared: shared.clone(),
             name: name.to_owned(),
             consumer: RefCell::default(),
             was_made: Cell::new(false),
-        };
-        let start = match shared.source.starts_at_latest {
+        })
+    }
+
+    /// Makes the subscription if need be. One that was deleted must skip nothing.
+    pub(super) async fn provide(&self, is_new: bool) -> Result<(), BrokerError> {
+        let start = match is_new && self.shared.source.starts_at_latest {
             true => InitialPosition::Latest,
             false => InitialPosition::Earliest,
         };
-        match partition.subscribe(start).await {
+        match self.subscribe(start).await {
             // The release before this one may still be running. It is waited for later.
-            Err(fault) if fault.code != Some(ServerError::ConsumerBusy) => {
-                Err(partition.explain(fault))
-            }
-            _ => Ok(Rc::new(partition)),
+            Err(fault) if fault.code != Some(ServerError::ConsumerBusy) => Err(self.explain(fault)),
+            _ => Ok(()),
         }
     }
 
