@@ -9,6 +9,7 @@ mod leases;
 mod order;
 mod pull;
 mod retention;
+mod samples;
 pub(crate) mod seek;
 mod settlements;
 mod unparsable;

@@ -23,6 +23,7 @@ use super::{
     consumer::{Consumer, filters, stored_subjects},
     inquiry,
     leases::place,
+    samples::{Sample, Samples},
 };
 use crate::connection::api::limit;
 
@@ -35,7 +36,7 @@ const SHOWN: Duration = Duration::from_secs(60);
 
 pub(super) struct Retention {
     stream: Value,
-    sample: Option<Sample>,
+    samples: Samples,
     shown_until: Option<Instant>,
     dropped: u64,
     waiting: BTreeMap<u64, Waiting>,
@@ -51,52 +52,6 @@ struct Waiting {
     due: Instant,
     delivery: Delivery,
     is_looked_for: bool,
-}
-
-/// A stream and a consumer at one time.
-#[derive(Clone, Copy)]
-struct Sample {
-    first: u64,
-    delivered: u64,
-    deliveries: u64,
-    backlog: u64,
-    unacknowledged: u64,
-}
-
-impl Sample {
-    fn of(stream: &Value, consumer: &Consumer) -> Option<Self> {
-        Some(Self {
-            first: stream["state"]["first_seq"].as_u64()?.max(1),
-            delivered: consumer.delivered(),
-            deliveries: consumer.deliveries(),
-            unacknowledged: consumer.unacknowledged(),
-            backlog: consumer.backlog(),
-        })
-    }
-
-    /// How many of the consumer's messages the stream has dropped undelivered since `then`, at least.
-    fn dropped_since(&self, then: &Self, reads_all: bool) -> u64 {
-        if self.first <= then.first {
-            return 0;
-        }
-        let deliveries = self.deliveries.saturating_sub(then.deliveries);
-        // A delivery leaves the backlog at once, and is counted only once the replicas have agreed.
-        let uncounted = self.unacknowledged;
-        let vanished = then
-            .backlog
-            .saturating_sub(deliveries + uncounted + self.backlog);
-        let passed =
-            (self.first - 1).saturating_sub(then.delivered.max(then.first - 1) + deliveries);
-        vanished.max(if reads_all { passed } else { 0 })
-    }
-
-    /// Whether the stream is dropping messages ahead of a consumer that stays behind. With a filter,
-    /// the server does not say whose they were.
-    fn is_overtaken_since(&self, then: &Self) -> bool {
-        self.first > then.first.max(self.delivered + 1)
-            && self.deliveries > then.deliveries
-            && self.backlog.min(then.backlog) > 0
-    }
 }
 
 fn reads_all(stream: &Value, consumer: &Consumer) -> bool {
@@ -126,7 +81,7 @@ impl Retention {
     pub(super) fn new(consumer: &Consumer, room: usize) -> Self {
         Self {
             stream: consumer.stream_info.clone(),
-            sample: None,
+            samples: Samples::default(),
             shown_until: None,
             dropped: 0,
             waiting: BTreeMap::new(),
@@ -155,11 +110,12 @@ impl Retention {
         let Some(stream) = stream else {
             return;
         };
-        let (then, now) = (self.sample, Sample::of(&stream, consumer));
+        let (then, now) = (self.samples.last, Sample::of(&stream, consumer));
+        let count = self.samples.add(now, reads_all(&stream, consumer));
         let (source, name) = (&consumer.stream, &consumer.name);
         let cause = match then.zip(now) {
             None => overtaken_before(consumer),
-            Some((then, now)) => match now.dropped_since(&then, reads_all(&stream, consumer)) {
+            Some((then, now)) => match count {
                 0 => (now.is_overtaken_since(&then) && self.dropped == 0 && stream["config"]["retention"] == "limits").then(|| {
                     format!("stream {source:?} is dropping messages ahead of consumer {name:?}, which has a backlog; those on its subjects are lost")
                 }),
@@ -178,12 +134,12 @@ impl Retention {
         }
         self.time_left = time_left(&stream);
         intake.set_time_left(self.time_left.clone());
-        (self.stream, self.sample) = (stream, now);
+        self.stream = stream;
     }
 
     /// The consumer is another one.
     pub(super) fn forget(&mut self, consumer: &Consumer) {
-        self.sample = Sample::of(&self.stream, consumer);
+        self.samples = Samples::starting_at(Sample::of(&self.stream, consumer));
         self.deliveries = consumer.deliveries();
         self.take_where(|_, _| true);
     }
@@ -265,7 +221,7 @@ impl Retention {
         mut missing: Vec<u64>,
     ) -> Vec<Delivery> {
         missing.sort_unstable();
-        let first = self.sample.map_or(0, |it| it.first);
+        let first = self.samples.last.map_or(0, |it| it.first);
         // Redeliveries come first, so a replica that has pulled since has it, and may be done with it.
         let shared_at = self.shared_at;
         self.take_where(|_, it| shared_at >= Some(it.due));

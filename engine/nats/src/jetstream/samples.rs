@@ -1,0 +1,100 @@
+//! Counting what a stream has dropped ahead of a consumer, from one look at them to the next.
+
+use serde_json::Value;
+
+use super::consumer::Consumer;
+
+/// A stream and a consumer at one time.
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    pub(super) first: u64,
+    pub(super) delivered: u64,
+    pub(super) deliveries: u64,
+    backlog: u64,
+    unacknowledged: u64,
+}
+
+impl Sample {
+    pub(super) fn of(stream: &Value, consumer: &Consumer) -> Option<Self> {
+        Some(Self {
+            first: stream["state"]["first_seq"].as_u64()?.max(1),
+            delivered: consumer.delivered(),
+            deliveries: consumer.deliveries(),
+            unacknowledged: consumer.unacknowledged(),
+            backlog: consumer.backlog(),
+        })
+    }
+
+    /// How many of the consumer's messages the stream has dropped undelivered since `then`, at least.
+    fn dropped_since(&self, then: &Self, reads_all: bool) -> u64 {
+        if self.first <= then.first {
+            return 0;
+        }
+        let deliveries = self.deliveries.saturating_sub(then.deliveries);
+        // A delivery leaves the backlog at once, and is counted only once the replicas have agreed.
+        let uncounted = self.unacknowledged;
+        let vanished = then
+            .backlog
+            .saturating_sub(deliveries + uncounted + self.backlog);
+        let passed =
+            (self.first - 1).saturating_sub(then.delivered.max(then.first - 1) + deliveries);
+        vanished.max(if reads_all { passed } else { 0 })
+    }
+
+    /// Whether the stream is dropping messages ahead of a consumer that stays behind. With a filter,
+    /// the server does not say whose they were.
+    pub(super) fn is_overtaken_since(&self, then: &Self) -> bool {
+        self.first > then.first.max(self.delivered + 1)
+            && self.deliveries > then.deliveries
+            && self.backlog.min(then.backlog) > 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Samples {
+    pub(super) last: Option<Sample>,
+    /// The one before that, unless a drop was found between them.
+    earlier: Option<Sample>,
+}
+
+impl Samples {
+    pub(super) fn starting_at(last: Option<Sample>) -> Self {
+        Self {
+            last,
+            earlier: None,
+        }
+    }
+
+    /// Says how many more messages are known to be dropped. The stream and the consumer are asked
+    /// apart, so the sample before may have shown a drop in only one of them.
+    pub(super) fn add(&mut self, now: Option<Sample>, reads_all: bool) -> u64 {
+        let counts =
+            [self.earlier, self.last].map(|then| Some(now?.dropped_since(&then?, reads_all)));
+        let count = counts.into_iter().flatten().max().unwrap_or(0);
+        (self.earlier, self.last) = (self.last.filter(|_| count == 0), now);
+        count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drop_between_the_two_halves_of_a_sample_counts_once() {
+        for torn in [(1, 0), (51, 45)] {
+            let mut samples = Samples::default();
+            let counts = [(1, 45), torn, (51, 0), (51, 0)].map(|(first, backlog)| {
+                let sample = Sample {
+                    first,
+                    delivered: 5,
+                    deliveries: 5,
+                    backlog,
+                    unacknowledged: 0,
+                };
+                samples.add(Some(sample), false)
+            });
+            assert_eq!(counts, [0, 0, 45, 0]);
+        }
+    }
+}
