@@ -81,6 +81,8 @@ async fn joins_and_clean_stops_repeat_nothing<S: Site>(site: &S) {
     send(&replicas, 72..96).await;
     replicas.join().await;
     assert_replies(&replicas, 96).await;
+    // A call is recorded after its reply.
+    replicas.test.shutdown().await.unwrap();
     replicas.test.subscription(NAME).assert_called(96);
     replicas.stop().await;
 }
@@ -109,6 +111,7 @@ async fn a_waiting_retry_moves_with_its_partition_and_holds_only_its_key<S: Site
     replicas.join().await;
     assert_replies(&replicas, 24).await;
 
+    replicas.test.shutdown().await.unwrap();
     let calls = calls().await;
     let tasks = calls.assert_called(25).payloads::<Task>();
     let of_it = calls.iter().zip(tasks).filter(|it| it.1 == Task::Wait(0));
