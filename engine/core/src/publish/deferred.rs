@@ -49,20 +49,25 @@ impl Publisher {
             .ok_or_else(|| BrokerError::invalid(format!("the app has no broker named {name:?}")))
     }
 
-    /// Sends a prepared message, and returns once its broker has confirmed it. Where a stream stores
-    /// its subject, that takes the stream's receipt.
+    /// Sends a prepared message, and returns once its broker has confirmed it.
     pub async fn send_prepared(
         &self,
         mut outgoing: Outgoing,
     ) -> Result<super::Receipt, BrokerError> {
         outgoing.is_awaited = true;
+        let (confirm, confirmed) = oneshot::channel();
+        (self.router).send(outgoing.broker, ProduceRequest::Publish(outgoing, confirm))?;
+        confirmed.await.map_err(|_| stopped())?
+    }
+
+    /// The same for a message that was kept until now, and is deleted once it is confirmed. Where a
+    /// stream stores its subject, that takes the stream's receipt.
+    pub async fn send_kept(&self, mut outgoing: Outgoing) -> Result<super::Receipt, BrokerError> {
         if !outgoing.needs_stream {
             let name = outgoing.message.subject.clone();
             outgoing.needs_stream = self.router.is_stored(outgoing.broker, name).await?;
         }
-        let (confirm, confirmed) = oneshot::channel();
-        (self.router).send(outgoing.broker, ProduceRequest::Publish(outgoing, confirm))?;
-        confirmed.await.map_err(|_| stopped())?
+        self.send_prepared(outgoing).await
     }
 
     fn brokers(&self) -> Result<&[ProducerHandle], BrokerError> {

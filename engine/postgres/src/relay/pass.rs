@@ -160,7 +160,7 @@ async fn send(
     let mut sent = Vec::new();
     for Stored { id, age, row } in chain {
         let destination = row.destination.clone();
-        let sending = async { publisher.send_prepared(row.open(publisher, age)?).await };
+        let sending = async { publisher.send_kept(row.open(publisher, age)?).await };
         let late = |_| {
             Err(BrokerError::unavailable(format!(
                 "no answer within {CONFIRMING:?}"
