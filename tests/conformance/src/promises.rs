@@ -245,7 +245,10 @@ pub async fn a_paused_subscription_loses_nothing<W: World>() {
     assert_eq!(handler.count(), 0);
     tuner.resume();
     world.until(|it| it.counts.acked == 20).await;
-    assert_eq!(handler.ids(), Vec::from_iter(0..20));
+    // What an open pull brought was handed back, and a cluster may deliver that after the rest.
+    let mut ids = handler.ids();
+    ids.sort_unstable();
+    assert_eq!(ids, Vec::from_iter(0..20));
 }
 
 pub async fn shutdown_lets_a_running_call_finish<W: World>() {
