@@ -128,7 +128,8 @@ async fn is_confirmed_by_the_stream(owner: &Server, server: &Server, broker: Nat
     let app = app.start().await.unwrap();
     server.send_all("work", 0..2, &[]).await;
     cause(&app, "maximum messages exceeded").await;
-    assert_eq!(app.health().subscriptions[0].counts.acked, 1);
+    // The refusal of one can show before the other is counted.
+    assert_eq!(health(&app, |it| it.counts.acked > 0).await.counts.acked, 1);
 
     (config["name"], config["max_msgs"]) = ("OUT".into(), json!(-1));
     owner.api("STREAM.UPDATE.OUT", config).await;
