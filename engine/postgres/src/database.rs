@@ -12,7 +12,7 @@ use callboard_core::{
     broker::{CheckReport, Depth},
     publish::Destination,
 };
-use futures_util::future::LocalBoxFuture;
+use futures_util::{TryFutureExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
 use sqlx::{
     ConnectOptions, Error, Executor, PgConnection, PgPool,
@@ -20,7 +20,14 @@ use sqlx::{
 };
 use tokio::sync::{Notify, watch};
 
-use crate::{OutboxPublish, pool::Pool, relay, schema, sql::patiently, status::Status};
+use crate::{
+    OutboxPublish,
+    orphans::Orphans,
+    pool::Pool,
+    relay, schema,
+    sql::{self, patiently},
+    status::Status,
+};
 
 /// The server frees the locks of a client that has vanished within half a minute.
 const KEEPALIVES: &str = "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; \
@@ -45,6 +52,7 @@ pub(crate) struct Shared {
     pools: Mutex<HashMap<String, Arc<Pool>>>,
     pool: OnceLock<PgPool>,
     pub(crate) status: Mutex<Status>,
+    pub(crate) orphans: Orphans,
     /// A handler here has added to the outbox. `NOTIFY` would make all commits take turns.
     pub(crate) committed: Notify,
     /// Changes when the relay gets no answer, so that calls stop waiting for theirs.
@@ -78,6 +86,7 @@ impl Database {
             pools: Mutex::default(),
             pool: OnceLock::new(),
             status: Mutex::default(),
+            orphans: Orphans::new(),
             committed: Notify::new(),
             silences: watch::Sender::new(()),
         };
@@ -109,7 +118,17 @@ impl Database {
     /// The first call must be within a tokio runtime. The only error is a malformed URL.
     pub fn pool(&self) -> Result<PgPool, Error> {
         let options = self.shared.options()?;
-        let make = || PgPoolOptions::new().connect_lazy_with(options.clone());
+        let shared = Arc::downgrade(&self.shared);
+        let make = || {
+            let pool = PgPoolOptions::new().after_connect(move |connection, _| {
+                // Without an app there is no relay, and a marked session would seem orphaned.
+                let in_app = shared.upgrade().filter(|it| it.app().is_some());
+                let mark = in_app.map_or_else(String::new, |it| it.orphans.mark_session());
+                let setup = sql::run(connection, format!("{KEEPALIVES}; {mark}"));
+                Box::pin(setup.map_ok(drop))
+            });
+            pool.connect_lazy_with(options.clone())
+        };
         Ok(self.shared.pool.get_or_init(make).clone())
     }
 

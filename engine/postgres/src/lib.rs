@@ -7,6 +7,7 @@
 
 mod database;
 mod inbox;
+mod orphans;
 mod outbox;
 mod pool;
 mod relay;

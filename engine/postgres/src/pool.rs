@@ -17,7 +17,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     database::Shared,
-    inbox, row,
+    inbox,
+    orphans::BACKEND,
+    row,
     sql::{self, patiently},
 };
 
@@ -30,16 +32,14 @@ pub(crate) struct Pool {
     permits: Arc<Semaphore>,
     /// The last one was used most recently.
     idle: Mutex<Vec<Session>>,
-    /// The `backend` of each session that was lost.
-    abandoned: Mutex<Vec<String>>,
     /// How often the calls of a message have lost their connection.
     losses: Mutex<HashMap<String, u32>>,
 }
 
 pub(crate) struct Session {
     pub(crate) connection: PgConnection,
-    /// A condition that picks its row in `pg_stat_activity`.
-    backend: String,
+    /// Its [`BACKEND`].
+    pub(crate) backend: String,
     /// The thread whose runtime wakes it.
     thread: ThreadId,
     opened: Instant,
@@ -52,7 +52,6 @@ impl Pool {
             setup: [inbox::prepare(app, subscription), row::prepare(app)].concat(),
             permits: Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS))),
             idle: Mutex::default(),
-            abandoned: Mutex::default(),
             losses: Mutex::default(),
         }
     }
@@ -77,12 +76,14 @@ impl Pool {
             // `begin` makes a savepoint, and its `commit` cannot end ours.
             mem::forget(connection.begin().await?);
             let sql = format!(
-                "{} SELECT format('pid = %s AND extract(epoch FROM backend_start) = %s', pid, \
-                 extract(epoch FROM backend_start)) FROM pg_stat_get_activity(pg_backend_pid()); COMMIT",
-                self.setup
+                "{} {}; SELECT {BACKEND} FROM pg_stat_get_activity(pg_backend_pid()); COMMIT",
+                self.setup,
+                shared.orphans.mark_session()
             );
             let rows = sql::run(&mut connection, sql).await?;
-            rows.first().ok_or(Error::RowNotFound)?.try_get(0)
+            // This may replace one whose locks the call needs. The relay reports a failure.
+            let _ = shared.orphans.end_abandoned(&mut connection).await;
+            rows.last().ok_or(Error::RowNotFound)?.try_get(0)
         });
         Ok(Session {
             backend: backend.await?,
@@ -98,31 +99,6 @@ impl Pool {
         session.used = Instant::now();
         if session.used - session.opened < LIFETIME {
             self.idle.lock().push(session);
-        }
-    }
-
-    /// Closes a session that has failed. The server may not hear of that, and then keeps its locks.
-    pub(crate) fn abandon(&self, session: Session) {
-        let mut abandoned = self.abandoned.lock();
-        if abandoned.len() < 1024 {
-            abandoned.push(session.backend);
-        }
-    }
-
-    /// Ends the transactions that abandoned sessions have left open.
-    pub(crate) async fn end_abandoned(&self, session: &mut Session) {
-        let backends = self.abandoned.lock().clone();
-        if backends.is_empty() {
-            return;
-        }
-        let sql = format!(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
-             WHERE state LIKE 'idle in%' AND ({})",
-            backends.join(" OR ")
-        );
-        // If the server refuses, its keepalives must do it.
-        if !(sql::run(&mut session.connection, sql).await).is_err_and(|it| sql::is_outage(&it)) {
-            self.abandoned.lock().retain(|it| !backends.contains(it));
         }
     }
 

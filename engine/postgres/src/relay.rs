@@ -1,4 +1,4 @@
-//! The task that empties the outbox, measures it, and deletes old inbox rows.
+//! The task that empties the outbox, measures it, deletes old inbox rows, and ends orphaned sessions.
 
 mod pass;
 
@@ -6,7 +6,7 @@ use std::{convert::Infallible, time::Duration};
 
 use callboard_core::Publisher;
 use sqlx::{
-    Error, Executor, PgConnection,
+    Error, PgConnection,
     postgres::{PgListener, PgPoolOptions},
     query_as,
 };
@@ -19,8 +19,8 @@ use self::pass::{Passed, pass};
 use crate::{
     Database,
     database::Shared,
-    inbox, schema,
-    sql::{describe, is_outage, is_silence, patiently},
+    inbox, orphans, schema,
+    sql::{self, describe, is_outage, is_silence, patiently},
     status::Backlog,
 };
 
@@ -80,12 +80,14 @@ async fn serve(
     if !problems.is_empty() {
         return Err(Error::InvalidArgument(problems.join("; ")));
     }
-    patiently(connection.execute(SETTINGS)).await?;
+    let setup = format!("{SETTINGS}; {}", shared.orphans.mark_relay());
+    patiently(sql::run(connection, setup)).await?;
     let (mut measure_at, mut expire_at) = (Instant::now(), Instant::now());
     loop {
         let (began, is_last) = (Instant::now(), *stopping.borrow());
         let passed = pass(connection, app, publisher, &shared.status).await?;
         if began >= measure_at {
+            end_orphans(shared, connection).await?;
             let backlog = patiently(measure(connection, app)).await?;
             let mut status = shared.status.lock();
             status.backlog = backlog;
@@ -161,6 +163,30 @@ async fn measure(connection: &mut PgConnection, app: &str) -> Result<Backlog, Er
         failing,
         error,
     })
+}
+
+async fn end_orphans(shared: &Shared, connection: &mut PgConnection) -> Result<(), Error> {
+    let ended = patiently(async {
+        shared.orphans.end_abandoned(connection).await?;
+        orphans::end_departed(connection).await
+    });
+    let refusal = match ended.await {
+        Ok(0) => None,
+        Ok(count) => {
+            tracing::warn!(
+                task = "postgres",
+                "ended {count} transactions of replicas that are gone"
+            );
+            None
+        }
+        Err(error) if is_outage(&error) => return Err(error),
+        Err(error) => Some(format!(
+            "a session that has lost its client keeps its locks: {}",
+            describe(&error)
+        )),
+    };
+    shared.status.lock().orphan_error = refusal;
+    Ok(())
 }
 
 /// Deletes some old inbox rows, and says when to do that again.

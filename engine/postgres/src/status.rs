@@ -17,6 +17,8 @@ pub(crate) struct Status {
     pub(crate) refusal: Option<(String, Instant)>,
     /// Why old inbox rows cannot be deleted.
     pub(crate) expiry_error: Option<String>,
+    /// Why an orphaned session cannot be ended.
+    pub(crate) orphan_error: Option<String>,
     pub(crate) backlog: Backlog,
     pub(crate) published: u64,
     pub(crate) failures: u64,
@@ -73,9 +75,14 @@ impl Status {
                 )
             }),
         };
-        let causes = [away, waiting, self.expiry_error.clone()]
-            .into_iter()
-            .flatten();
+        let causes = [
+            away,
+            waiting,
+            self.expiry_error.clone(),
+            self.orphan_error.clone(),
+        ]
+        .into_iter()
+        .flatten();
         health.causes.extend(causes.map(|it| one_line(&it, 1024)));
         #[rustfmt::skip]
         let metrics = [

@@ -78,6 +78,11 @@ impl Link {
         }
     }
 
+    /// Closes a session within its transaction. The server may not hear of that.
+    fn abandon(&self, session: Session) {
+        self.shared.orphans.abandon(session.backend);
+    }
+
     /// Does as [`inbox::claim`], and tries until that works: no failure here is a message's fault.
     async fn claim(&self, names: &[String]) -> (Session, HashSet<String>) {
         loop {
@@ -88,15 +93,12 @@ impl Link {
                     Some(session) => session,
                     None => Box::pin(self.pool.connect(&self.shared)).await?,
                 };
-                let added = self.unless_silent(async {
-                    self.pool.end_abandoned(&mut session).await;
-                    inbox::claim(&mut session.connection, names).await
-                });
+                let added = self.unless_silent(inbox::claim(&mut session.connection, names));
                 // Also where only this connection has gone silent.
                 match patiently(added).await {
                     Ok(added) => Ok((session, added)),
                     Err(error) => {
-                        self.pool.abandon(session);
+                        self.abandon(session);
                         Err(error)
                     }
                 }
@@ -118,7 +120,7 @@ impl Link {
         let result = patiently(self.unless_silent(session.connection.execute("ROLLBACK"))).await;
         match result {
             Ok(_) => self.pool.put(session),
-            Err(_) => self.pool.abandon(session),
+            Err(_) => self.abandon(session),
         }
         result.map(drop)
     }
@@ -262,7 +264,7 @@ impl Open {
                 });
             }
             Err(error) => {
-                link.pool.abandon(session);
+                link.abandon(session);
                 if !link.has_committed(&self.witness).await {
                     return Err(self.lost(&error));
                 }
@@ -291,7 +293,7 @@ impl Transaction for Open {
         Box::pin(untimed(async move {
             let session = self.take_session()?;
             if self.silence.lock().is_none() {
-                self.link.pool.abandon(session);
+                self.link.abandon(session);
                 return None;
             }
             let error = self.link.roll_back(session).await.err()?;
@@ -312,6 +314,8 @@ impl Transaction for Open {
 impl Drop for Open {
     fn drop(&mut self) {
         self.contents.rows.lock().take();
-        self.take_session();
+        if let Some(session) = self.take_session() {
+            self.link.abandon(session);
+        }
     }
 }

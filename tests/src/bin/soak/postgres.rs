@@ -127,8 +127,6 @@ pub async fn run(options: &Options) -> Result<()> {
                 Fault::Kill => {
                     process.signal("KILL");
                     process.exit().await;
-                    // The proxy answers keepalives, which would end the dead process's silent sessions.
-                    proxy.cut();
                     *process = orders.start().await?;
                 }
                 Fault::BrokerKill => server.nodes[0].restart(),

@@ -2,6 +2,7 @@
 
 mod check;
 mod inbox;
+mod orphans;
 mod outages;
 mod relay;
 

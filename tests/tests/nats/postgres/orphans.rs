@@ -1,0 +1,75 @@
+//! A proxy that keeps a lost client's session open does not keep its locks held.
+
+use callboard::prelude::*;
+use callboard_tests::{health, ms};
+use test_brokers::Proxy;
+
+use super::{Act, Order, World, insert, relay_health};
+
+const OPEN: &str = "SELECT count(*) FROM pg_stat_activity \
+    WHERE datname = current_database() AND state = 'idle in transaction' AND backend_xid IS NOT NULL";
+
+#[tokio::test]
+async fn the_transactions_of_a_replica_that_is_gone_are_ended_and_no_others() {
+    let world = World::new().await;
+    let (proxy, gate) = (Proxy::start(world.port), world.close_gate().await);
+    let (gone, alive) = (Database::new(world.url_at(proxy.port())), world.database());
+    let first = world.start(gone.clone(), |_| {}).await;
+    let _second = world
+        .start(alive.clone(), |it| _ = it.source("other"))
+        .await;
+    // These two are the oldest, so that they would be ended first.
+    let mut slow = alive.pool().unwrap().begin().await.unwrap();
+    insert(&mut slow, 2).await.unwrap();
+    let mut stranger = world.connect().await;
+    super::run(&mut stranger, "BEGIN; INSERT INTO orders VALUES (3)").await;
+
+    let mut route = gone.pool().unwrap().begin().await.unwrap();
+    insert(&mut route, 4).await.unwrap();
+    world.order(1, Act::Gate, "").await;
+    world.until_waiting(1).await;
+    proxy.swallow();
+    drop(gate);
+    world.until(OPEN, &[4]).await;
+    first.shutdown().await.unwrap();
+
+    let _third = world
+        .start(world.database(), |it| _ = it.max_failures(1))
+        .await;
+    world.nats.settled(1).await;
+    world.until(OPEN, &[2]).await;
+    slow.commit().await.unwrap();
+    super::run(&mut stranger, "COMMIT").await;
+    assert_eq!(world.orders().await, [1, 2, 3]);
+}
+
+#[tokio::test]
+async fn the_transaction_of_a_call_that_times_out_on_a_silent_link_is_ended() {
+    let world = World::new().await;
+    let (proxy, gate) = (Proxy::start(world.port), world.close_gate().await);
+    let database = Database::new(world.url_at(proxy.port()));
+    // With no retry, no later call comes to do it.
+    let app = world
+        .start(database, |it| {
+            _ = it.source("orders").timeout(ms(3000)).max_attempts(1)
+        })
+        .await;
+    relay_health(&app, |it| it.metric("outbox_backlog") == Some(0.0)).await;
+    let order = Order {
+        id: 1,
+        act: Act::Gate,
+    };
+    app.publisher().publish("orders", &order).await.unwrap();
+    world.until_waiting(1).await;
+    proxy.swallow();
+    proxy.restore();
+    health(&app, |it| it.counts.timeouts == 1).await;
+    // It is still within its statement when the relay first looks.
+    relay_health(&app, |it| !it.is_ready).await;
+    relay_health(&app, |it| it.is_ready).await;
+    drop(gate);
+    let locks = "SELECT count(*) FROM pg_locks WHERE relation = 'orders'::regclass \
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    world.until(locks, &[0]).await;
+    assert!(world.orders().await.is_empty());
+}
