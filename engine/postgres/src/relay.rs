@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::pass::{Passed, pass};
+use self::pass::{Passed, Slow, pass};
 use crate::{
     Database,
     database::Shared,
@@ -83,9 +83,10 @@ async fn serve(
     let setup = format!("{SETTINGS}; {}", shared.orphans.mark_relay());
     patiently(sql::run(connection, setup)).await?;
     let (mut measure_at, mut expire_at) = (Instant::now(), Instant::now());
+    let mut slow = Slow::new();
     loop {
         let (began, is_last) = (Instant::now(), *stopping.borrow());
-        let passed = pass(connection, app, publisher, &shared.status).await?;
+        let passed = pass(connection, app, publisher, &database.shared, &mut slow).await?;
         if began >= measure_at {
             end_orphans(shared, connection).await?;
             let backlog = patiently(measure(connection, app)).await?;
@@ -101,7 +102,7 @@ async fn serve(
         }
         match passed {
             Passed::More => {}
-            Passed::All if is_last => return Ok(()),
+            Passed::All if is_last && slow.is_empty() => return Ok(()),
             // The replica that has the lock may have read before the latest commit here.
             Passed::Locked => sleep(GATHER * 2).await,
             Passed::All => {
@@ -153,7 +154,7 @@ async fn measure(connection: &mut PgConnection, app: &str) -> Result<Backlog, Er
             count(*),
             (SELECT format('row %s: %s', id, last_error) FROM callboard_outbox
                 WHERE app = $1 AND id = min(failed.id))
-        FROM callboard_outbox failed WHERE app = $1 AND retry_at IS NOT NULL",
+        FROM callboard_outbox failed WHERE app = $1 AND retry_at IS NOT NULL AND failures > 0",
     );
     let (rows, lag, failing, error) = measure.bind(app).fetch_one(connection).await?;
     let lag = Duration::try_from_secs_f64(lag.unwrap_or(0.0)).unwrap_or_default();

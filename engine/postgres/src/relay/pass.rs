@@ -3,24 +3,28 @@
 //! It always reads from the start, since a row may commit after one with a higher id. A lock lets
 //! one replica pass at a time, and the next message of a key is sent only once the last is confirmed.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use callboard_core::{BrokerError, Publisher, key_hash, one_line, publish::PublishError};
-use futures_util::future::join_all;
-use parking_lot::Mutex;
+use futures_util::future::{BoxFuture, join_all};
 use sqlx::{Error, Executor, PgConnection, Row as _, postgres::PgRow, query};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
 
 use crate::{
+    database::Shared,
     row::Row,
     sql::{self, patiently},
-    status::Status,
 };
 
 const MAX_ROWS: i64 = 1000;
 const MAX_BYTES: i64 = 8 << 20;
 /// After this a pass starts no more messages, so that one long key does not hold up the others.
 const SENDING: Duration = Duration::from_secs(1);
+/// After this a pass goes on without a message's receipt, which a later pass records.
+const WAITING: Duration = Duration::from_millis(500);
 /// After this a message that is not confirmed has failed.
 const CONFIRMING: Duration = Duration::from_secs(8);
 
@@ -44,6 +48,17 @@ const POSTPONE: &str =
     FROM unnest($2::bigint[], $3::text[]) AS failed (id, error)
     WHERE app = $1 AND callboard_outbox.id = failed.id";
 
+/// Keeps every replica from a row and its key while its receipt may still come.
+const RESERVE: &str =
+    "UPDATE callboard_outbox SET retry_at = clock_timestamp() + make_interval(secs => $3)
+    WHERE app = $1 AND id = ANY ($2)";
+
+/// A row's id, and why it was not published if it was not.
+type Sent = (i64, Result<(), String>);
+
+/// The messages whose receipts no pass waits for.
+pub(super) type Slow = JoinSet<Sent>;
+
 pub(super) enum Passed {
     /// Nothing more can be sent just now.
     All,
@@ -62,7 +77,8 @@ pub(super) async fn pass(
     connection: &mut PgConnection,
     app: &str,
     publisher: &Publisher,
-    status: &Mutex<Status>,
+    shared: &Arc<Shared>,
+    slow: &mut Slow,
 ) -> Result<Passed, Error> {
     let Some(rows) = patiently(lock_and_read(connection, app)).await? else {
         patiently(connection.execute("ROLLBACK")).await?;
@@ -85,11 +101,27 @@ pub(super) async fn pass(
     }
     let began = Instant::now();
     let results = join_all(chains.into_iter().map(|it| send(it, publisher, began))).await;
-    let (sent, failed): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-    let sent = sent.concat();
-    let (failed, errors): (Vec<_>, Vec<_>) = failed.into_iter().flatten().unzip();
+    let (finished, unfinished): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+    let earlier = Vec::from_iter(std::iter::from_fn(|| slow.try_join_next()).flatten());
+    let has_earlier = !earlier.is_empty();
+    let (mut sent, mut failed, mut errors, mut reserved) = (vec![], vec![], vec![], vec![]);
+    for (id, result) in finished.into_iter().flatten().chain(earlier) {
+        match result {
+            Ok(()) => sent.push(id),
+            Err(error) => (failed.push(id), errors.push(error)).0,
+        }
+    }
+    for (id, sending) in unfinished.into_iter().flatten() {
+        let shared = shared.clone();
+        reserved.push(id);
+        slow.spawn(async move {
+            let result = sending.await;
+            shared.committed.notify_one();
+            (id, result)
+        });
+    }
     {
-        let mut status = status.lock();
+        let mut status = shared.status.lock();
         status.published += sent.len() as u64;
         status.failures += failed.len() as u64;
         if let Some(error) = errors.first().filter(|_| status.backlog.error.is_none()) {
@@ -109,14 +141,23 @@ pub(super) async fn pass(
                 .execute(query(POSTPONE).bind(app).bind(&failed).bind(&errors))
                 .await?;
         }
+        if !reserved.is_empty() {
+            let reserve = query(RESERVE).bind(app).bind(&reserved);
+            connection
+                .execute(reserve.bind(CONFIRMING.as_secs_f64()))
+                .await?;
+        }
         connection.execute("COMMIT").await
     })
     .await?;
-    // While nothing gets through, there is no hurry.
-    Ok(match !sent.is_empty() && (is_full || sent.len() < count) {
-        true => Passed::More,
-        false => Passed::All,
-    })
+    // While all is refused, there is no hurry.
+    let has_moved = !sent.is_empty() || !reserved.is_empty();
+    Ok(
+        match has_moved && (is_full || has_earlier || sent.len() < count) {
+            true => Passed::More,
+            false => Passed::All,
+        },
+    )
 }
 
 /// The rows are read after the lock is taken, and so without those of the pass before.
@@ -150,33 +191,38 @@ fn read(row: &PgRow) -> Result<Stored, Error> {
     })
 }
 
-/// Sends one key's rows up to the first that fails. It gives the ids of those that were confirmed,
-/// and that one's id and error.
+type Sending = BoxFuture<'static, Result<(), String>>;
+
+/// Sends one key's rows up to the first that fails or is slow, which it gives apart.
 async fn send(
     chain: Vec<Stored>,
     publisher: &Publisher,
     began: Instant,
-) -> (Vec<i64>, Option<(i64, String)>) {
+) -> (Vec<Sent>, Option<(i64, Sending)>) {
     let mut sent = Vec::new();
     for Stored { id, age, row } in chain {
-        let destination = row.destination.clone();
-        let sending = async { publisher.send_kept(row.open(publisher, age)?).await };
-        let late = |_| {
-            Err(BrokerError::unavailable(format!(
-                "no answer within {CONFIRMING:?}"
-            )))
+        let mut sending: Sending = Box::pin(publish(publisher.clone(), row, age));
+        let Ok(result) = timeout(WAITING, &mut sending).await else {
+            return (sent, Some((id, sending)));
         };
-        if let Err(cause) = timeout_at(began + CONFIRMING, sending)
-            .await
-            .unwrap_or_else(late)
-        {
-            let error = PublishError::new(&destination, cause).to_string();
-            return (sent, Some((id, one_line(&error, 512))));
-        }
-        sent.push(id);
-        if began.elapsed() >= SENDING {
+        let is_last = result.is_err() || began.elapsed() >= SENDING;
+        sent.push((id, result));
+        if is_last {
             break;
         }
     }
     (sent, None)
+}
+
+async fn publish(publisher: Publisher, row: Row, age: Duration) -> Result<(), String> {
+    let destination = row.destination.clone();
+    let sending = async { publisher.send_kept(row.open(&publisher, age)?).await };
+    let late = |_| {
+        Err(BrokerError::unavailable(format!(
+            "no answer within {CONFIRMING:?}"
+        )))
+    };
+    let result = timeout(CONFIRMING, sending).await.unwrap_or_else(late);
+    let explain = |cause| one_line(&PublishError::new(&destination, cause).to_string(), 512);
+    result.map(drop).map_err(explain)
 }

@@ -44,8 +44,8 @@ pub(super) struct Contents {
 pub(super) struct Open {
     pub(super) contents: Arc<Contents>,
     link: Link,
-    /// The name of one inbox row that it has added.
-    witness: String,
+    /// The names of the inbox rows that it has added, of which there is at least one.
+    added: Vec<String>,
     /// The handler's own statements would wait for ever on a dead link.
     silence: Mutex<Option<BoxFuture<'static, Error>>>,
 }
@@ -125,9 +125,10 @@ impl Link {
         result.map(drop)
     }
 
-    /// Finds out whether a commit that got no answer took effect, by its inbox row.
-    async fn has_committed(&self, witness: &str) -> bool {
-        let (session, added) = self.claim(&[witness.to_owned()]).await;
+    /// Finds out whether a commit that got no answer took effect, by its inbox rows. It takes
+    /// all of them, since a repeat that waited for one may have committed that one since.
+    async fn has_committed(&self, names: &[String]) -> bool {
+        let (session, added) = self.claim(names).await;
         let _ = self.roll_back(session).await;
         self.shared.status.lock().resolved += 1;
         added.is_empty()
@@ -141,7 +142,7 @@ impl Open {
         transactions: &mut Transactions,
     ) -> Result<(), HandlerOutcome> {
         let (batch, pool) = (ctx.batch(), database.pool_of(ctx.subscription()));
-        let mut names = Vec::from_iter(batch.iter().map(|it| inbox::name(&it.message)));
+        let names = Vec::from_iter(batch.iter().map(|it| inbox::name(&it.message)));
         let claiming = async {
             let link = Link {
                 _permit: pool.permit().await,
@@ -164,11 +165,11 @@ impl Open {
             () = given_up => return Err(HandlerOutcome::unavailable("the database is away")),
         };
 
-        let mut first = None;
-        for (place, name) in names.iter().enumerate() {
+        let mut own = Vec::with_capacity(added.len());
+        for (place, name) in names.into_iter().enumerate() {
             let position = batch[place].message.position;
-            if added.remove(name) {
-                first.get_or_insert(place);
+            if added.remove(&name) {
+                own.push(name);
             } else if position.id().is_some()
                 && batch[..place]
                     .iter()
@@ -180,16 +181,16 @@ impl Open {
                 transactions.leave_out(place, Outcome::Ack);
             }
         }
-        let Some(first) = first else {
+        if own.is_empty() {
             let _ = untimed(link.roll_back(session)).await;
             return Ok(());
-        };
+        }
         transactions.push(Self {
             contents: Arc::new(Contents {
                 session: Arc::new(Some(session).into()),
                 rows: Mutex::new(Some(Vec::new())),
             }),
-            witness: names.swap_remove(first),
+            added: own,
             silence: Mutex::new(Some(link.silence().boxed())),
             link,
         });
@@ -203,7 +204,7 @@ impl Open {
 
     fn lost(&self, error: &Error) -> HandlerOutcome {
         let error = describe(error);
-        match self.link.pool.count_loss(&self.witness) {
+        match self.link.pool.count_loss(&self.added[0]) {
             ..=EXCUSED_LOSSES => {
                 HandlerOutcome::unavailable(format!("the database failed: {error}"))
             }
@@ -265,7 +266,7 @@ impl Open {
             }
             Err(error) => {
                 link.abandon(session);
-                if !link.has_committed(&self.witness).await {
+                if !link.has_committed(&self.added).await {
                     return Err(self.lost(&error));
                 }
             }

@@ -103,7 +103,7 @@ async fn a_repeat_waits_for_the_first_to_end() {
 }
 
 #[subscriber(Server::jobs())]
-async fn place_all(
+pub(super) async fn place_all(
     orders: &[Order],
     mut tx: Tx,
     calls: State<Calls>,
@@ -159,6 +159,41 @@ async fn a_batch_is_one_transaction_without_its_repeats() {
     world.nats.settled(8).await;
     assert_eq!(world.orders().await, [1, 3, 5, 6]);
     assert_eq!(world.relayed("AUDIT").await, [1, 3, 5, 6]);
+}
+
+#[tokio::test]
+async fn a_letter_that_is_replayed_twice_counts_once() {
+    let world = World::new().await;
+    world
+        .sql("ALTER TABLE orders ADD CONSTRAINT none CHECK (false)")
+        .await;
+    let app = world
+        .start(world.database(), |it| _ = it.max_attempts(1))
+        .await;
+    world.order(1, Act::Nothing, "").await;
+    world.nats.letters(Server::DEFAULT_STORE, 1).await;
+    world.sql("ALTER TABLE orders DROP CONSTRAINT none").await;
+    // The letter cannot be removed after its replay.
+    let store = Server::DEFAULT_STORE;
+    let mut config = world
+        .nats
+        .api(&format!("STREAM.INFO.{store}"), serde_json::json!({}))
+        .await;
+    config["config"]["deny_delete"] = true.into();
+    world
+        .nats
+        .api(&format!("STREAM.UPDATE.{store}"), config["config"].take())
+        .await;
+    for _ in 0..2 {
+        let replay = app
+            .dead_letters()
+            .replay(Default::default(), Default::default());
+        assert_mentions(
+            format!("{:?}", replay.finished().await),
+            &["its letter stays"],
+        );
+    }
+    assert_eq!(world.orders().await, [1]);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use callboard::{Mount, prelude::*};
 use callboard_tests::{assert_mentions, eventually, health, healthy, ms};
 use test_brokers::{Postgres, Proxy};
 
-use super::{Act, Order, World, relay_health};
+use super::{Act, Calls, Order, World, inbox::place_all, relay_health};
 
 fn one_attempt(mount: &mut Mount) {
     mount.max_attempts(1).workers(4);
@@ -152,6 +152,31 @@ async fn a_commit_that_was_cut_short_is_made_again() {
         app.health().tasks[0].metric("commits_resolved_total"),
         Some(1.0)
     );
+}
+
+#[tokio::test]
+async fn a_batch_is_not_taken_for_committed_because_a_repeat_of_one_message_is() {
+    let world = World::new().await;
+    world.sql(SLOW_COMMIT).await;
+    let gate = world.close_gate().await;
+    for (id, message_id) in (1..).zip(["a", "b", "c"]) {
+        world.order(id, Act::Nothing, message_id).await;
+    }
+    let mount = |b: &mut Mounts<Calls>| _ = b.include(place_all).batch(3).batch_wait(ms(5000));
+    let _app = world.app(world.database(), mount).start().await.unwrap();
+    world.until_waiting(1).await;
+    // As another replica would, that was given the first message.
+    let repeat = world.sql("INSERT INTO callboard_inbox VALUES ('test', 'place_all', 'id:a')");
+    let end = async {
+        world.until_waiting(2).await;
+        let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+            WHERE datname = current_database() AND wait_event = 'advisory'";
+        world.sql(end).await;
+    };
+    tokio::join!(repeat, end);
+    drop(gate);
+    world.nats.settled(3).await;
+    assert_eq!(world.orders().await, [2, 3]);
 }
 
 #[tokio::test]

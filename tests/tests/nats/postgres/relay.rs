@@ -269,3 +269,31 @@ async fn the_rows_of_format_1_still_work() {
         &["event-41", "acme"],
     );
 }
+
+#[tokio::test]
+async fn a_row_whose_receipt_is_slow_holds_up_only_its_key() {
+    let world = World::new().await;
+    let (database, app) = relay(&world).await;
+    // It answers in a stream's place, once it is told to.
+    let mut slow = world.nats.client.subscribe("slow").await.unwrap();
+    world.nats.client.flush().await.unwrap();
+    let mut connection = world.connect().await;
+    add(&database, &mut connection, "slow", "one", 1).await;
+    add(&database, &mut connection, "events.a", "one", 2).await;
+    let held = slow.next().await.unwrap();
+    add(&database, &mut connection, "events.a", "other", 3).await;
+    world.nats.filled("EVENTS", 1).await;
+
+    let receipt = json!({ "stream": "SLOW", "seq": 1 }).to_string();
+    world
+        .nats
+        .client
+        .publish(held.reply.unwrap(), receipt.into())
+        .await
+        .unwrap();
+    assert_eq!(world.relayed("EVENTS").await, [3, 2]);
+    assert_eq!(
+        app.health().tasks[0].metric("outbox_failures_total"),
+        Some(0.0)
+    );
+}
