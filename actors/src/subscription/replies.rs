@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use callboard_core::{
     BrokerError, Encode, Envelope, MESSAGE_ID_HEADER, Message, Outcome,
     broker::{Concern, Delivery},
-    publish::{Address, Outgoing, ProduceRequest, Receipts, Router},
+    one_line,
+    publish::{Address, Outgoing, ProduceRequest, PublishError, Receipts, Router},
 };
 use parking_lot::Mutex;
 
@@ -36,8 +37,15 @@ pub(crate) struct Replies {
 /// The messages whose replies are on their way, by batch.
 #[derive(Default)]
 struct Unconfirmed {
-    batches: BTreeMap<u64, Vec<Delivery>>,
+    batches: BTreeMap<u64, Batch>,
     sent: u64,
+}
+
+struct Batch {
+    broker: usize,
+    /// Where the reply to each input goes.
+    subjects: Vec<Arc<str>>,
+    inputs: Vec<Delivery>,
 }
 
 impl Replies {
@@ -52,15 +60,19 @@ impl Replies {
 
     pub(crate) fn take_unconfirmed(&self) -> Vec<Delivery> {
         let batches = mem::take(&mut self.unconfirmed.lock().batches);
-        batches.into_values().flatten().collect()
+        batches.into_values().flat_map(|it| it.inputs).collect()
     }
 
     /// Why they wait, if they do.
     pub(super) fn hindrance(&self) -> Option<String> {
-        let has_replies = !self.unconfirmed.lock().batches.is_empty();
-        let address = self.route.address.as_ref().filter(|_| has_replies)?;
-        let cause = self.router.hindrance(address)?;
-        Some(format!("replies to {:?} wait: {cause}", address.name))
+        self.unconfirmed.lock().batches.values().find_map(|batch| {
+            let name = batch.subjects.first()?;
+            let cause = self.router.hindrance(batch.broker, name)?;
+            Some(format!(
+                "replies to {:?} wait: {cause}",
+                one_line(name, 256)
+            ))
+        })
     }
 
     /// Encodes a reply, on the handler's thread. `None` if nobody waits for one.
@@ -164,7 +176,18 @@ fn send_batch(
     let (count, mut unconfirmed) = (inputs.len(), unconfirmed.lock());
     unconfirmed.sent += 1;
     let (number, owner) = (unconfirmed.sent, subscription.clone());
-    unconfirmed.batches.insert(number, inputs);
+    let subjects = replies
+        .iter()
+        .map(|it| it.message.subject.clone())
+        .collect();
+    unconfirmed.batches.insert(
+        number,
+        Batch {
+            broker,
+            subjects,
+            inputs,
+        },
+    );
     let confirmed = Box::new(move |receipts| confirm(&owner, number, receipts));
     let sent = router.send(broker, ProduceRequest::Replies(replies, confirmed));
     drop(unconfirmed);
@@ -175,7 +198,9 @@ fn send_batch(
 
 fn confirm(subscription: &Arc<Subscription>, number: u64, receipts: Receipts) {
     // Shutdown may have handed them back.
-    let Some(inputs) = subscription
+    let Some(Batch {
+        subjects, inputs, ..
+    }) = subscription
         .replies
         .unconfirmed
         .lock()
@@ -184,16 +209,18 @@ fn confirm(subscription: &Arc<Subscription>, number: u64, receipts: Receipts) {
     else {
         return;
     };
-    let explain = |cause: &BrokerError| format!("its reply was not published: {cause}");
-    let refusals = || receipts.iter().filter_map(|it| it.as_ref().err());
-    let cause = refusals().next().map(explain);
+    let explain = |place: usize, cause: &BrokerError| {
+        let error = PublishError::new(&subjects[place], cause.clone());
+        format!("its reply was not published: {error}")
+    };
+    let mut refusals = receipts.iter().enumerate();
+    let cause = refusals.find_map(|(place, it)| Some(explain(place, it.as_ref().err()?)));
     let cause = cause.map(|cause| format!("a message is retried because {cause}"));
     subscription.monitor.report(Concern::Replies, cause);
-    let mut receipts = receipts.iter();
-    let finished = inputs.into_iter().map(|input| {
-        let outcome = match receipts.next() {
+    let finished = inputs.into_iter().enumerate().map(|(place, input)| {
+        let outcome = match receipts.get(place) {
             Some(Ok(_)) => Outcome::Ack,
-            Some(Err(cause)) => Outcome::Failed(explain(cause)),
+            Some(Err(cause)) => Outcome::Failed(explain(place, cause)),
             None => Outcome::Failed("its reply got no receipt".to_owned()),
         };
         Finished::new(input, outcome)

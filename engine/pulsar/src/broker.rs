@@ -216,7 +216,7 @@ impl Connect for PulsarBroker {
     }
 
     fn check_outgoing(&self, outgoing: &Outgoing) -> Result<(), BrokerError> {
-        publishing::check(outgoing)
+        publishing::check_whole(outgoing)
     }
 
     fn address(&self) -> String {
@@ -264,7 +264,7 @@ impl Connect for PulsarBroker {
             let name = format!("{}-{}", instance.app, instance.id);
             let producer = Producer::new(lookup.clone(), &name);
             Ok(Box::new(PulsarConnection {
-                publisher: producer.for_publishing(self.producers.clone()),
+                publisher: producer.for_publishing(self.producers.clone(), link.max_message_bytes),
                 producer,
                 admin: admin.map(Rc::new),
                 lookup,

@@ -1,12 +1,13 @@
 use std::time::SystemTime;
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
+use callboard_core::{Position, key_hash};
 use callboard_pulsar::METADATA_HEADER;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::{Message, RETRY_COUNT_HEADER, words::timestamp};
+use crate::{Message, RETRY_COUNT_HEADER, mount::kinds::KIND_HEADER, words::timestamp};
 
 /// A dead letter as its store has it. It serializes to the form of `dead export`.
 #[derive(Clone, Debug)]
@@ -63,6 +64,23 @@ impl StoredLetter {
     /// `"#"` for quoted text.
     pub fn error_pattern(&self) -> String {
         pattern(&self.error)
+    }
+
+    /// Gives its message a position if it has none, by which an inbox and a reply's id know a second
+    /// replay. The time tells it from a letter of a store that was made again.
+    pub(super) fn give_position(&mut self) {
+        if self.message.position == Position::Nowhere {
+            let time = self
+                .time
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default();
+            let mut position = [0; 32];
+            position[..8].copy_from_slice(&(time.as_millis() as u64).to_be_bytes());
+            position[8..16].copy_from_slice(&key_hash(self.id.as_bytes()).get().to_be_bytes());
+            self.message.position = Position::Opaque(position);
+            // With such a position, this header would make it a reminder.
+            self.message.headers.remove(KIND_HEADER);
+        }
     }
 
     /// Why no handler may be given it, if its payload is not a message's.

@@ -165,7 +165,7 @@ impl<T: Serialize> Call<T> {
         (data.outputs).extend(
             reply
                 .filter(|it| is_output(it))
-                .map(|it| unsent(target, *it)),
+                .map(|it| unsent(ctx, target, *it)),
         );
         drop(data);
         BYTES.set(state);
@@ -178,10 +178,16 @@ fn is_output(reply: &Outgoing) -> bool {
     *reply.message.subject != *ASK_HEADER
 }
 
-fn unsent(target: &Target, outgoing: Outgoing) -> Unsent {
+fn unsent(ctx: &Context<'_>, target: &Target, outgoing: Outgoing) -> Unsent {
+    let other = Some(outgoing.broker).filter(|it| *it != target.store.rules.broker);
+    let name = |place| {
+        ctx.publisher()
+            .broker_name(place)
+            .expect("it was just drafted for that broker")
+    };
     Unsent {
         key: target.hash,
-        broker: Some(outgoing.broker).filter(|it| *it != target.store.rules.broker),
+        broker: other.map(name).map(entries::Broker::Name),
         needs_stream: outgoing.needs_stream,
         message: outgoing.message,
     }
@@ -220,7 +226,7 @@ fn outputs(
     for publish in published {
         let mut outgoing = publish.prepare()?;
         check(&mut outgoing)?;
-        outputs.push(unsent(target, outgoing));
+        outputs.push(unsent(ctx, target, outgoing));
     }
     for (name, change) in reminders {
         within("a reminder's name", name.len(), MAX_NAME_BYTES)?;

@@ -173,6 +173,14 @@ impl Seekable for MemorySeekable {
         })
     }
 
+    fn end(&self, partition: Option<u32>, _: Offset) -> BrokerFuture<'_, Offset> {
+        let (end, _) = self.with(|it| {
+            let sequence = &it.sequences[it.place(partition.unwrap_or(0))];
+            sequence.freed + sequence.messages.len()
+        });
+        Box::pin(ready(Ok(end as Offset)))
+    }
+
     fn release(&self, partition: u32, first: Offset) -> BrokerFuture<'_, ()> {
         self.with(|it| it.release(partition, (first as usize).saturating_sub(1)));
         Box::pin(ready(Ok(())))

@@ -49,6 +49,7 @@ pub(super) fn of(
     mistakes.extend(mount.settings.mistakes());
     mistakes.extend(super::partitioned::mistake(mount));
     mistakes.extend(shape_mistake(mount).map(str::to_owned));
+    mistakes.extend(destination_mistakes(mount));
     if let Some(subject) = mount
         .out_retry
         .as_ref()
@@ -84,6 +85,31 @@ pub(super) fn of(
         ));
     }
     mistakes
+}
+
+/// A parameter there would be sent as it is written, to a subject that nobody reads.
+fn destination_mistakes(mount: &MountPlan) -> impl Iterator<Item = String> {
+    let destinations = [
+        (
+            "reply_to",
+            mount.reply_to.as_ref().map(|it| it.name()),
+            "return `Response::new(..).to(..)`",
+        ),
+        (
+            "dead_letter",
+            mount.dead_letter.as_deref(),
+            "name one subject",
+        ),
+        ("out_retry", mount.out_retry.as_deref(), "name one subject"),
+    ];
+    destinations
+        .into_iter()
+        .filter_map(|(setting, name, advice)| {
+            let name = name.filter(|it| it.contains('{') && it.contains('}'))?;
+            Some(format!(
+                "{setting}({name:?}) has a parameter, and only a source can; {advice}"
+            ))
+        })
 }
 
 pub(super) fn name_mistake(name: &str) -> Option<String> {
@@ -156,6 +182,10 @@ fn tick_mistake(mount: &MountPlan) -> Option<String> {
 fn shape_mistake(plan: &MountPlan) -> Option<&'static str> {
     if plan.is_batch && plan.replies {
         Some("a batch handler cannot return a `Reply`; send its results with a `Publisher`")
+    } else if plan.is_batch && plan.needs.has_path {
+        Some(
+            "a batch has many subjects, so its handler cannot take a `Path`; take one message, or read them from `ctx.batch()`",
+        )
     } else if !plan.is_batch && plan.settings.batch.is_some() {
         Some("batch(..) is set, and the handler takes one message; take a slice, as in `&[Order]`")
     } else if !plan.replies && plan.reply_to.is_some() {

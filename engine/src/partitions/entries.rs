@@ -137,10 +137,20 @@ pub(crate) struct Reminder<'a> {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Output<'a> {
     pub(crate) key: NonZeroU64,
-    /// Its broker's place in the app, unless that is the subscription's own.
-    pub(crate) broker: Option<usize>,
+    /// Unless it is the subscription's own.
+    pub(crate) broker: Option<Broker>,
     pub(crate) needs_stream: bool,
     pub(crate) message: Stored<'a>,
+}
+
+/// One of the app's brokers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Broker {
+    /// See [`Router::broker_name`](callboard_core::publish::Router::broker_name).
+    Name(String),
+    /// Its place in the app. It is only read.
+    Place(usize),
 }
 
 /// A message, less its position.

@@ -159,6 +159,6 @@ fn format_1_opens_whole() {
 
     let (_, round) = Outbox::restore(table, head.outputs)
         .unwrap()
-        .round(head.log, 0);
+        .round(head.log, |_| 0);
     assert_eq!(round[0].message.id(), Some("000000000000ca11-0"));
 }

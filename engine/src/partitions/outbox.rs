@@ -6,7 +6,7 @@ use callboard_core::{BrokerError, MESSAGE_ID_HEADER, Message, publish::Outgoing}
 use foldhash::HashSet;
 
 use super::{
-    entries::{self, OUTPUTS, Output},
+    entries::{self, Broker, OUTPUTS, Output},
     log::Table,
     senders::{SENDER_HEADER, stamp},
 };
@@ -20,7 +20,7 @@ pub(crate) struct Unsent {
     /// The hash of its entity's key.
     pub(crate) key: NonZeroU64,
     /// See [`Output::broker`].
-    pub(crate) broker: Option<usize>,
+    pub(crate) broker: Option<Broker>,
     pub(crate) needs_stream: bool,
     pub(crate) message: Message,
 }
@@ -80,7 +80,7 @@ impl Outbox {
         if !outputs.is_empty() {
             let stored = outputs.iter().map(|it| Output {
                 key: it.key,
-                broker: it.broker,
+                broker: it.broker.clone(),
                 needs_stream: it.needs_stream,
                 message: (&it.message).into(),
             });
@@ -120,7 +120,11 @@ impl Outbox {
 
     /// What to send next, with the numbers. It has one output of a key at most, so that one which
     /// fails is not overtaken.
-    pub(super) fn round(&self, log: u64, home: usize) -> (Vec<u64>, Vec<Outgoing>) {
+    pub(super) fn round(
+        &self,
+        log: u64,
+        place_of: impl Fn(Option<&Broker>) -> usize,
+    ) -> (Vec<u64>, Vec<Outgoing>) {
         let (mut keys, mut passed_over) = (HashSet::default(), 0);
         let (mut numbers, mut round) = (Vec::new(), Vec::new());
         for (number, unsent) in (self.first..self.committed).zip(&self.queue).take(WINDOW) {
@@ -140,7 +144,7 @@ impl Outbox {
             numbers.push(number);
             round.push(Outgoing {
                 message,
-                broker: unsent.broker.unwrap_or(home),
+                broker: place_of(unsent.broker.as_ref()),
                 needs_stream: unsent.needs_stream,
                 is_awaited: true,
                 is_reply: true,

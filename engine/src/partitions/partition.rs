@@ -1,6 +1,7 @@
 //! One partition that this replica owns: its inputs, their outcomes and its next commit, without I/O.
 
 use std::{
+    collections::HashSet,
     mem::take,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -116,11 +117,26 @@ impl Partition {
             let owner = setup.has_cap.then_some(&*setup.replica);
             Suspects::restore(&data.table, owner, alive, position, exists)?
         };
-        let retried = this.progress.held.retried_reminders();
-        let keys = this.store.data.lock().fire(|id| retried.contains(&id));
-        keys.iter()
-            .for_each(|key| this.add_reminder(key, &mut Vec::new()));
+        this.restore_retries();
         Ok(this)
+    }
+
+    /// Gives the keys that wait for a retry their inputs, where that takes no reading.
+    fn restore_retries(&mut self) {
+        let (mut reminders, shared) = (HashSet::new(), self.shared.clone());
+        let source = Some(&shared.setup.layout.source).filter(|_| shared.setup.key.is_none());
+        for (key, place) in Vec::from_iter(self.progress.held.retried()) {
+            if place.is_local() {
+                reminders.insert(place.local);
+            } else if let Some(message) = source.and_then(|it| it.make(place.offset)) {
+                let before = place.offset - 1;
+                let input = Input { before, place, key };
+                (self.progress.held).keep_reread(input, Delivery::new(message, 0, 1));
+            }
+        }
+        let keys = self.store.data.lock().fire(|id| reminders.contains(&id));
+        keys.iter()
+            .for_each(|key| self.add_reminder(key, &mut Vec::new()));
     }
 
     /// Takes a message from the first reading.

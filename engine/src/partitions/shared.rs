@@ -20,7 +20,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Layout, store::Rules};
+use super::{Layout, entries::Broker, store::Rules};
 
 const PACE: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(2));
 
@@ -73,6 +73,15 @@ impl Shared {
 
     pub(super) fn has_lease(&self) -> bool {
         self.lease.get().is_none_or(|until| until > Instant::now())
+    }
+
+    /// The place of an output's broker. One that the app no longer has gets a place that sending refuses.
+    pub(super) fn place_of(&self, broker: Option<&Broker>) -> usize {
+        match broker {
+            None => self.setup.rules.broker,
+            Some(Broker::Name(name)) => self.setup.router.broker_place(name).unwrap_or(usize::MAX),
+            Some(Broker::Place(place)) => *place,
+        }
     }
 
     /// Tells health what is wrong with a partition, or with `None` that it no longer is.

@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use callboard_core::{
-    BrokerError,
+    BrokerError, Message,
     broker::{Batch, BrokerFuture, Delivery, Offset, Reader, Resume, Seekable},
     since_epoch,
 };
@@ -57,10 +57,22 @@ impl Seekable for Ticks {
         Box::pin(async move { Ok(Resume::After(offset.unwrap_or(self.started.into()))) })
     }
 
+    /// A tick that waits for its retry may be of an earlier expression.
+    fn make(&self, offset: Offset) -> Option<Message> {
+        Some(Tick::message(
+            Timestamp::from_millisecond(offset.try_into().ok()?).ok()?,
+        ))
+    }
+
+    /// Whether a tick was missed is judged as it is read.
+    fn is_read_ahead(&self) -> bool {
+        false
+    }
+
     fn reader(&self, _: Option<u32>, after: Offset, is_again: bool) -> Box<dyn Reader> {
         let mut ticks = self.clone();
         if is_again {
-            // It looks for a tick that has run already, and waits for its retry.
+            // It looks for a tick that had begun.
             ticks.missed = Missed::All;
         }
         Box::new(TickReader {

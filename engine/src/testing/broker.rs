@@ -13,7 +13,7 @@ use callboard_core::{
         AppInstance, BrokerFuture, Connect, Connection, CopyPublisher, DeadLetterStore, Delivery,
         Feed, Intake, KnownBroker, LetterCursor, Lock, LogStore, Plan, Seekable, Source, Taken,
     },
-    publish::{Destination, InFlight, Outgoing, ProduceRequest, Producer},
+    publish::{Destination, Hindrances, InFlight, Outgoing, Precheck, ProduceRequest, Producer},
 };
 use callboard_nats::{Route, copies};
 use futures_util::{FutureExt, future::LocalBoxFuture};
@@ -173,6 +173,18 @@ impl Connection for Proxy<Box<dyn Connection>> {
 impl Producer for Proxy<Rc<dyn Producer>> {
     fn is_stored(&self, name: Arc<str>) -> BrokerFuture<'static, bool> {
         self.0.is_stored(name)
+    }
+
+    fn hindrances(&self) -> Option<Hindrances> {
+        self.0.hindrances()
+    }
+
+    fn precheck(&self) -> Option<Precheck> {
+        let (own, shared) = (self.0.precheck(), self.1.clone());
+        Some(Arc::new(move |outgoing| {
+            shared.declared.check_outgoing(outgoing)?;
+            own.as_ref().map_or(Ok(()), |check| check(outgoing))
+        }))
     }
 
     fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {

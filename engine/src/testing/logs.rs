@@ -172,6 +172,10 @@ impl Seekable for Proxy<Rc<dyn Seekable>> {
         })
     }
 
+    fn end(&self, partition: Option<u32>, after: Offset) -> BrokerFuture<'_, Offset> {
+        Box::pin((self.1).call(async move { self.0.end(partition, after).await }))
+    }
+
     fn release(&self, partition: u32, first: Offset) -> BrokerFuture<'_, ()> {
         Box::pin((self.1).call(async move { self.0.release(partition, first).await }))
     }

@@ -82,6 +82,28 @@ async fn the_same_holds_on_a_cluster_of_the_oldest_release() {
 }
 
 #[tokio::test]
+async fn a_key_with_a_long_backlog_goes_on_when_its_retry_has_expired() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let start = || server.run(|b| _ = b.include(handler.on(Server::jobs())).by_key().partitions(1));
+    let app = start().await;
+    server.send("jobs", 0, &[RetryAfter(3000); 100]).await;
+    server.send_all("jobs", 1..3001, &[]).await;
+    health(&app, |it| {
+        it.counts.retried > 0 && it.partitions[0].lag > 3000
+    })
+    .await;
+    app.shutdown().await.unwrap();
+    server
+        .api("STREAM.PURGE.JOBS", json!({ "keep": 3000 }))
+        .await;
+
+    let (before, app) = (handler.count(), start().await);
+    handler.wait_for(before + 3000).await;
+    assert_eq!(handler.ids()[before..], Vec::from_iter(1..3001));
+    cause(&app, "that waited for a retry").await;
+}
+
+#[tokio::test]
 async fn a_waiting_retry_outlives_a_killed_owner_and_still_holds_its_key() {
     let (server, handler) = (Server::with_jobs().await, Scripted::default());
     let url = server.url();

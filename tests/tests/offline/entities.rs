@@ -2,8 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use callboard::{ReplayOptions, Selection, prelude::*, testing::TestApp};
+use callboard::{
+    ReplayOptions, Selection,
+    prelude::*,
+    testing::{Fault, TestApp},
+};
 use callboard_tests::assert_mentions;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::{engine, nats};
@@ -27,6 +32,10 @@ enum Change {
     Cancel(String),
     WrongReminder,
     Huge,
+    BrokenHeader,
+    /// Takes a minute.
+    Slow,
+    ToPulsar,
     Close,
 }
 
@@ -65,6 +74,9 @@ async fn book(
         Change::Cancel(name) => account.cancel(name),
         Change::WrongReminder => account.remind("wrong", HOUR, &7_u8),
         Change::Huge => _ = account.publish("audit", &Raw(vec![0; 9 << 20].into())),
+        Change::BrokenHeader => _ = account.publish("audit", &1).header("note", "a\nb"),
+        Change::Slow => tokio::time::sleep(HOUR / 60).await,
+        Change::ToPulsar => _ = account.publish(Destination::topic("orders"), &1),
         Change::Close => account.delete(),
     }
     Ok(Reply(account.cents))
@@ -174,16 +186,98 @@ async fn so_does_one_that_fell_due_while_its_owner_was_frozen() {
 }
 
 #[tokio::test]
+async fn so_does_one_that_fell_due_during_a_short_outage() {
+    let test = TestApp::start(bank()).await.unwrap();
+    test.publish("ledger.1", &Change::Later("deadline".into(), 1, -50))
+        .await;
+    test.advance(HOUR - Duration::from_secs(2)).await;
+    test.replica(0).disconnect(Duration::from_secs(4)).await;
+    test.publish("ledger.1", &Change::Cancel("deadline".into()))
+        .await;
+    test.advance(HOUR).await;
+    assert_eq!(balances(&test), [0, 0]);
+}
+
+#[tokio::test]
+async fn so_does_one_that_fell_due_behind_bursts_of_slow_calls() {
+    let app = engine().with_broker(nats(), |b| _ = b.include(book).by_token(1).workers(1));
+    let test = TestApp::start(app).await.unwrap();
+    test.publish("ledger.1", &Change::Later("deadline".into(), 1, -50))
+        .await;
+    for _ in 0..2 {
+        let publisher = test.running().publisher();
+        let burst = (100..200).map(|it| publisher.publish(format!("ledger.{it}"), &Change::Slow));
+        assert!(
+            test.run(join_all(burst.map(IntoFuture::into_future)))
+                .await
+                .iter()
+                .all(Result::is_ok)
+        );
+    }
+    test.publish("ledger.1", &Change::Cancel("deadline".into()))
+        .await;
+    test.advance(HOUR * 5).await;
+    assert_eq!(
+        (test.subscription("book").len(), cents(&test, 1).await),
+        (202, None)
+    );
+}
+
+#[tokio::test]
+async fn a_retry_goes_on_although_thousands_of_reminders_wait_behind_it() {
+    let test = TestApp::start(bank()).await.unwrap();
+    for name in 0..2100 {
+        test.publish("ledger.1", &Change::Later(name.to_string(), 1, 1))
+            .await;
+    }
+    test.advance(HOUR / 2).await;
+    test.publish("ledger.1", &Change::AddAfter(10, 2)).await;
+    test.advance(HOUR * 3).await;
+    assert_eq!(cents(&test, 1).await, Some(2110));
+}
+
+#[tokio::test]
 async fn what_could_never_be_stored_or_sent_fails_its_call() {
     let test = TestApp::start(bank()).await.unwrap();
     test.publish("ledger.1", &Change::WrongReminder).await;
     test.publish("ledger.2", &Change::Huge).await;
+    test.publish("ledger.3", &Change::BrokenHeader).await;
     test.advance(HOUR).await;
     let mut errors = Vec::from_iter(test.dead_letters().into_iter().map(|it| it.error));
     errors.sort();
-    assert_mentions(&errors[0], &["\"wrong\"", "`u8`", "Change"]);
-    assert_mentions(&errors[1], &["what it sends", "the limit is"]);
+    assert_mentions(&errors[0], &["\"audit\"", "line break"]);
+    assert_mentions(&errors[1], &["\"wrong\"", "`u8`", "Change"]);
+    assert_mentions(&errors[2], &["what it sends", "the limit is"]);
 }
+
+#[tokio::test]
+async fn an_unsent_output_finds_its_broker_after_a_deploy_that_has_others() {
+    let mount = |b: &mut Mounts| _ = b.include(book).by_token(1);
+    let pulsar = || PulsarBroker::new("pulsar://127.0.0.1:1");
+    let app = engine()
+        .with_broker(nats(), mount)
+        .with_broker(pulsar(), |_| {});
+    let test = TestApp::start(app).await.unwrap();
+    (0..100).for_each(|_| test.inject(Fault::RefusedPublish, "orders"));
+    test.publish("ledger.1", &Change::ToPulsar).await;
+    test.replica(0).kill().await;
+
+    test.restart(engine().with_broker(nats(), mount))
+        .await
+        .unwrap();
+    test.advance(HOUR).await;
+    assert_mentions(test.health(), &["\"orders\"", "no longer has its broker"]);
+
+    let swapped = engine()
+        .with_broker(pulsar(), |b| _ = b.include(order))
+        .with_broker(nats(), mount);
+    test.restart(swapped).await.unwrap();
+    test.advance(HOUR).await;
+    assert_eq!(test.subscription("order").payloads::<u8>(), [1]);
+}
+
+#[subscriber("orders")]
+async fn order(_: &u8) {}
 
 #[tokio::test]
 async fn a_replayed_letter_goes_through_its_owner_and_stays_if_it_fails_again() {

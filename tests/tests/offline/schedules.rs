@@ -172,6 +172,54 @@ async fn a_waiting_retry_outlasts_a_restart_and_holds_up_no_other_tick() {
 }
 
 #[tokio::test]
+async fn a_waiting_retry_outlasts_a_change_of_expression() {
+    #[subscriber]
+    async fn job(tick: &Tick, ctx: &mut Context<'_>) -> HandlerOutcome {
+        match tick.due == time("2027-01-01T01:00") && ctx.attempt() == 1 {
+            true => HandlerOutcome::retry_after(HOUR),
+            false => HandlerOutcome::ack(),
+        }
+    }
+    let app =
+        |cron| engine().with_broker(nats(), |b| _ = b.include(job).source(Schedule::cron(cron)));
+    let test = TestApp::start_at(time("2027-01-01T00:10"), app("0 * * * *"))
+        .await
+        .unwrap();
+    test.advance(HOUR).await;
+    test.restart(app("30 * * * *")).await.unwrap();
+    test.advance(MINUTE * 90).await;
+    assert_eq!(
+        ticks(&test),
+        ["01 01:00", "01 01:30", "01 01:00", "01 02:30"]
+    );
+    assert!(!test.health().to_string().contains("dropped"));
+}
+
+#[tokio::test]
+async fn ticks_that_fall_due_during_a_slow_call_are_missed() {
+    #[subscriber]
+    async fn job(tick: &Tick) {
+        if tick.due == time("2027-01-01T00:10") {
+            tokio::time::sleep(MINUTE * 55).await;
+        }
+    }
+    for (missed, wanted) in [
+        (Missed::None, &["01 00:10", "01 01:10"][..]),
+        (Missed::Latest, &["01 00:10", "01 01:00", "01 01:10"]),
+    ] {
+        let schedule = Schedule::every(MINUTE * 10).run_missed(missed);
+        let app = engine().with_broker(nats(), |b| {
+            _ = b.include(job).source(schedule).timeout(HOUR)
+        });
+        let test = TestApp::start_at(time("2027-01-01T00:05"), app)
+            .await
+            .unwrap();
+        test.advance(MINUTE * 70).await;
+        assert_eq!(ticks(&test), wanted);
+    }
+}
+
+#[tokio::test]
 async fn a_tick_that_a_kill_cut_short_runs_again() {
     #[subscriber(Schedule::cron("0 2 * * *"))]
     async fn job(_: &Tick) -> Reply<u32> {

@@ -94,6 +94,30 @@ async fn start_up_refuses_parameters_that_cannot_work() {
     }
 }
 
+#[tokio::test]
+async fn start_up_refuses_parameters_where_they_would_have_no_effect() {
+    #[subscriber(CoreWildcard::new("a.{shop}"))]
+    async fn many(_: &[u8], _: Path<u8>) {}
+    #[subscriber(CoreWildcard::new("b.{shop}"))]
+    async fn one(number: &u8) -> Reply<u8> {
+        Reply(*number)
+    }
+    let app = engine().with_broker(nats(), |b| {
+        b.include(many).out_retry("again");
+        b.include(one)
+            .reply_to("c.{shop}")
+            .out_retry("d.{shop}")
+            .dead_letter("e.{shop}");
+    });
+    let reasons = [
+        "cannot take a `Path`",
+        "reply_to(\"c.{shop}\") has",
+        "out_retry(\"d.",
+        "dead_letter(\"e.",
+    ];
+    assert_mentions(TestApp::start(app).await.err().unwrap(), &reasons);
+}
+
 #[subscriber]
 async fn keyed(_: &u8) {}
 

@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
 use callboard::{KeyHash, ReplayOptions, Selection, prelude::*};
-use callboard_tests::{assert_mentions, cause, ms};
+use callboard_tests::{assert_mentions, cause, healthy, ms};
 use futures_util::future::join_all;
 use prost::Message as _;
 use pulsar::{
@@ -35,6 +35,8 @@ enum Change {
     Stumble(i64),
     /// Is a letter if it runs before this many milliseconds since the Unix epoch.
     NotBefore(u64),
+    /// Publishes this many bytes to a topic.
+    Publish(String, usize),
 }
 
 #[subscriber("ledger")]
@@ -59,6 +61,10 @@ async fn book(
             return Err(HandlerOutcome::reject(
                 "it is early, or has spent an attempt",
             ));
+        }
+        Change::Publish(ref to, size) => {
+            account.cents += 1;
+            account.publish(to.clone(), &Raw(vec![0; size].into()));
         }
         Change::NotBefore(_) => account.cents *= 10,
         Change::Stumble(cents) => account.cents = account.cents * 10 + cents,
@@ -114,6 +120,63 @@ async fn owns(app: &RunningApp, count: usize) {
         it.partitions.iter().filter(|it| it.is_here).count() == count
     })
     .await;
+}
+
+#[tokio::test]
+async fn an_output_that_could_never_be_sent_fails_its_call() {
+    let (topic, out) = (Topic::fresh("unsendable"), Topic::fresh("outputs"));
+    let app = Engine::new(AppInfo::new("test", "1")).with_broker(
+        PulsarBroker::new(topic.broker.url()),
+        |b| {
+            b.include(book)
+                .source(topic.source())
+                .by_key()
+                .max_failures(1);
+        },
+    );
+    let app = app.start().await.unwrap();
+    for (to, size) in [("a/b", 1), (&*out.name, 6 << 20), (&*out.name, 4 << 20)] {
+        send(&app, &topic, 1, Change::Publish(to.to_owned(), size)).await;
+    }
+    health(&app, |it| {
+        (it.counts.dead_lettered, it.counts.acked) == (2, 1)
+    })
+    .await;
+    holds(&app, 1, 1).await;
+}
+
+#[tokio::test]
+async fn health_names_the_quota_that_outputs_and_answers_wait_for() {
+    #[subscriber]
+    async fn answer(to: &String) -> Response<u8> {
+        Response::new(1).to(to.clone())
+    }
+    let quota = r#"{"limitSize": 1000, "policy": "producer_request_hold"}"#;
+    let full = Topic::in_namespace(Pulsar::shared(), "full-outputs", &[("backlogQuota", quota)]);
+    full.admin("PUT", "/subscription/workers", "");
+    full.send_all(0..100, &[], 100).await;
+    let (topic, questions) = (Topic::fresh("quota"), Topic::fresh("questions"));
+    let plain = Engine::new(AppInfo::new("test", "1")).with_broker(
+        PulsarBroker::new(topic.broker.url()),
+        |b| {
+            b.include(answer).source(questions.source());
+        },
+    );
+    let apps = [start(&topic).await, plain.start().await.unwrap()];
+    send(&apps[0], &topic, 1, Change::Publish(full.name.clone(), 1)).await;
+    apps[1]
+        .publisher()
+        .publish(&*questions.name, &full.name)
+        .await
+        .unwrap();
+    for app in &apps {
+        assert_mentions(cause(app, "backlog quota").await, &[&full.name]);
+    }
+    full.admin("POST", "/subscription/workers/skip_all", "");
+    let _reader = full.run(&Scripted::default(), full.source(), |_| {}).await;
+    for app in &apps {
+        healthy(app).await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

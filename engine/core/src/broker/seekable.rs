@@ -1,6 +1,7 @@
 //! A source that is read by offset, for an owner that keeps its own position.
 
 use super::{BrokerFuture, Delivery, Offset};
+use crate::Message;
 
 /// A source whose messages can be read again from any offset, with no acknowledgements.
 pub trait Seekable {
@@ -36,6 +37,22 @@ pub trait Seekable {
     /// Reads what follows `after`, in one of its own partitions if it has any. `is_again` says that
     /// this was read before.
     fn reader(&self, partition: Option<u32>, after: Offset, is_again: bool) -> Box<dyn Reader>;
+
+    /// Asks the broker how far a reader that has come to `after` must read, to have all that is stored
+    /// by now. It may name a later offset, but gives `after` if nothing is to come.
+    fn end(&self, _partition: Option<u32>, after: Offset) -> BrokerFuture<'_, Offset> {
+        Box::pin(async move { Ok(after) })
+    }
+
+    /// The message at `offset`, if the offset alone says what it is.
+    fn make(&self, _offset: Offset) -> Option<Message> {
+        None
+    }
+
+    /// Whether it may be read while no worker is free.
+    fn is_read_ahead(&self) -> bool {
+        true
+    }
 
     /// Says that a partition needs nothing before `first` any more. It is called every few seconds.
     fn release(&self, _partition: u32, _first: Offset) -> BrokerFuture<'_, ()> {

@@ -31,9 +31,9 @@ use crate::{Publisher, broker::Source};
 /// or anything that can be [extracted](Extract), such as a [`Publisher`](crate::Publisher). `Cx`
 /// stays `()`.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` does not handle `{In}` in an app whose state is `{S}`",
-    note = "a handler's state must be the type that `on_startup` returns, and `on_startup` must come before `with_broker`",
-    note = "a `#[subscriber]` function goes straight to `include`, and `.source(..)` there gives it another source"
+    message = "`{Self}` cannot be mounted in this way",
+    note = "a `#[subscriber]` function goes straight to `include`, and `.source(..)` there gives it another source",
+    note = "a handler's state must be the app's, which here is `{S}`; `on_startup` returns it, and must come before `with_broker`"
 )]
 pub trait Handle<In: ?Sized, Reply = (), Outs = (), Cx = (), S = ()>: Send + Sync {
     /// Handles one message. `Ok` acknowledges it; `Err` asks for any other outcome.
@@ -75,6 +75,8 @@ pub struct Needs {
     pub tasks: Vec<(std::any::TypeId, &'static str)>,
     /// Whether one of them keeps a record of its own by which it skips repeats.
     pub has_inbox: bool,
+    /// Whether one of them is a [`Path`].
+    pub has_path: bool,
 }
 
 /// An argument of a `#[subscriber]` function that is taken from the [`Context`].

@@ -7,12 +7,12 @@ use serde::de::{
     value::{MapDeserializer, SeqDeserializer},
 };
 
-use crate::{Context, Extract, HandlerOutcome, broker::Source, one_line};
+use crate::{Context, Extract, HandlerOutcome, Needs, broker::Source, one_line};
 
 /// A handler's argument: the tokens that a NATS source such as `tenants.{tenant}.orders` names.
 ///
 /// `T` is a struct whose fields are named after parameters, a tuple of all of them in order, or
-/// one value where there is one. Start-up refuses a `T` that does not fit the source. A token that
+/// one value where there is one. Start-up refuses a `T` that does not fit the source, and a batch handler. A token that
 /// cannot be parsed makes the message undecodable.
 #[derive(Clone, Debug)]
 pub struct Path<T>(pub T);
@@ -41,6 +41,10 @@ impl<S, T: DeserializeOwned> Extract<S> for Path<T> {
         }
         .map(Self)
         .map_err(|error| unfit(&format_args!("has an invalid parameter: {error}")))
+    }
+
+    fn declare(needs: &mut Needs) {
+        needs.has_path = true;
     }
 
     fn check_source(source: &Source) -> Result<(), String> {

@@ -29,24 +29,14 @@ impl Publisher {
         (self.brokers()).is_ok_and(|it| it[outgoing.broker].carries_details())
     }
 
-    /// A name for [`Outgoing::broker`] that outlasts a change in the order of `with_broker`: the one
-    /// from `name_broker`, or else its protocol, with `#2` and so on for later ones of a kind.
+    /// See [`Router::broker_name`](super::Router::broker_name).
     pub fn broker_name(&self, place: usize) -> Result<String, BrokerError> {
-        let brokers = self.brokers()?;
-        let own = name(&brokers[place]);
-        Ok(
-            match brokers[..place].iter().filter(|it| name(it) == own).count() {
-                0 => own.to_owned(),
-                earlier => format!("{own}#{}", earlier + 1),
-            },
-        )
+        self.router.broker_name(place)
     }
 
     /// The reverse of [`broker_name`](Self::broker_name).
     pub fn broker_place(&self, name: &str) -> Result<usize, BrokerError> {
-        (0..self.brokers()?.len())
-            .find(|place| self.broker_name(*place).is_ok_and(|it| it == name))
-            .ok_or_else(|| BrokerError::invalid(format!("the app has no broker named {name:?}")))
+        self.router.broker_place(name)
     }
 
     /// Sends a prepared message, and returns once its broker has confirmed it.
@@ -73,8 +63,4 @@ impl Publisher {
     fn brokers(&self) -> Result<&[ProducerHandle], BrokerError> {
         Ok(&self.router.connected()?.0)
     }
-}
-
-fn name(broker: &ProducerHandle) -> &str {
-    broker.name.as_deref().unwrap_or(broker.protocol)
 }

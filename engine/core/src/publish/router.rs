@@ -63,10 +63,32 @@ impl Router {
         })
     }
 
-    /// Why the messages for `address` wait, if they do.
-    pub fn hindrance(&self, address: &Address) -> Option<String> {
-        let broker = &self.connected().ok()?.0[address.broker];
-        broker.hindrances.as_ref()?(&address.name)
+    /// Why the messages for `name` at the broker at this place wait, if they do.
+    pub fn hindrance(&self, broker: usize, name: &str) -> Option<String> {
+        self.broker(broker).ok()?.hindrances.as_ref()?(name)
+    }
+
+    /// A name for [`Outgoing::broker`] that outlasts a change in the order of `with_broker`: the one
+    /// from `name_broker`, or else its protocol, with `#2` and so on for later ones of a kind.
+    pub fn broker_name(&self, place: usize) -> Result<String, BrokerError> {
+        let own = name(self.broker(place)?);
+        let earlier = &self.connected()?.0[..place];
+        Ok(match earlier.iter().filter(|it| name(it) == own).count() {
+            0 => own.to_owned(),
+            earlier => format!("{own}#{}", earlier + 1),
+        })
+    }
+
+    /// The reverse of [`broker_name`](Self::broker_name).
+    pub fn broker_place(&self, name: &str) -> Result<usize, BrokerError> {
+        (0..self.connected()?.0.len())
+            .find(|place| self.broker_name(*place).is_ok_and(|it| it == name))
+            .ok_or_else(|| BrokerError::invalid(format!("the app has no broker named {name:?}")))
+    }
+
+    fn broker(&self, place: usize) -> Result<&ProducerHandle, BrokerError> {
+        let broker = self.connected()?.0.get(place);
+        broker.ok_or_else(|| BrokerError::invalid("the app no longer has its broker"))
     }
 
     /// Lets the middleware see a message.
@@ -81,7 +103,7 @@ impl Router {
 
     /// Queues a request for the producer of the broker at this place in the app.
     pub fn send(&self, broker: usize, request: ProduceRequest) -> Result<(), BrokerError> {
-        self.connected()?.0[broker]
+        self.broker(broker)?
             .requests
             .send(request)
             .map_err(|_| stopped())
@@ -102,4 +124,8 @@ impl Router {
     pub(super) fn connected(&self) -> Result<&(Vec<ProducerHandle>, Interceptor), BrokerError> {
         (self.producers.get()).ok_or_else(|| BrokerError::unavailable("the app has not started"))
     }
+}
+
+fn name(broker: &ProducerHandle) -> &str {
+    broker.name.as_deref().unwrap_or(broker.protocol)
 }

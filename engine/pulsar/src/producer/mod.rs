@@ -57,6 +57,8 @@ struct Shared {
     /// How the names of its producers begin.
     name: String,
     settings: Settings,
+    /// The broker's at start-up, for what is checked before it is sent.
+    max_message_bytes: usize,
     /// The hashes that sources with partitions have declared, by their topics' short names.
     key_hashes: Arc<Mutex<HashMap<String, KeyHash>>>,
     /// A durable subscription that each topic is given first.
@@ -74,6 +76,7 @@ impl Producer {
             runtime: Handle::current(),
             name: name.to_owned(),
             settings: Settings::default(),
+            max_message_bytes: usize::MAX,
             key_hashes: Arc::default(),
             subscription: None,
             postdate: None,
@@ -82,9 +85,10 @@ impl Producer {
     }
 
     /// One for replies and published messages, with connections of its own.
-    pub(crate) fn for_publishing(&self, settings: Settings) -> Self {
+    pub(crate) fn for_publishing(&self, settings: Settings, max_message_bytes: usize) -> Self {
         Self::with(Shared {
             settings,
+            max_message_bytes,
             pools: Arc::default(),
             ..Shared::clone(&self.shared)
         })
@@ -143,8 +147,7 @@ impl Producer {
     }
 
     fn enqueue(&self, topic: &str, messages: Vec<Pending>) {
-        if let Err(fault) = name::check(topic) {
-            let error = BrokerError::invalid(format_args!("the name {fault}"));
+        if let Err(error) = check_name(topic) {
             return messages.into_iter().for_each(|it| it.fail(error.clone()));
         }
         let (name, mut topics) = (name::short(topic), self.topics.lock());
@@ -159,6 +162,10 @@ impl Producer {
         let task = topic::run(topic, receiver, Arc::downgrade(&self.topics));
         self.shared.runtime.spawn(task);
     }
+}
+
+fn check_name(topic: &str) -> Result<(), BrokerError> {
+    name::check(topic).map_err(|fault| BrokerError::invalid(format_args!("the name {fault}")))
 }
 
 fn about(topic: &str, error: BrokerError) -> BrokerError {

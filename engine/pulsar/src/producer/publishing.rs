@@ -9,10 +9,10 @@ use callboard_core::{
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use super::{
-    Producer, about,
+    Producer, check_name,
     pending::{Caller, Kind, Pending},
 };
-use crate::source::topic;
+use crate::{protocol::outgoing, source::topic};
 
 /// Refuses what Pulsar has no way to carry.
 pub(crate) fn check(outgoing: &Outgoing) -> Result<(), BrokerError> {
@@ -24,11 +24,14 @@ pub(crate) fn check(outgoing: &Outgoing) -> Result<(), BrokerError> {
     }
 }
 
+/// Also what only sending would find otherwise.
+pub(crate) fn check_whole(outgoing: &Outgoing) -> Result<(), BrokerError> {
+    check(outgoing).and_then(|()| check_name(&outgoing.message.subject))
+}
+
 impl publish::Producer for Producer {
     fn send(&self, batch: Vec<Outgoing>) -> LocalBoxFuture<'_, InFlight> {
         let (count, first_reply) = (batch.len(), batch.first().filter(|it| it.is_reply));
-        // A caller of `publish` adds the name itself.
-        let replies_go_to = first_reply.map(|it| it.message.subject.clone());
         let (caller, failures) =
             Caller::new(first_reply.map_or(Kind::Publish, |_| Kind::Reply), count);
         let mut messages = Vec::<Pending>::with_capacity(count);
@@ -55,10 +58,7 @@ impl publish::Producer for Producer {
         let receipts = failures.map(move |failures| {
             let mut receipts = vec![Ok(Receipt::default()); count];
             for (place, error) in failures {
-                receipts[place] = Err(match &replies_go_to {
-                    Some(topic) => about(topic, error),
-                    None => error,
-                });
+                receipts[place] = Err(error);
             }
             receipts
         });
@@ -70,7 +70,16 @@ impl publish::Producer for Producer {
     }
 
     fn precheck(&self) -> Option<publish::Precheck> {
-        Some(Arc::new(check))
+        let shared = self.shared.clone();
+        Some(Arc::new(move |it| {
+            check_whole(it)?;
+            let compression = || {
+                shared
+                    .settings_of(topic::short(&it.message.subject))
+                    .compression
+            };
+            outgoing::check_size(&it.message, shared.max_message_bytes, compression)
+        }))
     }
 
     fn hindrances(&self) -> Option<Hindrances> {

@@ -139,6 +139,22 @@ pub(crate) fn member_size(message: &Message) -> usize {
     message.payload.len() + properties.sum::<usize>() + keys + 10
 }
 
+/// Refuses a message that no entry could hold, whatever its producer's name.
+pub(crate) fn check_size(
+    message: &Message,
+    limit: usize,
+    compression: impl FnOnce() -> Compression,
+) -> Result<(), BrokerError> {
+    let mut size = message.payload.len();
+    let overhead = member_size(message) - size + 8 * RESERVE;
+    if size + overhead > limit {
+        size = compression()
+            .compress(&message.payload)
+            .map_or(size, |it| it.len());
+    }
+    chunk_size(overhead, size, limit, false).map(drop)
+}
+
 /// The size of the chunks that a payload must be cut into, if it must.
 pub(crate) fn chunk_size(
     overhead: usize,

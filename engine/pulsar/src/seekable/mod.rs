@@ -168,6 +168,16 @@ impl Seekable for SeekableTopic {
         Box::new(PartitionReader::new(partition.clone(), after, is_again))
     }
 
+    fn end(&self, partition: Option<u32>, after: Offset) -> BrokerFuture<'_, Offset> {
+        let partition = self.partition(partition.unwrap_or_default());
+        Box::pin(async move {
+            let kept = in_time(async { bounds(&*partition.join().await?).await }).await;
+            let last = kept.map_err(|it| partition.explain(it))?.last;
+            let coming = last.filter(|_| last != partition.unsent_end.get());
+            Ok(coming.map_or(after, Place::offset))
+        })
+    }
+
     fn release(&self, partition: u32, first: Offset) -> BrokerFuture<'_, ()> {
         let partition = self.partition(partition);
         Box::pin(async move {

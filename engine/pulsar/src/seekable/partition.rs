@@ -12,7 +12,11 @@ use pulsar::proto::{
 };
 
 use super::Shared;
-use crate::{connection::link::Attachment, protocol::fault::Fault, source::topic};
+use crate::{
+    connection::link::Attachment,
+    protocol::{fault::Fault, place::Place},
+    source::topic,
+};
 
 pub(super) struct Partition {
     pub(super) shared: Rc<Shared>,
@@ -22,6 +26,9 @@ pub(super) struct Partition {
     consumer: RefCell<Weak<Attachment>>,
     /// Whether this process had to make the subscription, and has not looked into that.
     pub(super) was_made: Cell<bool>,
+    /// The last entry, when a reader had waited for more in vain. The broker's own markers and aborted
+    /// transactions are never sent.
+    pub(super) unsent_end: Cell<Option<Place>>,
 }
 
 impl Partition {
@@ -31,6 +38,7 @@ impl Partition {
             name: name.to_owned(),
             consumer: RefCell::default(),
             was_made: Cell::new(false),
+            unsent_end: Cell::new(None),
         })
     }
 

@@ -96,6 +96,13 @@ impl PartitionReader {
             }
         }
         self.find_loss(kept);
+        let is_unsent = self.silent_looks >= SILENT_LOOKS && self.last == kept.last;
+        if !self.is_again {
+            let is_unsent = is_unsent && self.doubted.is_none();
+            self.partition
+                .unsent_end
+                .set(kept.last.filter(|_| is_unsent));
+        }
         self.last = kept.last;
         if self.next_look <= Instant::now() {
             self.next_look = Instant::now() + LOOK_INTERVAL;

@@ -102,8 +102,9 @@ impl<'a, 'b> Feeder<'a, 'b> {
             // Nothing is fetched ahead, so few letters run after the failure that stops the replay.
             let workers = self.dispatcher.intake().demand().workers;
             while self.in_hand.len() < workers
-                && let Some((key, letter)) = self.upcoming.take()
+                && let Some((key, mut letter)) = self.upcoming.take()
             {
+                letter.give_position();
                 self.receipts += 1;
                 let defect = letter.defect();
                 self.in_hand.insert(self.receipts, (key, letter.id));

@@ -9,7 +9,7 @@ use callboard_actors::{erase, erase_kinds};
 use callboard_core::{Answer, Context, Extract, Handle, HandlerOutcome, Key, Payload, Raw};
 
 pub(crate) use self::{
-    plan::{KindPlan, mistakes, resolve},
+    plan::{KIND_HEADER, KindPlan, mistakes, resolve},
     selector::Selector,
 };
 use super::{

@@ -13,7 +13,7 @@ use crate::{
 
 /// On a reminder, the [mark](KindPlan::mark) of its kind. A reminder keeps the subject of the message
 /// that set it, with its key and parameters, so that cannot choose.
-const KIND_HEADER: &str = "x-callboard-kind";
+pub(crate) const KIND_HEADER: &str = "x-callboard-kind";
 
 /// All that is known of a kind but its handler.
 pub(crate) struct KindPlan {

@@ -73,6 +73,11 @@ impl Selector {
             }),
             Self::Reminder => None,
             Self::Subject(pattern, _) => mistake("subject", pattern, subject::check_pattern)
+                .or_else(|| {
+                    let mut parameters = Parameters::default();
+                    parameters.add(pattern.clone());
+                    parameters.mistakes().next()
+                })
                 .or_else(|| (!is_read()).then(|| format!("{self} is no part of {source}"))),
         }
     }

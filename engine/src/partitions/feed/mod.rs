@@ -1,5 +1,6 @@
 //! The loop that works on the partitions that this replica holds.
 
+mod clock;
 mod health;
 mod owning;
 mod reading;
@@ -201,6 +202,7 @@ enum Event {
     Sent(u32, Vec<u64>, u32),
     Read(usize, Scan, Result<Chunk, BrokerError>),
     ReadAgain(usize, Scan, Result<Chunk, BrokerError>),
+    Ended(usize, clock::End),
     Marked(bool),
     /// The suspect may run.
     Isolated(Box<Trial>),
@@ -284,6 +286,7 @@ impl Running {
             Event::Read(lane, _, Err(cause)) | Event::ReadAgain(lane, _, Err(cause)) => {
                 self.lose_lane(lane, &cause)
             }
+            Event::Ended(lane, end) => self.lanes[lane].clock.answered(end),
             Event::Marked(true) => self.marking = Marking::Done,
             Event::Marked(false) => self.marking = Marking::Due,
             Event::Isolated(trial) => self.isolated(trial),

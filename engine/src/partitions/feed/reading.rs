@@ -7,7 +7,7 @@ use callboard_core::{
     broker::{Delivery, Offset},
 };
 
-use super::{Alarm, Event, Owned, Running, Slot, Task};
+use super::{Alarm, Event, Owned, Running, Slot, Task, clock::Clock};
 use crate::partitions::{
     entries,
     requests::{About, Request},
@@ -32,8 +32,7 @@ pub(super) struct Lane {
     /// The pass for keys that lag behind.
     again: Option<Pass>,
     backlog: u64,
-    /// All that was published before this time has been passed on, so reminders until then may follow.
-    clock: u64,
+    pub(super) clock: Clock,
 }
 
 struct Pass {
@@ -53,7 +52,7 @@ impl Lane {
             chunks: VecDeque::new(),
             again: None,
             backlog: 0,
-            clock: 0,
+            clock: Clock::default(),
         };
         match layout.source.partitions() {
             Some(count) => (0..count).map(|it| lane(it..it + 1, Some(it))).collect(),
@@ -98,6 +97,10 @@ impl Running {
             self.read_again(lane);
         }
         self.release_waiting(room, &mut deliveries, alarm);
+        for (number, lane) in self.lanes.iter_mut().enumerate() {
+            let (names, is_idle) = ((number, lane.own_partition), lane.chunks.is_empty());
+            (lane.clock).ask(names, is_idle, &self.shared, &self.tasks, alarm);
+        }
         self.deliver(deliveries);
         self.pass_waiting(alarm);
     }
@@ -135,7 +138,7 @@ impl Running {
                 .map(|it| it.partition.progress.read)
                 .fold(start, Offset::min);
             let scan = Ok(Scan::new(&self.shared, lane.own_partition, position, false));
-            (lane.first, lane.clock) = (Some(Pass { position, scan }), 0);
+            (lane.first, lane.clock) = (Some(Pass { position, scan }), Clock::default());
             lane.chunks.clear();
         }
     }
@@ -144,7 +147,8 @@ impl Running {
     fn release_waiting(&mut self, room: usize, deliveries: &mut Vec<Delivery>, alarm: &mut Alarm) {
         for place in 0..self.slots.len() {
             let number = (place + self.turn / 2) % self.slots.len();
-            let clock = self.lane_of(number).clock;
+            let last_lane = self.lanes.len() - 1;
+            let clock = &mut self.lanes[number.min(last_lane)].clock;
             let Some(owned) = self.slots[number].owned().filter(|it| it.is_reading) else {
                 continue;
             };
@@ -156,8 +160,10 @@ impl Running {
                 alarm.is_due(partition.progress.held.next_due());
             }
             if alarm.is_due(partition.next_reminder) && !is_blocked {
-                partition.remind(clock.min(entries::now()), room, deliveries);
-                alarm.is_due(partition.next_reminder);
+                partition.remind(clock.time.min(entries::now()), room, deliveries);
+                clock.is_awaited = alarm.is_due(partition.next_reminder)
+                    && partition.next_reminder > Some(clock.time)
+                    || clock.is_awaited;
             }
             if !is_blocked {
                 partition.progress.release(room, deliveries);
@@ -201,17 +207,22 @@ impl Running {
                     break;
                 }
                 pass.position = chunk.reached;
-                lane.clock = match chunk.backlog {
-                    0 => u64::MAX,
-                    _ => chunk.published.unwrap_or(lane.clock),
-                };
+                lane.clock.pass(chunk.published);
                 lane.chunks.pop_front();
             }
             for Owned { partition, .. } in reading(slots) {
                 partition.progress.read = partition.progress.read.max(pass.position);
             }
         }
-        if lane.chunks.len() < 2 {
+        lane.clock.reach(pass.position, alarm.now);
+        let may_read = match self.shared.setup.layout.source.is_read_ahead() {
+            true => lane.chunks.len() < 2,
+            false => {
+                let taken = self.dispatcher.unsettled() + deliveries.len();
+                lane.chunks.is_empty() && room > 0 && taken < self.shared.intake.demand().workers
+            }
+        };
+        if may_read {
             pass.read(&self.tasks, move |scan, chunk| {
                 Event::Read(number, scan, chunk)
             });
@@ -229,9 +240,8 @@ impl Running {
             (pass.scan, lane.backlog) = (Ok(scan), chunk.backlog);
             let first = chunk.found.as_slice().first();
             let first = first.and_then(|it| it.delivery.message.position.published_at());
-            if let Some(time) = first.filter(|_| lane.chunks.is_empty()) {
-                lane.clock = time.as_nanos() as u64;
-            }
+            let first = first.filter(|_| lane.chunks.is_empty());
+            lane.clock.pass(first.map(|it| it.as_nanos() as u64));
             lane.chunks.push_back(chunk);
         }
     }

@@ -1,16 +1,17 @@
 //! Commits, and what follows them: outputs, answers and the hand-over of a partition.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use callboard_core::{
     BrokerError, ErrorKind,
     broker::{Concern, Offset},
+    one_line,
     publish::{Outgoing, ProduceRequest, stopped},
 };
 use futures_util::future::join_all;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::timeout};
 
-use super::{Alarm, Event, Running, Task};
+use super::{Alarm, Event, Running, TICK, Task};
 use crate::partitions::{
     entries,
     log::{Commit, Writer},
@@ -51,7 +52,7 @@ impl Running {
             if owned.sending.is_none() && partition.outbox.can_send() && shared.has_lease() {
                 let round = partition
                     .outbox
-                    .round(partition.log_id(), shared.setup.rules.broker);
+                    .round(partition.log_id(), |it| shared.place_of(it));
                 let sending = send(shared.clone(), number, round, owned.failed_rounds);
                 owned.sending = Some(self.tasks.start(sending));
             }
@@ -174,7 +175,28 @@ async fn send(
 ) -> Event {
     let subjects = Vec::from_iter(round.iter().map(|it| it.message.subject.clone()));
     let (mut confirmed, mut refusal) = (Vec::with_capacity(numbers.len()), None);
-    for (place, receipt) in publish(&shared, round).await {
+    let brokers = Vec::from_iter(round.iter().map(|it| it.broker));
+    let (mut publishing, mut has_waited) = (pin!(publish(&shared, round)), false);
+    let receipts = loop {
+        if let Ok(receipts) = timeout(TICK, &mut publishing).await {
+            break receipts;
+        }
+        let cause = brokers.iter().zip(&subjects).find_map(|(broker, to)| {
+            let cause = shared.setup.router.hindrance(*broker, to)?;
+            Some(format!(
+                "entities' outputs to {:?} wait: {cause}",
+                one_line(to, 256)
+            ))
+        });
+        has_waited |= cause.is_some();
+        cause
+            .into_iter()
+            .for_each(|it| shared.report(Concern::Outputs, number, Some(it)));
+    };
+    if has_waited {
+        shared.report(Concern::Outputs, number, None);
+    }
+    for (place, receipt) in receipts {
         match receipt {
             Ok(()) => confirmed.push(numbers[place]),
             Err(cause) => refusal = Some((place, cause)),
@@ -188,7 +210,7 @@ async fn send(
         // The others need not wait for it.
         Some(_) if !confirmed.is_empty() => {}
         Some((place, cause)) => {
-            let to = callboard_core::one_line(&subjects[place], 256);
+            let to = one_line(&subjects[place], 256);
             let cause = cause.context(format!("an entity's output cannot be published to {to:?}"));
             shared
                 .failed(&mut failed_rounds, (Concern::Outputs, number), cause)

@@ -10,9 +10,9 @@ use callboard_core::broker::{Delivery, Offset};
 use foldhash::{HashMap, HashSet};
 
 use super::Input;
-use crate::partitions::entries::{self, OpenKey, Retry};
+use crate::partitions::entries::{self, OpenKey, Place, Retry};
 
-/// How many inputs of one key are kept. The rest are read again.
+/// How many messages of one key are kept. The rest are read again.
 const KEPT: usize = 2048;
 /// The least room for what is read again, since each such reading has a price.
 const REREAD_BYTES: usize = 4 << 20;
@@ -38,6 +38,8 @@ pub(in crate::partitions) struct HeldKeys {
 struct Held {
     /// By place.
     kept: VecDeque<(Input, Delivery)>,
+    /// How many of those are the source's, and so can be dropped and read again.
+    droppable: usize,
     /// Its messages after this offset are only in the source.
     unread: Option<Offset>,
     /// About how many those are.
@@ -116,10 +118,9 @@ impl HeldKeys {
         Some((count, held.retry.as_ref()?, label))
     }
 
-    /// The reminders that keys wait for.
-    pub(in crate::partitions) fn retried_reminders(&self) -> HashSet<u64> {
-        let retries = self.keys.values().filter_map(|it| it.retry.as_ref());
-        (retries.map(|it| it.place.local).filter(|it| *it != 0)).collect()
+    /// The keys that wait for a retry, each with the place of its input.
+    pub(in crate::partitions) fn retried(&self) -> impl Iterator<Item = (NonZeroU64, Place)> {
+        (self.keys.iter()).filter_map(|(key, it)| Some((*key, it.retry.as_ref()?.place)))
     }
 
     /// Holds an input until its turn.
@@ -138,6 +139,7 @@ impl HeldKeys {
         self.bytes += delivery.message.weight();
         let place = held.kept.partition_point(|it| it.0.place < input.place);
         held.kept.insert(place, (input, delivery));
+        held.droppable += usize::from(!input.place.is_local());
 
         // A key that may go on gets its share even when waiting ones have taken all the room.
         let (least, max_bytes) = match self.rereading.contains(&input.key) {
@@ -148,12 +150,13 @@ impl HeldKeys {
             ),
             false => (0, self.max_bytes),
         };
-        while held.kept.len() > KEPT || (self.bytes > max_bytes && held.kept.len() > least) {
+        while held.droppable > KEPT || (self.bytes > max_bytes && held.droppable > least) {
             let last = held.kept.iter().rposition(|it| !it.0.place.is_local());
             let Some((dropped, delivery)) = last.and_then(|it| held.kept.remove(it)) else {
                 break;
             };
             self.bytes -= delivery.message.weight();
+            held.droppable -= 1;
             (held.unread, held.skipped) = (Some(dropped.before), held.skipped + 1);
             self.rereading.remove(&input.key);
         }
@@ -196,7 +199,9 @@ impl HeldKeys {
         if held.awaits.is_some() || held.is_ready || (held.retry.is_some() && !held.is_due) {
             return;
         }
-        if held.next().is_empty() && held.unread.is_none() && held.retry.take().is_some() {
+        let unread = held.unread.unwrap_or(Offset::MAX);
+        let is_passed = |it: &mut Box<Retry>| it.place.is_local() || it.place.offset <= unread;
+        if held.next().is_empty() && held.retry.take_if(is_passed).is_some() {
             self.expired += 1;
         }
         if !held.next().is_empty() {
@@ -247,6 +252,7 @@ impl HeldKeys {
             next.end.min(next.start + room)
         };
         let mut inputs = Vec::from_iter(held.kept.drain(next.start..end));
+        held.droppable -= inputs.iter().filter(|it| !it.0.place.is_local()).count();
         if let (Some(retry), Some((_, first))) = (&held.retry, inputs.first_mut()) {
             (first.attempt, first.history) = (retry.attempt, retry.history());
         }

@@ -208,6 +208,21 @@ impl Seekable for SeekableStream {
         })
     }
 
+    fn end(&self, _: Option<u32>, after: Offset) -> BrokerFuture<'_, Offset> {
+        Box::pin(async move {
+            let next = Mark::from(after).sequence + 1;
+            let sequence = Extent::of(&self.api, &self.source.stream).await?.last;
+            // A reader takes seconds to move past other subjects' messages.
+            let has_more = sequence >= next
+                && (self.reads_all || self.ordered().first_from(next).await?.is_some());
+            Ok(if has_more {
+                Mark { sequence, time: 0 }.into()
+            } else {
+                after
+            })
+        })
+    }
+
     fn reader(&self, _: Option<u32>, after: Offset, _: bool) -> Box<dyn Reader> {
         let link = self.link.clone();
         StreamReader::start(self.ordered(), link, after.into(), self.reads_all)

@@ -16,6 +16,7 @@ use crate::{
     connection::{
         api::{Api, limit},
         link::{Link, PATIENCE},
+        stored::Stored,
     },
     jetstream::{consumer::filters, leases::Stamp},
 };
@@ -34,7 +35,7 @@ pub(crate) struct Ordered {
     /// Messages come through this.
     link: Rc<Link>,
     pub(crate) stream: String,
-    pub(super) filters: Vec<String>,
+    filters: Vec<String>,
     consumer: Option<Ephemeral>,
     /// How often in a row the server was too slow. It gets more time with each.
     timeouts: u32,
@@ -95,6 +96,15 @@ impl Ordered {
 
     pub(crate) fn close(&mut self) {
         self.consumer = None;
+    }
+
+    /// The first message from `start` on that it would get, as the stream's leader has it.
+    pub(super) async fn first_from(&self, start: u64) -> Result<Option<Stored>, BrokerError> {
+        let mut found = Vec::new();
+        for filter in &self.filters {
+            found.extend(Stored::get(&self.api, &self.stream, filter, start).await?);
+        }
+        Ok(found.into_iter().min_by_key(|it| it.sequence))
     }
 
     /// Short at first, since a cluster may put the consumer on a server that has just died.

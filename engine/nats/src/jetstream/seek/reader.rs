@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Extent, Mark, Ordered, Standing};
 use crate::{
-    connection::{link::Link, stored::Stored, wire},
+    connection::{link::Link, wire},
     jetstream::unparsable,
 };
 
@@ -199,7 +199,7 @@ impl Pass {
         }
         let connection = self.link.connection();
         if connection != self.connection
-            && let Some(next) = self.first_from(start).await?
+            && let Some(next) = self.ordered.first_from(start).await?
         {
             let (sequence, time) = (next.sequence, next.time);
             if let Some(delivery) = unparsable::examine(&api, &stream, next).await? {
@@ -237,7 +237,7 @@ impl Pass {
             return Ok(());
         }
         let next = self.reached.sequence + 1;
-        match (self.first_from(next).await?, idle) {
+        match (self.ordered.first_from(next).await?, idle) {
             // Its server may be cut off from the stream's leader.
             (Some(_), Idle::Owed) => self.ordered.close(),
             (Some(_), _) => self.idle = Idle::Owed,
@@ -252,15 +252,6 @@ impl Pass {
             (None, _) => self.idle = Idle::Through(extent.end()),
         }
         Ok(())
-    }
-
-    /// The source's first message from `start` on, as the leader has it.
-    async fn first_from(&self, start: u64) -> Result<Option<Stored>, BrokerError> {
-        let (ordered, mut found) = (&self.ordered, Vec::new());
-        for filter in &ordered.filters {
-            found.extend(Stored::get(&ordered.api, &ordered.stream, filter, start).await?);
-        }
-        Ok(found.into_iter().min_by_key(|it| it.sequence))
     }
 }
 
