@@ -1,7 +1,7 @@
 //! One entity for each order, which waits for its payment. It needs no database: its state, its
 //! deadline and what it publishes commit together at the broker.
 
-use std::time::Duration;
+use std::{mem::take, time::Duration};
 
 use callboard::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub struct Placed {
     pub cents: u32,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Payment {
     pub cents: u32,
 }
@@ -27,10 +27,12 @@ pub enum Outcome {
     Expired,
 }
 
-/// Only an order that waits for its payment has a state.
+/// Only an order or a payment that waits for the other has a state.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Checkout {
     due_cents: Option<u32>,
+    /// An order comes through the outbox, so its payment can overtake it.
+    early: Vec<Payment>,
 }
 
 pub fn mount(b: &mut Mounts) {
@@ -45,27 +47,44 @@ pub fn mount(b: &mut Mounts) {
 }
 
 #[subscriber]
-async fn placed(order: &Placed, mut checkout: Entity<Checkout>) {
+async fn placed(order: &Placed, Path(id): Path<String>, mut checkout: Entity<Checkout>) {
     checkout.due_cents = Some(order.cents);
     checkout.remind("deadline", TIME_TO_PAY, &Deadline);
+    for payment in take(&mut checkout.early) {
+        apply(&payment, &id, &mut checkout);
+    }
 }
 
-/// A payment that is late, repeated or of another amount goes back.
 #[subscriber]
 async fn paid(payment: &Payment, Path(id): Path<String>, mut checkout: Entity<Checkout>) {
-    if checkout.due_cents == Some(payment.cents) {
-        checkout.delete();
-        checkout.publish(Destination::stream("outcomes").token(&id), &Outcome::Paid);
+    if checkout.due_cents.is_some() {
+        apply(payment, &id, &mut checkout);
     } else {
-        checkout.publish(format!("refunds.{id}"), payment);
+        checkout.early.push(payment.clone());
+        checkout.remind("deadline", TIME_TO_PAY, &Deadline);
     }
 }
 
 #[subscriber]
 async fn overdue(_: &Deadline, Path(id): Path<String>, mut checkout: Entity<Checkout>) {
+    for payment in take(&mut checkout.early) {
+        apply(&payment, &id, &mut checkout);
+    }
+    if checkout.due_cents.is_some() {
+        checkout.publish(
+            Destination::stream("outcomes").token(&id),
+            &Outcome::Expired,
+        );
+    }
     checkout.delete();
-    checkout.publish(
-        Destination::stream("outcomes").token(&id),
-        &Outcome::Expired,
-    );
+}
+
+/// A payment that is late, repeated or of another amount goes back.
+fn apply(payment: &Payment, id: &str, checkout: &mut Entity<Checkout>) {
+    if checkout.due_cents == Some(payment.cents) {
+        checkout.delete();
+        checkout.publish(Destination::stream("outcomes").token(id), &Outcome::Paid);
+    } else {
+        checkout.publish(Destination::stream("refunds").token(id), payment);
+    }
 }

@@ -5,13 +5,12 @@
 //! PUT /orders/{id} -> a row, and by the outbox orders.{id}.placed -+
 //! the payment provider ----------------------> orders.{id}.paid ---+-> checkout, an entity
 //!                                                                         |            |
-//! GET /orders/{id} <- the row <- record <- outcomes.{id} <----------------+   refunds.{id}
-//! 02:00 in Berlin  -> report  -> reports.daily
+//! GET /orders/{id} <- the row <- record <- outcomes.{id} <----------------+   refunds.{id} -> refund
+//! 02:00 in Berlin  -> report  -> reports.daily -> mail
 //! ```
 //!
 //! It needs NATS with JetStream at `NATS_URL`, and PostgreSQL at `DATABASE_URL`. Its tests need no
-//! broker, and start a PostgreSQL of their own. Refunds and reports are kept only once their readers
-//! have made streams for them.
+//! broker, and start a PostgreSQL of their own.
 //!
 //!     createdb orders
 //!     cargo run --example orders --features postgres
@@ -22,6 +21,7 @@
 
 mod checkout;
 mod http;
+mod outside;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -41,7 +41,9 @@ fn service(broker: impl Into<Broker>, database: Database) -> Engine {
         .on_startup(async move |()| records::migrate(&database).await)
         .with_broker(broker, |b| {
             b.defaults().max_failures(10);
-            b.group(checkout::mount).group(records::mount);
+            b.group(checkout::mount)
+                .group(records::mount)
+                .group(outside::mount);
         })
 }
 

@@ -28,7 +28,8 @@ pub fn mount(b: &mut Mounts) {
     b.include(record)
         .source(outcomes.create_stream())
         .workers(8);
-    b.include(report).reply_to("reports.daily");
+    b.include(report)
+        .reply_to(Destination::stream("reports.daily"));
 }
 
 #[subscriber]

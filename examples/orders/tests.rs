@@ -36,6 +36,18 @@ async fn an_order_that_is_paid_in_time_does_not_expire() {
 }
 
 #[tokio::test]
+async fn a_payment_that_overtakes_its_order_counts_and_its_repeat_goes_back() {
+    let app = TestApp::start(checkout()).await.unwrap();
+    app.publish("orders.1.paid", &PAYMENT).await;
+    app.publish("orders.1.paid", &PAYMENT).await;
+    app.publish("orders.1.placed", &Placed { cents: 500 }).await;
+    app.advance(2 * TIME_TO_PAY).await;
+    app.published("outcomes.1")
+        .assert_payloads(&[Outcome::Paid]);
+    app.published("refunds.1").assert_payloads(&[PAYMENT]);
+}
+
+#[tokio::test]
 async fn the_deadline_outlasts_a_deploy_and_a_late_payment_goes_back() {
     let app = TestApp::start(checkout()).await.unwrap();
     app.publish("orders.1.placed", &Placed { cents: 500 }).await;
@@ -43,7 +55,7 @@ async fn the_deadline_outlasts_a_deploy_and_a_late_payment_goes_back() {
     app.restart(checkout()).await.unwrap();
     app.advance(TIME_TO_PAY).await;
     app.publish("orders.1.paid", &PAYMENT).await;
-    app.advance(SECOND).await;
+    app.advance(TIME_TO_PAY).await;
     app.published("outcomes.1")
         .assert_payloads(&[Outcome::Expired]);
     app.published("refunds.1").assert_payloads(&[PAYMENT]);

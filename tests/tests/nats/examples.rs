@@ -86,7 +86,6 @@ async fn orders_takes_an_order_over_http_and_records_its_payment() {
         .send()
         .await;
     assert_eq!(answer.unwrap().status(), 201);
-    server.filled("ORDERS", 1).await;
     server
         .send_with("orders.1.paid", &[], r#"{"cents": 3999}"#)
         .await;
@@ -95,5 +94,12 @@ async fn orders_takes_an_order_over_http_and_records_its_payment() {
         (status == "paid").then_some(()).ok_or(status)
     })
     .await;
+    server
+        .send_with("orders.2.placed", &[], r#"{"cents": 10}"#)
+        .await;
+    server
+        .send_with("orders.2.paid", &[], r#"{"cents": 7}"#)
+        .await;
+    example.line(&["refunding 7 cents"]).await;
     example.terminate().await;
 }
