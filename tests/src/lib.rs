@@ -17,5 +17,5 @@ pub use self::{
     logs::Logs,
     nats::Server,
     process::{Process, outlast, outlast_killer},
-    pulsar::{Topic, Wire},
+    pulsar::{Topic, Wire, batched},
 };

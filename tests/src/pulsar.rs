@@ -175,7 +175,7 @@ impl<'a> Topic<'a> {
             };
             if per_entry > 1 {
                 entry.metadata.num_messages_in_batch = Some(members.len() as i32);
-                entry.data = members.iter().map(batched).collect::<Vec<_>>().concat();
+                entry.data = members.iter().flat_map(|it| batched(it, None)).collect();
             }
             Some(entry)
         });
@@ -267,8 +267,9 @@ impl<'a> Topic<'a> {
 }
 
 /// One message in the form that it has inside a batch.
-fn batched(payload: &Bytes) -> Vec<u8> {
+pub fn batched(payload: &[u8], key: Option<&str>) -> Vec<u8> {
     let metadata = proto::SingleMessageMetadata {
+        partition_key: key.map(str::to_owned),
         payload_size: payload.len() as i32,
         ..Default::default()
     };

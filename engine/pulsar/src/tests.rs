@@ -110,6 +110,19 @@ fn chunk(entry: u64, index: i32, count: i32) -> Arrival {
     arrival(entry, &metadata, &[index as u8])
 }
 
+#[test]
+fn a_chunk_that_comes_again_after_its_message_has_finished_is_no_letter() {
+    let mut session = session(true);
+    receive(&mut session, chunk(0, 0, 2));
+    let running = receive(&mut session, chunk(1, 1, 2));
+    session.detach();
+    assert!(receive(&mut session, chunk(0, 0, 2)).is_empty());
+    assert_eq!(ack_all(&mut session, running), (0..2).collect());
+    let mut out = receive(&mut session, chunk(1, 1, 2));
+    (0..100).for_each(|_| session.age_chunks(&mut out));
+    assert!(out.is_empty());
+}
+
 fn receive(session: &mut Session, arrival: Arrival) -> Vec<Delivery> {
     let mut out = Vec::new();
     session.receive(arrival, &mut out).unwrap();

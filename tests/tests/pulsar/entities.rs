@@ -4,13 +4,9 @@ use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
 use callboard::{KeyHash, ReplayOptions, Selection, prelude::*};
-use callboard_tests::{assert_mentions, cause, healthy, ms};
+use callboard_tests::{assert_mentions, batched, cause, healthy, ms};
 use futures_util::future::join_all;
-use prost::Message as _;
-use pulsar::{
-    Payload,
-    proto::{MessageMetadata, SingleMessageMetadata},
-};
+use pulsar::{Payload, proto::MessageMetadata};
 use serde::{Deserialize, Serialize};
 use test_brokers::{Proxy, Pulsar};
 
@@ -297,24 +293,13 @@ async fn each_message_of_a_batch_that_was_too_large_is_replayed() {
     let broker = PulsarBroker::new(topic.broker.url());
     let strict = bank(broker, topic.source().max_message_bytes(1024));
     let strict = strict.start().await.unwrap();
-    let mut data = Vec::new();
-    for _ in 0..3 {
-        let payload = format!(r#"{{"Add":5}}{:1000}"#, "");
-        let metadata = SingleMessageMetadata {
-            partition_key: Some("1".into()),
-            payload_size: payload.len() as i32,
-            ..Default::default()
-        };
-        data.extend((metadata.encoded_len() as u32).to_be_bytes());
-        data.extend(metadata.encode_to_vec());
-        data.extend(payload.bytes());
-    }
+    let payload = format!(r#"{{"Add":5}}{:1000}"#, "");
     let batch = Payload {
         metadata: MessageMetadata {
             num_messages_in_batch: Some(3),
             ..Default::default()
         },
-        data: Bytes::from(data).into(),
+        data: batched(payload.as_bytes(), Some("1")).repeat(3),
     };
     topic.partition(0).send_entries([batch]).await;
     dead_lettered(&strict, 1).await;

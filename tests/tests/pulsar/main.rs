@@ -4,6 +4,7 @@ mod access;
 mod ack_timeout;
 mod batches;
 mod check;
+mod chunks;
 mod entities;
 mod failover;
 mod failures;

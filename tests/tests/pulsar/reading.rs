@@ -78,39 +78,6 @@ async fn keys_and_properties_need_not_be_text_and_a_letter_keeps_them() {
 }
 
 #[tokio::test]
-async fn a_reused_uuid_starts_a_new_message() {
-    let (topic, handler) = (Topic::fresh("uuid"), Scripted::default());
-    let chunks = |id| {
-        let job = Job::bytes(id, &[]);
-        let chunks = job
-            .chunks(job.len().div_ceil(2))
-            .zip(0..)
-            .map(|(data, index)| Payload {
-                metadata: MessageMetadata {
-                    uuid: Some("named-7".to_owned()),
-                    chunk_id: Some(index),
-                    num_chunks_from_msg: Some(2),
-                    total_chunk_msg_size: Some(job.len() as i32),
-                    ..Default::default()
-                },
-                data: data.to_vec(),
-            });
-        Vec::from_iter(chunks)
-    };
-    topic
-        .send_entries(chunks(1).into_iter().take(1).chain(chunks(2)))
-        .await;
-    let _app = topic.run(&handler, topic.source(), |_| {}).await;
-    topic.backlog_is(0).await;
-    assert_eq!(handler.ids(), [2]);
-    let letters = topic.dead().letters().await;
-    assert_eq!(
-        Vec::from_iter(letters.iter().map(|it| it.payload.to_vec())),
-        [chunks(1).remove(0).data]
-    );
-}
-
-#[tokio::test]
 async fn the_finished_members_of_a_held_batch_run_again_after_a_reset() {
     let (topic, handler) = (Topic::fresh("reset"), Scripted::default());
     let _app = topic

@@ -187,8 +187,18 @@ async fn a_retry_that_the_java_client_left_goes_on_with_its_count() {
         .producer(&topic.retries(), "")
         .job(0, &[], "RECONSUMETIMES=2")
         .run();
-    acked(&topic.run(&handler, topic.source(), |_| {}).await, 1).await;
-    assert_eq!(handler.calls(), [(0, 3)]);
+    // Java keeps the name that a forwarded message has. The second is of a source with the same retry topic.
+    for (id, name) in [(1, "other"), (2, "other-workers")] {
+        let headers = [("RECONSUMETIMES", "1"), ("REAL_SUBSCRIPTION", name)];
+        topic
+            .retries()
+            .send_with(&headers, Job::bytes(id, &[]))
+            .await;
+    }
+    let _app = topic.run(&handler, topic.source(), |_| {}).await;
+    handler.wait_for(2).await;
+    topic.retries().backlog_is(0).await;
+    assert_eq!(handler.calls(), [(0, 3), (1, 2)]);
     assert_eq!(*handler.seen()[0].message.subject, topic.name);
 }
 

@@ -28,6 +28,7 @@ pub(super) struct Partition {
 pub(super) async fn discover(
     lookup: &Lookup,
     source: &PulsarSubscription,
+    is_start_up: bool,
 ) -> Result<Partitions, Fault> {
     let partition = |subject: &str, has_copies| Partition {
         subject: subject.to_owned(),
@@ -42,6 +43,14 @@ pub(super) async fn discover(
                 // A role that may not see it learns so when a retry is to move there.
                 let retries = match lookup.existing_partitions(&source.retry_topic(topic)).await {
                     Err(fault) if fault.is_away || fault.is_passing() => return Err(fault),
+                    Err(fault) if is_start_up => {
+                        let name = source.retry_topic(topic);
+                        tracing::warn!(
+                            "any retries that wait in {name:?} do not run: {}",
+                            fault.text
+                        );
+                        Vec::new()
+                    }
                     retries => retries.unwrap_or_default(),
                 };
                 let names = names
@@ -91,7 +100,10 @@ pub(crate) async fn check(
 ) -> Vec<Fault> {
     let (topics, listing) = match &source.topics {
         Topics::Named(topics) => (&topics[..], None),
-        Topics::Matching(_) => (&[][..], patiently(|| discover(lookup, source)).await.err()),
+        Topics::Matching(_) => (
+            &[][..],
+            patiently(|| discover(lookup, source, false)).await.err(),
+        ),
     };
     let dead_letter = dead_letter.filter(|name| topic::check(name).is_ok());
     let names = topics.iter().map(String::as_str).chain(dead_letter);

@@ -6,6 +6,7 @@ use callboard_core::broker::Concern;
 use tokio::time::Instant;
 
 use super::{
+    feed::Stranded,
     owner::{Owner, Stage},
     session::Session,
     subscriber::about,
@@ -43,6 +44,9 @@ pub(crate) struct Reader {
     pub(crate) is_busy: bool,
     /// Whether the broker holds messages back until more are acknowledged.
     pub(crate) is_blocked: bool,
+    /// Whether the broker has unacknowledged entries that are not here.
+    pub(crate) has_backlog: bool,
+    pub(crate) stranded: Stranded,
     pub(crate) expiry: Expiry,
     acks_wait_until: Instant,
 }
@@ -69,6 +73,8 @@ impl Reader {
             owner: None,
             is_busy: false,
             is_blocked: false,
+            has_backlog: false,
+            stranded: Stranded::default(),
             expiry: Expiry::default(),
             acks_wait_until: Instant::now(),
         }

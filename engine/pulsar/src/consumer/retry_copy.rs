@@ -107,10 +107,12 @@ pub(super) fn write(
 }
 
 /// Two sources can spell the same retry topic, as `a` read by `b-c` and `a-b` read by `c` do.
+/// Any other name is one that the message had before, which the Java client leaves in place.
 pub(super) fn is_for(copy: &Message, subscription: &str) -> bool {
-    copy.headers
-        .get_str("REAL_SUBSCRIPTION")
-        .is_none_or(|it| it == subscription)
+    let ends_in =
+        |one: &str, other: &str| one.strip_suffix(other).is_some_and(|it| it.ends_with('-'));
+    let named = copy.headers.get_str("REAL_SUBSCRIPTION");
+    !named.is_some_and(|it| ends_in(it, subscription) || ends_in(subscription, it))
 }
 
 /// Turns the first delivery of a copy into that of its retry, and returns when that is due. A copy

@@ -81,6 +81,11 @@ impl Chunks {
         )
     }
 
+    /// The memory of the unfinished messages.
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Counts a second of waiting, and returns the chunks that have waited too long.
     pub(crate) fn age(&mut self) -> Vec<Entry> {
         let mut late = Vec::new();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use callboard_core::broker::Dispatcher;
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{PulsarFeed, TICK};
 use crate::consumer::session::session_in;
@@ -16,6 +16,9 @@ use crate::consumer::session::session_in;
 pub(crate) const CLOSING_TIME: Duration = Duration::from_secs(10);
 /// The part of that which is kept for the last acknowledgements.
 const LAST_ACKS: Duration = Duration::from_millis(1500);
+
+/// The part in which the rest of a chunked message may come.
+const LAST_CHUNKS: Duration = Duration::from_secs(3);
 
 impl PulsarFeed {
     pub(super) fn leave_to_others(&mut self, dispatcher: &Dispatcher, now: Instant) {
@@ -31,7 +34,8 @@ impl PulsarFeed {
             if !(is_paused || (reader.stands_by && reader.reads_copies())) || is_idle() {
                 continue;
             }
-            if reader.is_connected() && !reader.session.has_deliveries_out() {
+            let is_half_way = stays && reader.session.expects_chunk();
+            if reader.is_connected() && !reader.session.has_deliveries_out() && !is_half_way {
                 reader.session.move_all(now);
                 if (reader.session.leaving() == 0
                     || self.retry_topics.is_failing(&reader.retry_topic, now))
@@ -63,6 +67,8 @@ impl PulsarFeed {
     }
 
     pub(super) async fn close(mut self) {
+        let began = Instant::now();
+        let _ = timeout(LAST_CHUNKS, self.finish_chunks()).await;
         // The answers come after entries that nobody wants now.
         self.arrivals.close();
         // A replica that stands by has no consumer, and no outage either.
@@ -72,7 +78,7 @@ impl PulsarFeed {
             .any(|(_, it)| it.is_connected() || it.fault.as_ref().is_some_and(|it| !it.is_away))
             || self.paused_at.is_some()
         {
-            let _ = timeout(CLOSING_TIME - LAST_ACKS, self.save_retries()).await;
+            let _ = timeout_at(began + CLOSING_TIME - LAST_ACKS, self.save_retries()).await;
         }
         let unsaved = self.sum(|reader| reader.session.leaving());
         let closings = join_all(self.readers.iter_mut().map(|(_, reader)| reader.close()));

@@ -88,11 +88,14 @@ impl PulsarFeed {
                 _ if copies_in.is_none() => backlog = None,
                 _ => {}
             }
+            let number = consumer.and_then(|it| self.by_consumer.get(&it));
+            if let Some(number) = number {
+                self.readers[*number].has_backlog = entries > Some(here);
+            }
             let Some(name) = copies_in else { continue };
             if let Some(missing) = missing.get_mut(&name) {
                 *missing = entries.map_or(0, |it| missing.saturating_sub(it));
             }
-            let number = consumer.and_then(|it| self.by_consumer.get(&it));
             if number
                 .zip(stats)
                 .is_some_and(|(number, it)| self.readers[*number].expiry.has_struck(&it))
@@ -188,7 +191,7 @@ impl PulsarFeed {
                 fault.text
             ));
         }
-        if let Some(cause) = self.awaited_owner() {
+        if let Some(cause) = self.awaited_owner().or_else(|| self.stranded()) {
             return Some(cause);
         }
         let waiting = self.sum(|reader| reader.session.waiting());

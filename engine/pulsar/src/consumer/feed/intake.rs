@@ -22,11 +22,14 @@ const MAX_LEAVING: usize = 10_000;
 impl PulsarFeed {
     /// Says whether more is ready.
     pub(super) fn deliver(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
-        if !dispatcher.is_paused() && self.paused_at.take().is_some() {
+        if !dispatcher.is_paused() {
+            // At each step, since what a pause has handed back can arrive after its end.
             for (_, reader) in &mut self.readers {
                 reader.session.resume(&mut self.ready);
             }
-            self.review(dispatcher);
+            if self.paused_at.take().is_some() {
+                self.review(dispatcher);
+            }
         }
         for (_, reader) in &mut self.readers {
             reader.session.wake(now, &mut self.ready);
@@ -51,7 +54,10 @@ impl PulsarFeed {
             && !is_admitting
             && !self.moves_lag(dispatcher, now)
         {
-            self.grant(dispatcher.room());
+            self.grant(dispatcher.room(), dispatcher.intake().demand().max_bytes);
+        }
+        if self.inbox.is_empty() {
+            self.ask_for_chunks();
         }
         has_more
     }
@@ -99,7 +105,7 @@ impl PulsarFeed {
     }
 
     /// Returns the memory that the entry takes.
-    fn receive(&mut self, number: usize, arrival: Arrival) -> Result<usize, Rewind> {
+    pub(super) fn receive(&mut self, number: usize, arrival: Arrival) -> Result<usize, Rewind> {
         let reader = &mut self.readers[number];
         if !reader.may_read() {
             return Err(Rewind::Repeat);
@@ -119,10 +125,12 @@ impl PulsarFeed {
 
     /// Shares `room` among the topics that have messages. Permits cannot be taken back, so a quiet
     /// topic gets one.
-    fn grant(&mut self, room: usize) {
+    fn grant(&mut self, room: usize, max_bytes: usize) {
+        let only = self.first_to_join(max_bytes);
         let share = room.div_ceil(self.sum(|reader| reader.is_busy.into()).max(1));
         let has_one_source = self.sum(|reader| (!reader.reads_copies()).into()) == 1;
-        for (_, reader) in &mut self.readers {
+        let readers = self.readers.iter_mut();
+        for (_, reader) in readers.filter(|it| only.is_none_or(|only| only == it.0)) {
             let reads_copies = reader.reads_copies();
             if reader.consumer.is_some() && reader.may_read() && !(reads_copies && reader.stands_by)
             {
@@ -136,6 +144,7 @@ impl PulsarFeed {
 
     pub(super) fn tick(&mut self, dispatcher: &Dispatcher) {
         self.check_locks(&**dispatcher.intake());
+        self.look_for_stranded();
         let is_listening = self.inbox.is_empty() && !self.is_stopping;
         for (_, reader) in &mut self.readers {
             let was_busy = std::mem::take(&mut reader.is_busy);

@@ -1,5 +1,6 @@
 //! One Pulsar subscription: moves entries and settlements between its readers and the engine.
 
+mod chunks;
 mod closing;
 mod handover;
 mod health;
@@ -26,8 +27,8 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-pub(crate) use self::closing::CLOSING_TIME;
 use self::health::Reading;
+pub(crate) use self::{chunks::Stranded, closing::CLOSING_TIME};
 use super::{
     discovery::Partitions,
     key_order::KeyOrder,
@@ -85,6 +86,7 @@ enum Done {
         consumer: u64,
         is_blocked: bool,
     },
+    LookedForStranded(usize, bool),
     BacklogIsDue,
     Backlog(Reading),
     Flushed,
@@ -266,7 +268,7 @@ impl PulsarFeed {
     fn step(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
         let mut has_more = false;
         if self.is_stopping {
-            self.inbox.clear();
+            self.discard_inbox();
         } else {
             has_more = self.deliver(dispatcher, now);
             self.leave_to_others(dispatcher, now);
@@ -302,6 +304,7 @@ impl PulsarFeed {
                     self.readers[*number].is_blocked = is_blocked;
                 }
             }
+            Done::LookedForStranded(number, is_found) => self.looked_for_stranded(number, is_found),
             Done::Flushed => {}
             Done::Locked(number, lock) => self.locked(number, lock),
             Done::Saved(number) => return self.saved(number),

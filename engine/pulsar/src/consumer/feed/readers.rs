@@ -33,7 +33,7 @@ impl PulsarFeed {
     pub(super) async fn subscribe_all(&mut self) -> Result<(), Fault> {
         let subscriber = self.subscriber.clone();
         self.adopt(
-            patiently(|| discover(&subscriber.connection.lookup, &subscriber.source)).await?,
+            patiently(|| discover(&subscriber.connection.lookup, &subscriber.source, true)).await?,
         );
         let start = match subscriber.source.starts_at_latest {
             true => InitialPosition::Latest,
@@ -71,7 +71,9 @@ impl PulsarFeed {
         let subscriber = self.subscriber.clone();
         self.tasks.push(Box::pin(async move {
             sleep(wait).await;
-            Done::Discovered(discover(&subscriber.connection.lookup, &subscriber.source).await)
+            Done::Discovered(
+                discover(&subscriber.connection.lookup, &subscriber.source, false).await,
+            )
         }));
     }
 

@@ -8,6 +8,8 @@ use super::{Session, open::Open};
 use crate::protocol::frame::{self, command};
 
 const IDS_PER_COMMAND: usize = 4096;
+/// Each request for a chunk may bring another entry instead, for which there is no room.
+const CHUNK_REQUESTS: u32 = 256;
 
 impl Session {
     /// Acknowledges the finished messages of unfinished batches, so that no replica repeats them.
@@ -28,6 +30,16 @@ impl Session {
             self.permits += more;
             self.to_grant += more as u32;
         }
+    }
+
+    /// Whether a message lacks a chunk that is still worth asking for.
+    pub(crate) fn expects_chunk(&self) -> bool {
+        self.chunks.bytes() > 0 && self.chunk_requests < CHUNK_REQUESTS
+    }
+
+    pub(crate) fn ask_for_chunk(&mut self) {
+        self.chunk_requests += u32::from(!self.has_permits());
+        self.grant(1);
     }
 
     /// What to make of the broker's backlog: how many of its entries are here, and how many

@@ -62,6 +62,9 @@ impl Session {
 
     /// Adds what was handed back and is still here to `out`, in the topic's order.
     pub(crate) fn resume(&mut self, out: &mut Vec<Delivery>) {
+        if self.handed_back.is_empty() {
+            return;
+        }
         let mut deliveries = mem::take(&mut self.handed_back);
         deliveries.sort_by_key(|it| (self.open[place(it).0].id, place(it).1));
         out.extend(deliveries.into_iter().map(|it| self.lend(it)));

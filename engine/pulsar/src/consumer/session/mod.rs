@@ -81,7 +81,12 @@ pub(crate) struct Session {
     open: Slab<Open>,
     slots: HashMap<EntryId, usize>,
     memos: BTreeMap<EntryId, Memo>,
-    chunks: Chunks,
+    pub(crate) chunks: Chunks,
+    /// The chunks that a new consumer may be sent again, and whether their message has finished since.
+    /// One alone would be taken for a part of another message.
+    resent_chunks: HashMap<EntryId, bool>,
+    /// How often it has asked for a chunk beyond its room, since the last one came.
+    chunk_requests: u32,
     waiting: TimerQueue<Waiting>,
     /// Those that wait here only until the retry topic takes them.
     leaving: TimerQueue<Waiting>,
@@ -121,6 +126,8 @@ impl Session {
             slots: HashMap::default(),
             memos: BTreeMap::new(),
             chunks: Chunks::default(),
+            resent_chunks: HashMap::default(),
+            chunk_requests: 0,
             waiting: TimerQueue::default(),
             leaving: TimerQueue::default(),
             handed_back: Vec::new(),
@@ -175,11 +182,14 @@ impl Session {
                 });
             }
         }
-        if let Some(&slot) = self.slots.get(&id) {
+        if !self.resent_chunks.is_empty() && self.resent_chunks.remove(&id) == Some(true) {
+            self.to_ack.push(id.into());
+        } else if let Some(&slot) = self.slots.get(&id) {
             // A new connection, or becoming active on Failover, brings again what is unacknowledged.
             self.open[slot].is_taken = false;
             self.rerun_doubted(slot, &entry, &ack_set, out);
         } else if Chunks::is_chunk(&entry) {
+            self.chunk_requests = 0;
             for entry in self.chunks.add(entry, self.rules.max_message_bytes) {
                 self.admit(entry, &[], out);
             }
@@ -324,6 +334,9 @@ impl Session {
         if open.unfinished == 0 && open.doubted_bits.is_empty() && !open.is_void {
             let open = self.close(slot);
             self.to_ack.extend(open.ids().map(MessageIdData::from));
+            for id in open.ids().filter(|_| !open.other_ids.is_empty()) {
+                self.resent_chunks.entry(id).and_modify(|it| *it = true);
+            }
         } else if open.unfinished == 0 || open.is_taken {
             let progress = self.close(slot).progress();
             self.to_ack.extend(progress);
@@ -375,6 +388,11 @@ impl Session {
     pub(crate) fn detach(&mut self) {
         (self.permits, self.to_grant) = (0, 0);
         self.chunks = Chunks::default();
+        let chunked = self.open.iter().filter(|it| !it.1.other_ids.is_empty());
+        self.resent_chunks = chunked
+            .flat_map(|it| it.1.ids())
+            .map(|id| (id, false))
+            .collect();
         // An operator may have rewound the subscription, to have finished messages run again.
         self.memos.clear();
     }
