@@ -36,10 +36,14 @@ pub(crate) enum Purpose {
     Fleet,
 }
 
+/// Where an app is put as soon as its handlers may run, which is before its start-up ends.
+pub(crate) type Early = Option<oneshot::Sender<RunningApp>>;
+
 /// Boots on a new thread, while the caller's runtime makes the state.
 pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
     engine: Engine<S>,
     observer: Option<Observer>,
+    early: Early,
 ) -> Result<RunningApp, Error> {
     let (blueprint, state) = engine.into_parts();
     let host = Handle::try_current().ok();
@@ -59,7 +63,7 @@ pub(crate) async fn on_own_threads<S: Send + Sync + 'static>(
         };
         let mut control = None;
         let app = tokio::select! {
-            app = boot(blueprint, state, host, observer, &mut control) => Some(app),
+            app = boot(blueprint, state, host, observer, early, &mut control) => Some(app),
             () = report.closed() => None,
         };
         // If the caller has left, the handle is dropped by now, which shuts the app down.
@@ -82,6 +86,7 @@ pub(crate) async fn boot(
     state: impl Future<Output = Result<AnyState, Error>>,
     host: Option<Handle>,
     observer: Option<Observer>,
+    early: Early,
     started: &mut Option<Control>,
 ) -> Result<RunningApp, Error> {
     let (instance, folder) = (blueprint.instance(), blueprint.state_folder());
@@ -223,6 +228,7 @@ pub(crate) async fn boot(
         closing.brokers.close().await;
         saved.and(farewell.map_err(|error| StopError(format!("on_shutdown failed: {error}"))))
     }));
+    drop(early.map(|it| it.send(app.clone())));
     if serves {
         if let Some(fleet) = registry.fleet.get() {
             // Subscribing takes time, and nobody waits for a replica that has not reported.

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use callboard_core::MAX_DELAY;
 use futures_util::future::BoxFuture;
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 
 use crate::mount::mounts::{AnyState, state_as};
 
@@ -48,9 +48,10 @@ impl<T: Clone + Send + 'static> Hooks<T> {
             let host = host
                 .as_ref()
                 .ok_or("hooks need the app to be started within a tokio runtime")?;
-            let mut task = host.spawn(hook(state.clone(), handle.clone()));
-            let Ok(result) = timeout(limit.min(MAX_DELAY), &mut task).await else {
-                task.abort();
+            // Dropping the set cancels the hook.
+            let mut task = JoinSet::new();
+            task.spawn_on(hook(state.clone(), handle.clone()), host);
+            let Ok(Some(result)) = timeout(limit.min(MAX_DELAY), task.join_next()).await else {
                 return Err(format!("it did not end within {limit:?}").into());
             };
             result??;

@@ -1,6 +1,6 @@
 //! The ways to run an app.
 
-use std::pin::pin;
+use tokio::sync::oneshot;
 
 use super::{Engine, RunningApp, boot, signals::Signals};
 use crate::{Error, Problem};
@@ -15,7 +15,7 @@ pub trait App: Sized + Send {
 
     /// Starts the app on threads of its own, and returns once every subscription is open.
     fn start(self) -> impl Future<Output = Result<RunningApp, Error>> + Send {
-        boot::on_own_threads(self.into_engine(), None)
+        boot::on_own_threads(self.into_engine(), None, None)
     }
 
     /// Runs the app until `stop` resolves or the app stops itself, and shuts it down.
@@ -37,15 +37,22 @@ pub trait App: Sized + Send {
             let signals = Signals::listen();
             let mut signals = signals
                 .map_err(|error| Problem::general(format!("cannot listen for signals: {error}")))?;
-            let app = tokio::select! {
-                app = self.start() => app?,
-                () = signals.next() => return Ok(()),
+            let (early, mut starting) = oneshot::channel();
+            let started = tokio::select! {
+                app = boot::on_own_threads(self.into_engine(), None, Some(early)) => Some(app?),
+                () = signals.next() => None,
             };
-            let mut stopped = pin!(app.stopped());
-            tokio::select! {
-                result = &mut stopped => return result,
-                () = signals.next() => tracing::info!("shutting down"),
+            if let Some(app) = &started {
+                tokio::select! {
+                    result = app.stopped() => return result,
+                    () = signals.next() => {}
+                }
             }
+            // Handlers run while `after_start` does.
+            let Some(app) = started.or_else(|| starting.try_recv().ok()) else {
+                return Ok(());
+            };
+            tracing::info!("shutting down");
             tokio::select! {
                 result = app.shutdown() => result,
                 () = signals.next() => app.shutdown_now().await,

@@ -17,7 +17,7 @@ pub(super) struct Cursor<'a> {
     pub(super) entry: Arc<Entry>,
     name: Arc<str>,
     store: Rc<dyn DeadLetterStore>,
-    selection: &'a Selection,
+    pub(super) selection: &'a Selection,
     /// The id to start at.
     start: Option<&'a str>,
     /// How many more letters the selection allows, over all subscriptions.

@@ -37,9 +37,12 @@ async fn warn_of_strays(registry: &Registry) {
 }
 
 pub(super) async fn purge(registry: &Registry, selection: &Selection) -> Result<u64, LetterError> {
-    let mut purged = 0;
-    for mut cursor in cursors(registry, selection)? {
+    let (mut purged, mut cursors) = (0, cursors(registry, selection)?);
+    // First, so that a purge which is refused has deleted nothing.
+    for cursor in &mut cursors {
         cursor.claim().await?;
+    }
+    for mut cursor in cursors {
         let (entry, mut positions) = (cursor.entry.clone(), HashSet::new());
         let mount = &entry.placed.mount;
         let removed = async {
@@ -63,7 +66,12 @@ pub(super) async fn purge(registry: &Registry, selection: &Selection) -> Result<
                 "its logs keep their notes of the purged letters: {cause}"
             );
         }
-        removed?;
+        removed.map_err(|error| match purged {
+            0 => error,
+            _ => LetterError::Store(format!(
+                "{error}; {purged} letters were deleted before that"
+            )),
+        })?;
     }
     Ok(purged)
 }

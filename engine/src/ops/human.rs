@@ -9,6 +9,11 @@ use crate::Rate;
 
 /// `30s`, `1h 30m`, `2 days`.
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    if (text.trim().strip_suffix('M')).is_some_and(|it| it.trim().parse::<f64>().is_ok()) {
+        return Err(format!(
+            "{text:?} could be minutes or months; write `m` for minutes, or days as in \"180d\""
+        ));
+    }
     let span = text.trim().to_lowercase().parse::<Span>();
     let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let duration = signed.ok().and_then(|it| it.try_into().ok());

@@ -80,11 +80,11 @@ impl Environment {
         let mut clients = self.add_proxies(&mut engine.blueprint, &link);
         let observer = Some(self.record.observer(replica, link.clone()));
         let (running, tasks) = match &self.runtime {
-            None => (on_own_threads(engine, observer).await?, None),
+            None => (on_own_threads(engine, observer, None).await?, None),
             Some(runtime) => {
                 let ((blueprint, state), host) = (engine.into_parts(), Some(Handle::current()));
                 let (tasks, started) = (runtime.add_replica(), &mut None);
-                let boot = tasks.run_until(boot(blueprint, state, host, observer, started));
+                let boot = tasks.run_until(boot(blueprint, state, host, observer, None, started));
                 (runtime.run(boot).await?, Some(tasks))
             }
         };

@@ -37,7 +37,14 @@ fn app() -> impl App {
         ),
         other => panic!("no source {other}"),
     };
-    Engine::new(AppInfo::new("test", "1")).with_broker(broker, |b| {
+    let engine = Engine::new(AppInfo::new("test", "1")).after_start(async |_, _| {
+        if env::var("SLOW_HOOK").is_ok() {
+            println!("the hook has started");
+            std::future::pending::<()>().await;
+        }
+        Ok::<_, String>(())
+    });
+    engine.with_broker(broker, |b| {
         if env::var("OTHERS").is_ok() {
             let source = JetStreamSubject::new("others", "OTHERS").durable("workers");
             let others = subscriber(source.ack_wait(ms(1000)), Printing).build();

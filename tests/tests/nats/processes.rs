@@ -77,6 +77,21 @@ async fn a_second_signal_ends_the_wait_and_saves_the_message() {
 }
 
 #[tokio::test]
+async fn a_signal_during_after_start_shuts_down_in_order() {
+    let server = Server::start().await;
+    let mut service = start(&server, "core", &[("SLOW_HOOK", "1")]).await;
+    server.send("jobs", 1, &[Hang]).await;
+    service.line(&["call 1 attempt 1"]).await;
+    service.signal("TERM");
+    service.line(&["shutting down"]).await;
+    service.terminate().await;
+    start(&server, "core", &[])
+        .await
+        .line(&["call 1 attempt 1"])
+        .await;
+}
+
+#[tokio::test]
 async fn copies_survive_kill_9() {
     let server = Server::start().await;
     let mut service = start(&server, "core", &[]).await;

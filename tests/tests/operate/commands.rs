@@ -100,6 +100,7 @@ async fn letters_are_selected_by_subscription_cause_and_time() {
     for (filter, cause) in [
         ("-s biling", "no subscription \"biling\""),
         ("--cause boredom", "max-attempts"),
+        ("--until 6M", "is no time"),
         ("--since 01/02/2027", "is no time"),
         ("--since 2027-01-31T09:00", "is no time"),
         ("--id billing/stream/x", "not the id"),

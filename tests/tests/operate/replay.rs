@@ -215,6 +215,45 @@ async fn a_rate_spaces_the_letters() {
 }
 
 #[tokio::test]
+async fn so_does_a_rate_that_an_operator_has_set() {
+    let (app, _, handler) = with_letters(engine(), &[&[] as &[_]; 5]).await;
+    app.subscription("jobs")
+        .unwrap()
+        .set_rate_limit(10, ms(1000))
+        .unwrap();
+    let start = tokio::time::Instant::now();
+    let replay = app
+        .dead_letters()
+        .replay(Selection::default(), ReplayOptions::default());
+    replay.finished().await;
+    assert!(handler.seen()[4].at - start >= ms(350));
+}
+
+#[tokio::test]
+async fn a_purge_that_is_refused_deletes_nothing() {
+    let (app, broker, handler) = with_letters(engine(), &[&[Step::Gate]]).await;
+    let audit = |b: &mut Mounts| _ = b.include(Scripted::default().on("audit")).name("audit");
+    app.mount(audit).await.unwrap();
+    broker
+        .publish("audit", Job::bytes(0, &[Step::Reject]))
+        .unwrap();
+    health(&app, |it| {
+        it.name == "audit" && it.counts.dead_lettered == 1
+    })
+    .await;
+    let (letters, subscription) = (app.dead_letters(), Some("jobs".to_owned()));
+    let jobs = Selection {
+        subscription,
+        ..Selection::default()
+    };
+    let _replay = letters.replay(jobs, ReplayOptions::default());
+    handler.wait_for(1).await;
+    let purged = letters.purge(Selection::default()).await;
+    assert!(matches!(purged, Err(LetterError::Busy(_))));
+    assert_eq!(broker.dead_letters().len(), 2);
+}
+
+#[tokio::test]
 async fn a_replay_that_is_stopped_finishes_its_running_call_while_the_service_goes_on() {
     let (app, broker, handler) = with_letters(engine(), &[&[Step::Gate], &[]]).await;
     let letters = app.dead_letters();

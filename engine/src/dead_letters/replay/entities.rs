@@ -7,13 +7,15 @@ use tokio::time::{Instant, sleep_until};
 
 use super::run::Run;
 use crate::{
-    LetterError, StoredLetter,
+    Cause, LetterError, StoredLetter,
     dead_letters::cursor::Cursor,
     mount::MountPlan,
     partitions::requests::{ASK_HEADER, ENTITY_HEADER, Letter},
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const KILLS_OWNER: &str = "it has killed its process, and would run in the replica that owns its \
+    entity; to replay it, select it by its id or its cause";
 
 impl Run<'_> {
     /// One at a time, so that a key's letters run in their order.
@@ -23,6 +25,7 @@ impl Run<'_> {
         let (client, mount) = self.registry.entity_client(&name).await.map_err(store)?;
         let pause =
             (self.options.rate).map_or(Duration::ZERO, |it| Duration::from_secs(1) / it.get());
+        let is_named = cursor.selection.cause.is_some() || cursor.selection.id.is_some();
         let mut next = Instant::now();
         while let Some((place, mut letter)) = cursor.next().await? {
             if next > Instant::now() {
@@ -30,7 +33,10 @@ impl Run<'_> {
             }
             self.may_go_on()?;
             next = Instant::now() + pause;
-            let mut result = self.entity_of(&mount, &letter).await;
+            let mut result = match letter.cause == Cause::KilledProcess.to_string() && !is_named {
+                true => Err(KILLS_OWNER.to_owned()),
+                false => self.entity_of(&mount, &letter).await,
+            };
             letter.message.headers.remove(ASK_HEADER);
             if let Ok(key) = result.clone() {
                 for _ in 0..self.options.attempts.map_or(1, |it| it.get()) {

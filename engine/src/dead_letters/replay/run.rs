@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, num::NonZero, rc::Rc, time::Duration};
 
-use callboard_actors::{ChildId, Mounted};
+use callboard_actors::{ChildId, Mounted, Workers};
 use callboard_core::broker::Dispatcher;
 use futures_util::future::join;
 use tokio::{
@@ -145,6 +145,12 @@ impl Run<'_> {
         let no_state = || LetterError::Store("the app was started without its state".into());
         let mut spec = entry.spec.clone().ok_or_else(no_state)?;
         let (settings, options) = (&mut spec.settings, &self.options);
+        if let Ok(tuner) = self.registry.children.control.tuner(&spec.name) {
+            // An operator may have slowed it down, to spare what it calls.
+            let tuned = tuner.snapshot();
+            (settings.workers, settings.rate) =
+                (Some(Workers::Fixed(tuned.workers)), tuned.rate_limit);
+        }
         let attempts = options
             .attempts
             .map(NonZero::get)

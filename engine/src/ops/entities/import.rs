@@ -234,6 +234,15 @@ mod tests {
     }
 
     #[test]
+    fn bytes_outlast_an_edit() {
+        let bytes = bytes::Bytes::from_static(&[1, 2, 3]);
+        let state = |cents: u8| (cents, bytes.clone(), BTreeMap::from([(bytes.clone(), ())]));
+        let edited = export(&[stored(b"k", state(7))]).replace("[7,", "[8,");
+        let read = read_export(edited.as_bytes()).unwrap().entities;
+        assert_eq!(read, [stored(b"k", state(8))]);
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
         for (good, bad, mistake) in [
             (

@@ -6,7 +6,7 @@ use std::fmt;
 use base64::prelude::*;
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
-    de::{MapAccess, SeqAccess, Visitor},
+    de::{Error as _, MapAccess, SeqAccess, Visitor},
 };
 
 #[derive(Serialize)]
@@ -19,12 +19,30 @@ pub(super) enum Tree {
     Single(f32),
     Double(f64),
     Text(String),
+    Bytes(#[serde(serialize_with = "as_bytes")] Vec<u8>),
     List(Vec<Tree>),
     Map(#[serde(serialize_with = "as_map")] Vec<(String, Tree)>),
 }
 
+/// In JSON, bytes are a map with this one key. As plain text they would come back as that text.
+const BYTES: &str = "$base64";
+
+fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    match serializer.is_human_readable() {
+        true => serializer.collect_map([(BYTES, BASE64_STANDARD.encode(bytes))]),
+        false => serializer.serialize_bytes(bytes),
+    }
+}
+
 fn as_map<S: Serializer>(pairs: &[(String, Tree)], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(pairs.iter().map(|(key, value)| (key, value)))
+    let is_json = serializer.is_human_readable();
+    let key = |text: &String| match (!is_json && text.contains(BYTES))
+        .then(|| serde_json::from_str(text))
+    {
+        Some(Ok(bytes @ Tree::Bytes(_))) => bytes,
+        _ => Tree::Text(text.clone()),
+    };
+    serializer.collect_map(pairs.iter().map(|(text, value)| (key(text), value)))
 }
 
 impl Tree {
@@ -37,7 +55,7 @@ impl Tree {
     }
 }
 
-/// Bytes become base64, and a key that is not text becomes its JSON.
+/// A key that is not text becomes its JSON.
 impl<'de> Deserialize<'de> for Tree {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(TreeVisitor)
@@ -68,7 +86,7 @@ impl<'de> Visitor<'de> for TreeVisitor {
         visit_f32(f32) => Tree::Single,
         visit_f64(f64) => Tree::Double,
         visit_str(&str) => |it: &str| Tree::Text(it.to_owned()),
-        visit_bytes(&[u8]) => |it| Tree::Text(BASE64_STANDARD.encode(it)),
+        visit_bytes(&[u8]) => |it: &[u8]| Tree::Bytes(it.to_vec()),
     }
 
     fn visit_unit<E>(self) -> Result<Tree, E> {
@@ -87,6 +105,14 @@ impl<'de> Visitor<'de> for TreeVisitor {
                 Tree::Text(key) => (key, value),
                 key => (key.to_json(), value),
             });
+        }
+        if let [(key, Tree::Text(text))] = &pairs[..]
+            && key == BYTES
+        {
+            return BASE64_STANDARD
+                .decode(text)
+                .map(Tree::Bytes)
+                .map_err(A::Error::custom);
         }
         Ok(Tree::Map(pairs))
     }

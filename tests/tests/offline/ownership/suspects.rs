@@ -120,6 +120,11 @@ async fn an_input_or_a_reminder_that_kills_becomes_one_letter() {
         };
         assert_eq!(letter.cause, Cause::KilledProcess);
         assert_eq!(letter.message.payload, serde_json::to_vec(&killer).unwrap());
+
+        let letters = simulation.test.running().dead_letters();
+        let replay = letters.replay(Default::default(), Default::default());
+        let report = simulation.test.run(replay.finished()).await;
+        assert_eq!((report.failed, IS_DYING.take()), (1, false));
     }
 }
 
