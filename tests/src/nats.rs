@@ -14,8 +14,9 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use test_brokers::Nats;
+use tokio::time::timeout;
 
-use crate::{Job, Letter, Step, eventually, ms};
+use crate::{Job, Letter, PATIENCE, Step, eventually, ms};
 
 /// A real NATS server or cluster, a client of the test's own, and a state folder for the app named `test`.
 pub struct Server {
@@ -249,6 +250,13 @@ impl Server {
             }
         })
         .await;
+    }
+
+    /// Waits until an app has asked about a consumer this often. It asks again only once it has an answer.
+    pub async fn await_inquiries(&self, count: usize) {
+        let inquiries = self.client.subscribe("$JS.API.CONSUMER.INFO.>").await;
+        let asked = inquiries.unwrap().take(count).count();
+        timeout(PATIENCE, asked).await.expect("no app asks");
     }
 
     /// Returns once this client's node knows of all that was subscribed to on the others. A route

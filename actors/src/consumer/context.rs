@@ -74,7 +74,7 @@ impl WorkerContext {
     }
 
     /// Waits after [`Outcome::Unavailable`]. Says whether the call is to be made again.
-    pub(super) async fn pause(&self, cause: &str) -> bool {
+    pub(super) async fn pause(&self, call: &Call, cause: &str) -> bool {
         let Subscription { info, monitor, .. } = &*self.subscription;
         if monitor.may_log() {
             tracing::warn!(
@@ -84,9 +84,10 @@ impl WorkerContext {
             );
         }
         let mut stopping = info.stopping.clone();
-        timeout(UNAVAILABLE_PAUSE, stopping.wait_for(|it| *it))
+        let is_stopping = timeout(UNAVAILABLE_PAUSE, stopping.wait_for(|it| *it))
             .await
-            .is_err()
+            .is_ok();
+        !is_stopping && (self.subscription.mailbox).with(|it| it.repeat(call.id(), Instant::now()))
     }
 
     /// Ends `call` and makes it the next one, leaving `result` empty for that. Says whether there is one.

@@ -197,8 +197,11 @@ where
                     })
                     .await
                 };
-                if let [Outcome::Unavailable(cause)] = outcome.outcomes()
-                    && Box::pin(worker.pause(cause)).await
+                if let [Outcome::Unavailable(cause), others @ ..] = outcome.outcomes()
+                    && others
+                        .iter()
+                        .all(|it| matches!(it, Outcome::Unavailable(_)))
+                    && Box::pin(worker.pause(&call, cause)).await
                 {
                     early.clear();
                     (*reply, *since) = (None, None);

@@ -94,6 +94,21 @@ impl Mailbox {
         blocking.held_up - mem::replace(&mut blocking.granted, blocking.held_up)
     }
 
+    /// Whether a call may be made again in place. If so, it has its whole time limit once more.
+    pub(crate) fn repeat(&mut self, id: CallId, now: Instant) -> bool {
+        let may = self.is_valid(id) && !self.gate.is_halted() && !self.slots[id.slot].is_revoked;
+        if may {
+            let slot = &mut self.slots[id.slot];
+            let age = slot.since.map_or(Duration::ZERO, |it| now - it);
+            slot.blocking = Blocking {
+                is_culprit: false,
+                held_up: age,
+                granted: age,
+            };
+        }
+        may
+    }
+
     /// Notes the age of each running call, and ends those that have blocked their thread and are
     /// older than `limit` plus `grace`. The others time themselves out. Says whether it ended any.
     pub(crate) fn age_calls(

@@ -27,6 +27,8 @@ pub(super) struct Slot {
     pub(super) since: Option<Instant>,
     pub(super) timing: Option<Timing>,
     pub(super) blocking: Blocking,
+    /// Whether another replica has become the owner of any of its messages.
+    pub(super) is_revoked: bool,
 }
 
 impl Slot {
@@ -98,7 +100,7 @@ impl Mailbox {
         let messages = if slot.is_run { 1 } else { count };
         slot.since = self.gate.started(self.started, messages);
         slot.timing = self.timings.started(arrived, slot.is_run);
-        slot.blocking = Blocking::default();
+        (slot.blocking, slot.is_revoked) = (Blocking::default(), false);
         Some(Call::new(
             slot.id(index),
             slot.assignment.clone(),
@@ -225,6 +227,14 @@ impl Mailbox {
             deliveries.append(Assignment::edit(&mut self.slots[index].assignment));
         }
         deliveries
+    }
+
+    /// Takes those that have not started, and keeps the others from being [repeated](Self::repeat).
+    pub(crate) fn revoke(&mut self, is_lost: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
+        for slot in self.slots.iter_mut().filter(|it| it.serial != 0) {
+            slot.is_revoked |= slot.assignment.deliveries.iter().any(&is_lost);
+        }
+        self.take_queued(is_lost)
     }
 
     pub(crate) fn take_running(&mut self) -> Vec<Delivery> {

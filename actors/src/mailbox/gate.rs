@@ -109,7 +109,7 @@ impl Gate {
     /// Whether what is queued waits only for more to make up a batch.
     pub(super) fn is_filling_batch(&self, ready: usize, now: Instant) -> bool {
         let others = self.rate.as_ref().map_or(now, |it| it.opens_at().max(now));
-        ready < self.batch && self.batch_due.is_some_and(|due| due > others)
+        ready < self.largest_batch() && self.batch_due.is_some_and(|due| due > others)
     }
 
     #[inline]
@@ -127,14 +127,26 @@ impl Gate {
             || self.rate.as_ref().is_some_and(|rate| rate.opens_at() > now)
     }
 
+    /// Whether this replica is to start no call.
+    #[inline]
+    pub(super) fn is_halted(&self) -> bool {
+        self.is_paused || self.stands_by || has_lapsed(self.lease)
+    }
+
+    /// The most messages in a call. More than the rate's would exceed it at once.
+    #[inline]
+    fn largest_batch(&self) -> usize {
+        (self.rate.as_ref()).map_or(self.batch, |it| self.batch.min(it.rate().messages as usize))
+    }
+
     #[inline]
     pub(super) fn opening(&mut self, ready: usize, is_alone: bool) -> Opening {
-        if self.is_paused || self.is_held || self.stands_by || has_lapsed(self.lease) {
+        if self.is_held || self.is_halted() {
             Opening::Never
         } else if self.is_untimed() {
             Opening::Now
         } else {
-            self.timed_opening(ready >= self.batch || is_alone || self.is_closing)
+            self.timed_opening(ready >= self.largest_batch() || is_alone || self.is_closing)
         }
     }
 
@@ -181,6 +193,7 @@ impl Gate {
         if self.batch == 1 {
             return wanted;
         }
+        let wanted = wanted.min(self.largest_batch());
         let mut most = wanted;
         for (count, delivery) in ready.iter().take(wanted).enumerate() {
             let halvings = delivery.failures().saturating_sub(1);

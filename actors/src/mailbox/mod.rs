@@ -161,9 +161,14 @@ impl Mailbox {
     fn opening(&mut self) -> Opening {
         match self.startable() {
             0 => Opening::Never,
-            count => self
-                .gate
-                .opening(count, self.ready.front().is_some_and(|head| head.is_alone)),
+            count => {
+                // Waiting for more would only hold up what is parked behind these.
+                let waiting = count + self.parked().saturating_sub(self.set_aside());
+                (self.gate).opening(
+                    waiting,
+                    self.ready.front().is_some_and(|head| head.is_alone),
+                )
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! The subscription's feed, as the actors see it.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -18,6 +18,8 @@ pub(crate) struct FeedHandle {
     instructions: mpsc::UnboundedSender<Instruction>,
     unsettled: AtomicUsize,
     time_left: Mutex<Option<TimeLeft>>,
+    /// The broker's limit as it is now, or 0.
+    max_deliveries: AtomicU32,
 }
 
 impl FeedHandle {
@@ -30,6 +32,7 @@ impl FeedHandle {
             instructions,
             unsettled: AtomicUsize::new(0),
             time_left: Mutex::default(),
+            max_deliveries: capabilities.max_deliveries.unwrap_or(0).into(),
         }
     }
 
@@ -59,6 +62,19 @@ impl FeedHandle {
         *self.time_left.lock() = Some(time_left);
     }
 
+    pub(super) fn set_max_deliveries(&self, most: Option<u32>) {
+        self.max_deliveries.store(most.unwrap_or(0), Relaxed);
+    }
+
+    /// With what an operator has changed since the start.
+    #[inline]
+    pub(super) fn capabilities_now(&self) -> Capabilities {
+        Capabilities {
+            max_deliveries: Some(self.max_deliveries.load(Relaxed)).filter(|it| *it > 0),
+            ..self.capabilities
+        }
+    }
+
     /// How much longer the broker keeps the message, if that is limited.
     pub(super) fn time_left(&self, delivery: &Delivery) -> Option<Duration> {
         self.time_left.lock().as_ref()?(&delivery.message)
@@ -69,7 +85,8 @@ impl FeedHandle {
         if self.time_left(delivery) == Some(Duration::ZERO) {
             return Some(Cause::Expired);
         }
-        let is_last = self.capabilities.keeps && !self.capabilities.can_hand_back(delivery.attempt);
+        let is_last =
+            self.capabilities.keeps && !self.capabilities_now().can_hand_back(delivery.attempt);
         is_last.then_some(Cause::LastDelivery)
     }
 

@@ -91,7 +91,7 @@ impl Intake for SubscriptionIntake {
     }
 
     fn revoke(&self, is_lost: &dyn Fn(&Delivery) -> bool) {
-        hand_back(&self.0, self.0.mailbox.with(|it| it.take_queued(is_lost)));
+        hand_back(&self.0, self.0.mailbox.with(|it| it.revoke(is_lost)));
     }
 
     fn take_keys(&self, keys: &[NonZeroU64], are_retried: bool) {
@@ -129,6 +129,10 @@ impl Intake for SubscriptionIntake {
 
     fn set_partitions(&self, partitions: Vec<PartitionHealth>) {
         self.0.monitor.stats.lock().partitions = partitions;
+    }
+
+    fn set_max_deliveries(&self, most: Option<u32>) {
+        self.0.feed.set_max_deliveries(most);
     }
 
     fn set_time_left(&self, time_left: TimeLeft) {

@@ -149,7 +149,7 @@ impl<'a> Settler<'a> {
             outcome,
             || record_attempt(subscription, delivery, outcome),
             &subscription.settings.policy,
-            &subscription.feed.capabilities,
+            &subscription.feed.capabilities_now(),
             fastrand::f64,
         );
         if matches!(action, Action::Copy(_)) && !self.has_room_for_copies() {

@@ -52,6 +52,10 @@ pub(super) fn mistake(mount: &MountPlan) -> Option<String> {
         )
     } else if mount.has_entities() && mount.is_batch {
         "a batch has many keys, so its handler cannot take an `Entity`; take one message".to_owned()
+    } else if mount.has_entities() && mount.settings.dedupe.is_some() {
+        "`dedupe` would skip an input whose commit was lost, and an `Entity` has no need of it; \
+         remove it, and let the broker drop what a producer sends twice"
+            .to_owned()
     } else if let [(first, _), (second, _), ..] = mount.needs.entities[..] {
         format!(
             "a key has one state, and this takes an `Entity` of `{first}` and one of `{second}`; keep one"

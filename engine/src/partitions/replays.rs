@@ -1,6 +1,6 @@
 //! What a partition notes of dead letters, so that each message counts once through replays.
 
-use callboard_core::{Message, key_hash};
+use callboard_core::{Message, Position, key_hash};
 
 use super::{
     entries::{self, LETTER},
@@ -42,16 +42,21 @@ impl Data {
 
     /// Whether the message at `position` is known to have had no effect in `partition`, which this is.
     pub(super) fn knows_letter(&self, position: &str, partition: u32) -> bool {
-        let is_noted = |position| self.table.get(&entries::key(LETTER, position)).is_some();
-        // A Pulsar position is `ledger:entry:partition`, and in a batch has `:index` too.
-        let mut rest = position.split(':').skip(2);
-        let read_by = rest.next().and_then(|it| it.parse::<u32>().ok());
-        let batch = rest.next().and(position.rsplit_once(':'));
-        is_noted(position)
-            // A batch that could not be read is one letter.
-            || batch.is_some_and(|(entry, _)| is_noted(entry))
-            // One that came on another partition than its key's has reached no handler.
-            || read_by.is_some_and(|it| it != partition)
+        let is_noted = |position: &str| self.table.get(&entries::key(LETTER, position)).is_some();
+        let mut whole = Position::parse_entry(position).unwrap_or_default();
+        let Position::Entry {
+            partition: read_by,
+            index,
+            ..
+        } = &mut whole
+        else {
+            return is_noted(position);
+        };
+        // One that came on another partition than its key's has reached no handler.
+        let is_misrouted = u32::try_from(*read_by).is_ok_and(|it| it != partition);
+        // A batch that could not be read is one letter.
+        *index = -1;
+        is_misrouted || is_noted(position) || is_noted(&whole.to_string())
     }
 
     pub(super) fn note_replay(&mut self, letter: &Replayed) {

@@ -343,6 +343,10 @@ impl Intake for ProxyIntake {
         self.intake.count_order_breaks(messages);
     }
 
+    fn set_max_deliveries(&self, most: Option<u32>) {
+        self.intake.set_max_deliveries(most);
+    }
+
     fn set_time_left(&self, time_left: TimeLeft) {
         self.intake.set_time_left(time_left);
     }

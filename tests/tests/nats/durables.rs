@@ -8,7 +8,6 @@ use async_nats::jetstream::{
 };
 use callboard::prelude::*;
 use callboard_tests::{Logs, Scripted, Server, Step::*, assert_mentions, cause, health, ms};
-use futures_util::{FutureExt, StreamExt};
 use test_brokers::Proxy;
 
 async fn existing(server: &Server, config: Config) {
@@ -174,17 +173,10 @@ async fn a_deleted_durable_is_made_again_and_waiting_retries_return() {
         let app = server
             .run(|b| _ = b.include(handler.on(Server::jobs())))
             .await;
-        let mut inquiries = server
-            .client
-            .subscribe("$JS.API.CONSUMER.INFO.>")
-            .await
-            .unwrap();
         server.send_all("jobs", 0..10, &[]).await;
         server.send("jobs", 10, &[RetryAfter(3_600_000)]).await;
         health(&app, |it| it.counts.retried == 1).await;
-        // The engine reads the floor regularly, and asks again only once it has an answer.
-        while inquiries.next().now_or_never().is_some() {}
-        inquiries.take(3).count().await;
+        server.await_inquiries(3).await;
 
         server
             .jetstream
@@ -198,6 +190,59 @@ async fn a_deleted_durable_is_made_again_and_waiting_retries_return() {
             .await;
         health(&app, |it| it.causes.is_empty()).await;
     }
+}
+
+#[tokio::test]
+async fn health_says_that_an_interest_stream_has_dropped_a_deleted_durables_messages() {
+    let retention = RetentionPolicy::Interest;
+    let server = with_stream(stream::Config {
+        retention,
+        ..Default::default()
+    })
+    .await;
+    let app = server
+        .run(|b| _ = b.include(Scripted::default().on(Server::jobs())))
+        .await;
+    server
+        .api("CONSUMER.DELETE.JOBS.workers", serde_json::Value::Null)
+        .await;
+    cause(&app, "has dropped what only it wanted").await;
+}
+
+#[tokio::test]
+async fn a_max_deliver_that_is_set_later_ends_in_a_letter() {
+    let server = Server::with_jobs().await;
+    let _app = server
+        .run(|b| _ = b.include(Scripted::default().on(Server::jobs())))
+        .await;
+    let mut config = server.workers(|_| true).await.config;
+    config.max_deliver = 2;
+    server
+        .stream("JOBS")
+        .await
+        .update_consumer(config)
+        .await
+        .unwrap();
+    server.await_inquiries(2).await;
+    server.store("jobs", 0, &[RetryAfter(10)]).await;
+    server.letters(Server::DEFAULT_STORE, 1).await;
+}
+
+#[tokio::test]
+async fn a_call_that_outlasts_its_stream_settles_no_message_of_the_next() {
+    let (server, handler) = (Server::with_jobs().await, Scripted::default());
+    let app = server
+        .run(|b| _ = b.include(handler.on(Server::jobs())).workers(2))
+        .await;
+    server.store("jobs", 1, &[Gate]).await;
+    handler.wait_for(1).await;
+    server.jetstream.delete_stream("JOBS").await.unwrap();
+    let server = server.and_jobs().await;
+    server.store("jobs", 2, &[RetryAfter(2000), Ack]).await;
+    health(&app, |it| it.counts.retried == 1).await;
+    handler.open_gate();
+    handler.wait_for(3).await;
+    assert_eq!(handler.ids(), [1, 2, 2]);
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Durables that an operator made, whose filters may differ from the code's.
 
 use callboard::{Error, prelude::*, testing::TestApp};
-use callboard_tests::{Scripted, Server, Step::*, assert_mentions, health};
+use callboard_tests::{Scripted, Server, Step::*, assert_mentions, cause, health};
 use serde_json::{Value, json};
 use test_brokers::Nats;
 
@@ -222,4 +222,33 @@ async fn several_subjects_are_read_in_the_stream_s_order_also_in_a_test_app() {
             .await;
     }
     assert_eq!(handler.ids(), [0, 1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn a_replica_says_so_when_another_release_narrows_its_filter() {
+    let server = with_durable(vec![Nats::start()], "limits", json!({})).await;
+    let handler = Scripted::default();
+    let wide = start(&server, &handler, &["jobs.eu", "jobs.us"])
+        .await
+        .unwrap();
+    let _narrow = start(&server, &handler, &["jobs.eu"]).await.unwrap();
+    assert_mentions(cause(&wide, "was changed").await, &["misses", "jobs.us"]);
+}
+
+#[tokio::test]
+async fn a_replica_leaves_a_subject_that_another_release_has_added_to_that_one() {
+    let server = with_durable(vec![Nats::start()], "limits", json!({})).await;
+    let [old, new] = [(); 2].map(|()| Scripted::default());
+    let narrow = start(&server, &old, &["jobs.eu"]).await.unwrap();
+    let mount = |b: &mut Mounts| {
+        _ = b
+            .include(new.on(reading(&["jobs.eu", "jobs.us"])))
+            .name("wide")
+    };
+    server.run(mount).await.shutdown().await.unwrap();
+    server.store("jobs.us", 1, &[]).await;
+    cause(&narrow, "sends back").await;
+    let _wide = server.run(mount).await;
+    server.settled(1).await;
+    assert_eq!((old.ids(), new.ids()), (vec![], vec![1]));
 }

@@ -128,6 +128,36 @@ async fn while_the_destination_is_full_the_source_is_kept_and_others_move() {
     health(&app, |it| it.causes.is_empty()).await;
 }
 
+/// It answers a repeat of what it has refused with a receipt that has no sequence.
+#[tokio::test]
+async fn a_full_stream_of_the_oldest_cluster_confirms_no_repeat() {
+    let server = Server::on_all(test_brokers::Nats::oldest_cluster(3))
+        .await
+        .and_jobs()
+        .await;
+    let full = serde_json::json!({ "subjects": ["dead"], "max_msgs": 1, "discard": "new" });
+    server.create_stream("DEAD", full).await;
+    server.store("dead", 0, &[]).await;
+    let mut attempts = server.client.subscribe("dead").await.unwrap();
+    let mount = |b: &mut Mounts| {
+        _ = b
+            .include(Scripted::default().on(Server::jobs()))
+            .dead_letter("dead")
+    };
+    let app = server.run(mount).await;
+    server.store("jobs", 1, &[Reject]).await;
+    health(&app, |it| {
+        it.pending_letters + it.counts.dead_lettered as usize == 1
+    })
+    .await;
+    for _ in 0..3 {
+        let publish = app.publisher().publish(Destination::stream("dead"), &1);
+        publish.id("same").await.unwrap_err();
+    }
+    attempts.by_ref().take(6).count().await;
+    assert_eq!(app.health().subscriptions[0].counts.dead_lettered, 0);
+}
+
 #[tokio::test]
 async fn a_store_that_is_deleted_mid_run_is_replaced() {
     let server = Server::with_jobs().await;

@@ -82,6 +82,42 @@ async fn a_waiting_retry_that_newer_messages_push_out_is_a_letter() {
 }
 
 #[tokio::test]
+async fn so_is_one_that_they_push_out_after_it_fell_due() {
+    let server = stream_with(Server::start().await, json!({ "max_msgs_per_subject": 5 })).await;
+    let source = Server::jobs().and_subject("other");
+    let app = server
+        .run(|b| _ = b.include(Scripted::default().on(source)).mailbox(1))
+        .await;
+    server.store("other", 0, &[RetryAfter(HOUR)]).await;
+    server.store("jobs", 1, &[RetryAfter(4000)]).await;
+    health(&app, |it| it.counts.retried == 2).await;
+    app.subscription("jobs").unwrap().pause();
+    server.await_inquiries(6).await;
+    server.send_all("jobs", 2..40, &[]).await;
+    assert_expired(&server, &app, &Job::bytes(1, &[RetryAfter(4000)])).await;
+}
+
+#[tokio::test]
+async fn health_names_one_that_is_pushed_out_after_a_deploy() {
+    let server = Server::start().await;
+    server
+        .create_stream("JOBS", json!({ "subjects": ["jobs"], "max_msgs": 5 }))
+        .await;
+    let start = || server.run(|b| _ = b.include(Scripted::default().on(Server::jobs())));
+    let app = start().await;
+    server.store("jobs", 1, &[RetryAfter(HOUR)]).await;
+    health(&app, |it| it.counts.retried == 1).await;
+    app.shutdown().await.unwrap();
+    let app = start().await;
+    server.await_inquiries(3).await;
+    for id in 1..=5 {
+        server.store("jobs", 1 + id, &[]).await;
+        health(&app, |it| it.counts.acked == id).await;
+    }
+    callboard_tests::cause(&app, "has dropped message 1,").await;
+}
+
+#[tokio::test]
 async fn a_retry_that_is_due_and_not_pulled_in_time_is_a_letter() {
     let server = stream_with(
         Server::start().await,

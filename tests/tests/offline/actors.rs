@@ -72,6 +72,22 @@ async fn an_actor_that_panics_hangs_or_stops_is_replaced() {
 }
 
 #[tokio::test]
+async fn the_wait_for_a_busy_actor_is_outside_the_time_limit() {
+    let app = test_app(|b| {
+        let mount = b.include(actor("jobs", numbering()).build());
+        mount.workers(3).timeout(ms(1000)).max_attempts(1);
+    })
+    .await;
+    for step in [Hang, Hang, Ack] {
+        app.publish_raw("jobs", Job::bytes(0, &[step])).await;
+    }
+    app.advance(ms(3000)).await;
+    let (late, third) = (Outcome::TimedOut(ms(1000)), Outcome::Rejected("2".into()));
+    app.subscription("Numbered")
+        .assert_outcomes(&[late.clone(), late, third]);
+}
+
+#[tokio::test]
 async fn a_pool_works_side_by_side_and_keeps_each_key_on_one_actor() {
     let app = test_app(|b| {
         b.include(actor_pool("jobs", 4, numbering()).build())

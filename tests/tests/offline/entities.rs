@@ -449,6 +449,10 @@ async fn a_mount_that_cannot_have_entities_or_partitions_fails_start_up() {
         b.include(many).by_key();
         b.include(two).by_key();
         b.include(book).by_key().partitions(0);
+        b.include(book)
+            .name("twice")
+            .by_key()
+            .dedupe(Dedupe::by_message_id(HOUR));
     });
     let problems = TestApp::start(app).await.unwrap_err().to_string();
     assert_mentions(
@@ -459,6 +463,7 @@ async fn a_mount_that_cannot_have_entities_or_partitions_fails_start_up() {
             "a batch",
             "one state",
             "partitions(0)",
+            "`dedupe` would skip",
         ],
     );
 }

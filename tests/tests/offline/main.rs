@@ -27,6 +27,7 @@ mod tasks;
 mod test_app;
 mod threads;
 mod transactions;
+mod unavailable;
 
 use callboard::{Mounts, prelude::*, testing::TestApp};
 

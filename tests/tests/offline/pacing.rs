@@ -135,3 +135,35 @@ async fn a_busy_key_does_not_starve_a_quiet_one() {
     }
     assert_eq!(handler.ids()[..5], [1, 1, 1, 2, 1]);
 }
+
+#[subscriber("jobs")]
+async fn all_at_once(_: &[Job]) {}
+
+#[tokio::test]
+async fn a_batch_is_no_larger_than_the_rate_allows() {
+    let app = test_app(|b| _ = b.include(all_at_once).rate_limit(10, ms(1000))).await;
+    for id in 0..300 {
+        app.publish_raw("jobs", Job::bytes(id, &[])).await;
+    }
+    for handled in [10, 20] {
+        app.advance(ms(990)).await;
+        assert_eq!(app.health().subscriptions[0].counts.acked, handled);
+    }
+}
+
+#[tokio::test]
+async fn a_batch_with_few_keys_does_not_wait_while_they_have_a_backlog() {
+    let app = test_app(|b| {
+        _ = b
+            .include(all_at_once)
+            .by_key()
+            .batch(16)
+            .batch_wait(ms(100))
+    })
+    .await;
+    for id in 0..500 {
+        app.publish_raw("jobs", Job::bytes(id, &[])).await;
+        app.advance(ms(20)).await;
+    }
+    assert!(app.health().subscriptions[0].counts.acked >= 500 - 16);
+}

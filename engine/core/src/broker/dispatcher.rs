@@ -118,6 +118,9 @@ pub trait Intake: Send + Sync {
     /// Tells health who works on each partition.
     fn set_partitions(&self, _partitions: Vec<PartitionHealth>) {}
 
+    /// Replaces [`Capabilities::max_deliveries`](crate::settle::Capabilities::max_deliveries).
+    fn set_max_deliveries(&self, _most: Option<u32>) {}
+
     /// Says how long the broker keeps messages, so that none is left to it for longer.
     fn set_time_left(&self, _time_left: TimeLeft) {}
 

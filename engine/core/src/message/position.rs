@@ -87,6 +87,18 @@ impl Position {
         }
     }
 
+    /// Reads what a Pulsar position displays as, which leaves out its time.
+    pub fn parse_entry(text: &str) -> Option<Self> {
+        let mut parts = text.split(':');
+        Some(Self::Entry {
+            ledger: parts.next()?.parse().ok()?,
+            entry: parts.next()?.parse().ok()?,
+            partition: parts.next()?.parse().ok()?,
+            index: parts.next().map_or(Ok(-1), str::parse).ok()?,
+            published_at: 0,
+        })
+    }
+
     /// Text that no other message of the same source has, if the broker keeps it.
     pub fn id(&self) -> Option<String> {
         match self {

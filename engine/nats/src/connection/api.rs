@@ -23,6 +23,9 @@ const NOT_ENABLED: u64 = 10076;
 pub(crate) const MAX_ACK_PENDING_TOO_HIGH: u64 = 10121;
 /// "Not now": no leader, not the leader, an offline stream, and too many requests.
 pub(crate) const UNAVAILABLE: [u64; 4] = [10008, 10009, 10118, 10167];
+/// Why a receipt with sequence 0 is none. A 2.10 cluster gives that for an id which it has seen and not stored.
+pub(crate) const UNSTORED_ID: &str = "the stream has not stored it, and takes no other message with \
+    its id until its duplicate window has passed";
 /// How long a stream may be without a leader. An election starts within 9 s, and after a split vote
 /// so does the next.
 pub(crate) const ELECTION: Duration = Duration::from_secs(20);
@@ -178,9 +181,8 @@ impl Api {
             Value::Null => String::new(),
             body => body.to_string(),
         });
-        let (subject, start) = (self.subject(operation), Instant::now());
-        let awaits_election = || self.awaits_elections && self.link.has_peers.get();
-        loop {
+        let subject = self.subject(operation);
+        let attempt = async || loop {
             match self.request(&subject, HeaderMap::new(), body.clone()).await {
                 Err(ApiError::Unserved) if self.is_imported() => {
                     return Err(ApiError::Denied(format!(
@@ -189,14 +191,27 @@ impl Api {
                 }
                 Err(error) if self.is_passing(&error) && self.instance.wait.pause(&error).await => {
                 }
-                Err(error)
-                    if self.is_passing(&error)
-                        && awaits_election()
-                        && start.elapsed() < ELECTION =>
-                {
+                answer => return answer,
+            }
+        };
+        match self.awaits_elections && self.link.has_peers.get() {
+            true => self.outlast_election(attempt).await,
+            false => attempt().await,
+        }
+    }
+
+    /// Repeats `attempt` for as long as an election may take.
+    pub(crate) async fn outlast_election<T>(
+        &self,
+        attempt: impl AsyncFn() -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let start = Instant::now();
+        loop {
+            match attempt().await {
+                Err(error) if self.is_passing(&error) && start.elapsed() < ELECTION => {
                     sleep(Duration::from_millis(250)).await;
                 }
-                answer => return answer,
+                result => return result,
             }
         }
     }
@@ -283,6 +298,9 @@ impl Api {
                     error["err_code"].as_u64().unwrap_or(0),
                     text,
                 ))
+            }
+            None if answer["duplicate"] == true && answer["seq"] == 0 => {
+                Err(ApiError::failed(UNSTORED_ID))
             }
             None => Ok(answer),
         }

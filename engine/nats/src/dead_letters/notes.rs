@@ -12,16 +12,13 @@ use callboard_core::{
     broker::{BrokerFuture, NoteStore},
 };
 use serde_json::json;
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
-};
+use tokio::sync::Mutex;
 
 use super::stream::{LetterStream, pattern};
 use crate::{
     StreamSettings,
     connection::{
-        api::{ApiError, ELECTION, STREAM_NOT_FOUND},
+        api::{ApiError, STREAM_NOT_FOUND},
         streams,
         streams::Content,
     },
@@ -205,19 +202,8 @@ impl ConsumerNotes {
         attempt: impl AsyncFn(&str) -> Result<T, ApiError>,
     ) -> Result<T, BrokerError> {
         let key = format!("{}.{}", self.prefix, position.id().unwrap_or_default());
-        let (start, has_peers) = (Instant::now(), &self.stream.letters.api.link.has_peers);
-        loop {
-            match attempt(&key).await {
-                Err(error)
-                    if !error.is_lasting()
-                        && !matches!(error, ApiError::Unserved if !has_peers.get())
-                        && start.elapsed() < ELECTION =>
-                {
-                    sleep(Duration::from_millis(250)).await;
-                }
-                result => return Ok(result?),
-            }
-        }
+        let api = &self.stream.letters.api;
+        Ok(api.outlast_election(async || attempt(&key).await).await?)
     }
 }
 

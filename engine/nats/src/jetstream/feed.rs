@@ -4,6 +4,7 @@ mod arrivals;
 mod keyed;
 mod pause;
 mod recovery;
+mod scope;
 
 use std::{collections::BTreeSet, pin::pin, rc::Rc, time::Duration};
 
@@ -21,9 +22,9 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 
-use self::{keyed::Keyed, pause::HandBacks, recovery::Recovery};
+use self::{keyed::Keyed, pause::HandBacks, recovery::Recovery, scope::Scope};
 use super::{
-    consumer::{Consumer, filters},
+    consumer::Consumer,
     histories::Histories,
     inquiry,
     inquiry::{Answer, Inquiry},
@@ -48,8 +49,7 @@ pub(crate) struct StreamFeed {
     /// The consumer's API, through a connection that its messages cannot drop.
     control_api: Api,
     consumer: Consumer,
-    /// The source, if the durable may deliver more than that names.
-    narrower: Option<JetStreamSubject>,
+    scope: Scope,
     inbox: Subscriber,
     reader: Reader,
     pulls: Pulls,
@@ -98,7 +98,6 @@ impl StreamFeed {
         let subscribe = link.client.subscribe(subject.clone());
         let subscribe = subscribe.map(|it| it.map_err(BrokerError::unavailable));
         let inbox = link.confirmed(&[&subject], None, subscribe).await?;
-        let is_wider = consumer.stream_info.is_null() && filters::of(consumer.config()) == [">"];
         let counts_failures = plan.policy.max_failures.is_some();
         let notes = ConsumerNotes::new(notes, &consumer.stream, &consumer.name);
         let is_new = plan.is_keyed && consumer.is_durable && notes.mark_as_keyed().await?;
@@ -106,7 +105,7 @@ impl StreamFeed {
         let notes = Notes::new(notes, counts_failures);
         Ok(Self {
             control_api: api.clone(),
-            narrower: is_wider.then(|| source.clone()),
+            scope: Scope::new(&consumer, source),
             inbox,
             reader: Reader::default(),
             pulls,
@@ -141,7 +140,8 @@ impl StreamFeed {
         (self.link).keep_informed(&intake, vec![self.pulls.subscription()], true);
         self.admission.notes.report_to(intake.clone());
         let stream = Some(self.consumer.stream_info.clone());
-        self.retention.learn(stream, &self.consumer, &*intake);
+        self.retention
+            .learn(stream, &self.consumer, &self.leases, &*intake);
         intake.report(Concern::Flow, self.consumer.pause());
         let mut alarm = pin!(sleep(Duration::ZERO));
         // A lease is skipped once, so it is renewed by half its time at the latest.
@@ -325,13 +325,9 @@ impl StreamFeed {
 
 impl Feed for StreamFeed {
     fn capabilities(&self) -> Capabilities {
-        let max_deliveries = self
-            .consumer
-            .limit("max_deliver")
-            .map(|most| most.try_into().unwrap_or(u32::MAX));
         Capabilities {
             lease: Some(self.consumer.lease()),
-            max_deliveries,
+            max_deliveries: self.consumer.max_deliveries(),
             needs_owner: self.keyed.is_some() && self.consumer.is_durable,
             ..Capabilities::KEEPS
         }

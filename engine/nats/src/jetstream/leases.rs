@@ -80,6 +80,12 @@ impl Leases {
         Some(self.0.remove(&place(position))?.ack_subject)
     }
 
+    /// Forgets the messages of an earlier stream. The server goes by the sequence alone, so settling
+    /// one would settle a message of the new stream.
+    pub(super) fn end_before(&mut self, created: u64) {
+        self.0.retain(|(_, stored_at), _| *stored_at >= created);
+    }
+
     pub(super) fn end_all(&mut self) -> impl Iterator<Item = Subject> + use<> {
         mem::take(&mut self.0)
             .into_values()

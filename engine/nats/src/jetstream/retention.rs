@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use super::{
     consumer::{Consumer, filters, stored_subjects},
     inquiry,
-    leases::place,
+    leases::{Leases, place},
     samples::{Sample, Samples},
 };
 use crate::connection::api::limit;
@@ -31,6 +31,9 @@ use crate::connection::api::limit;
 const MARGIN: Duration = Duration::from_millis(250);
 /// A retry that falls due within this of its expiry is at risk from a pause or a backlog.
 const NEAR: Duration = Duration::from_secs(3600);
+/// How often a retry is looked for that is due and has not come, and how many at each inquiry.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
+const LOOKS_AGAIN: usize = 64;
 /// How long health shows that messages were dropped.
 const SHOWN: Duration = Duration::from_secs(60);
 
@@ -51,7 +54,7 @@ pub(super) struct Retention {
 struct Waiting {
     due: Instant,
     delivery: Delivery,
-    is_looked_for: bool,
+    looked_for_at: Option<Instant>,
 }
 
 fn reads_all(stream: &Value, consumer: &Consumer) -> bool {
@@ -97,6 +100,7 @@ impl Retention {
         &mut self,
         stream: Option<Value>,
         consumer: &Consumer,
+        leases: &Leases,
         intake: &dyn Intake,
     ) {
         if self
@@ -128,13 +132,29 @@ impl Retention {
                 }
             },
         };
-        if cause.is_some() {
-            self.shown_until = Some(Instant::now() + SHOWN);
-            intake.report(Concern::Retention, cause);
-        }
+        let is_here = |it: &u64| self.waiting.contains_key(it) || leases.has_sequence(*it);
+        let is_plain = stream["config"]["retention"] == "limits" && reads_all(&stream, consumer);
+        let unfinished = self
+            .samples
+            .dropped_unfinished
+            .take()
+            .filter(|it| is_plain && !is_here(it));
+        let cause = cause.or(unfinished.map(|sequence| {
+            format!(
+                "stream {source:?} has dropped message {sequence}, which consumer {name:?} had not \
+                 finished; unless another replica still held it or its copy, it is lost"
+            )
+        }));
+        cause.into_iter().for_each(|it| self.report(it, intake));
         self.time_left = time_left(&stream);
         intake.set_time_left(self.time_left.clone());
         self.stream = stream;
+    }
+
+    /// Has health show a loss for a while.
+    pub(super) fn report(&mut self, cause: String, intake: &dyn Intake) {
+        self.shown_until = Some(Instant::now() + SHOWN);
+        intake.report(Concern::Retention, Some(cause));
     }
 
     /// The consumer is another one.
@@ -181,7 +201,7 @@ impl Retention {
         let waiting = Waiting {
             due: after(Instant::now(), delay),
             delivery: copy,
-            is_looked_for: false,
+            looked_for_at: None,
         };
         self.waiting.insert(sequence, waiting);
     }
@@ -201,17 +221,23 @@ impl Retention {
         self.room += copy.map_or(0, |it| it.delivery.message.weight());
     }
 
-    /// The waiting messages that are about to fall due, and could be missing from between others.
+    /// The waiting messages that are due or about to be, and could be missing from between others.
     pub(super) fn look_for(&mut self) -> Vec<u64> {
         if !self.drops_between() {
             return Vec::new();
         }
-        let soon = Instant::now() + inquiry::INTERVAL * 3 / 2;
-        let near = self.waiting.iter_mut().filter(|(_, it)| it.due <= soon);
-        let new = near.filter_map(|(sequence, it)| {
-            (!std::mem::replace(&mut it.is_looked_for, true)).then_some(*sequence)
+        let (now, mut repeats) = (Instant::now(), 0..LOOKS_AGAIN);
+        let near =
+            (self.waiting.iter_mut()).filter(|(_, it)| it.due <= now + inquiry::INTERVAL * 3 / 2);
+        let wanted = near.filter_map(|(sequence, it)| {
+            let is_due = it
+                .looked_for_at
+                .is_none_or(|it| now - it >= LOOK_AGAIN && repeats.next().is_some());
+            is_due
+                .then(|| it.looked_for_at = Some(now))
+                .map(|()| *sequence)
         });
-        new.collect()
+        wanted.collect()
     }
 
     /// The waiting messages that the stream no longer has, each with its defect.

@@ -12,6 +12,7 @@ pub(super) struct Sample {
     pub(super) deliveries: u64,
     backlog: u64,
     unacknowledged: u64,
+    ack_floor: u64,
 }
 
 impl Sample {
@@ -22,6 +23,7 @@ impl Sample {
             deliveries: consumer.deliveries(),
             unacknowledged: consumer.unacknowledged(),
             backlog: consumer.backlog(),
+            ack_floor: consumer.ack_floor,
         })
     }
 
@@ -41,6 +43,11 @@ impl Sample {
         vanished.max(if reads_all { passed } else { 0 })
     }
 
+    /// It holds for a consumer that reads every subject.
+    fn oldest_unfinished(&self) -> Option<u64> {
+        Some(self.ack_floor + 1).filter(|it| self.unacknowledged > 0 && *it >= self.first)
+    }
+
     /// Whether the stream is dropping messages ahead of a consumer that stays behind. With a filter,
     /// the server does not say whose they were.
     pub(super) fn is_overtaken_since(&self, then: &Self) -> bool {
@@ -55,13 +62,17 @@ pub(super) struct Samples {
     pub(super) last: Option<Sample>,
     /// The one before that, unless a drop was found between them.
     earlier: Option<Sample>,
+    /// The oldest unfinished message as of the last two samples, where the one before each had it too.
+    lingering: [Option<u64>; 2],
+    /// Such a message that the stream has dropped since.
+    pub(super) dropped_unfinished: Option<u64>,
 }
 
 impl Samples {
     pub(super) fn starting_at(last: Option<Sample>) -> Self {
         Self {
             last,
-            earlier: None,
+            ..Self::default()
         }
     }
 
@@ -71,6 +82,16 @@ impl Samples {
         let counts =
             [self.earlier, self.last].map(|then| Some(now?.dropped_since(&then?, reads_all)));
         let count = counts.into_iter().flatten().max().unwrap_or(0);
+        let first = now.map_or(0, |it| it.first);
+        let dropped = self
+            .lingering
+            .each_mut()
+            .map(|it| it.take_if(|it| *it < first));
+        self.dropped_unfinished = dropped.into_iter().flatten().next();
+        let oldest = now.and_then(|it| it.oldest_unfinished());
+        let lingering =
+            oldest.filter(|_| oldest == self.last.and_then(|it| it.oldest_unfinished()));
+        self.lingering = [self.lingering[1], lingering];
         (self.earlier, self.last) = (self.last.filter(|_| count == 0), now);
         count
     }
@@ -91,6 +112,7 @@ mod tests {
                     deliveries: 5,
                     backlog,
                     unacknowledged: 0,
+                    ack_floor: 5,
                 };
                 samples.add(Some(sample), false)
             });

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::connection::{
     answers::Inbox,
-    api::{ELECTION, UNAVAILABLE},
+    api::{ELECTION, UNAVAILABLE, UNSTORED_ID},
     link::PATIENCE,
     refusals::Refusals,
     round_trips::RoundTrip,
@@ -290,10 +290,10 @@ fn read(answer: &async_nats::Message, need: Need) -> Option<Progress> {
     }
     let ack: PubAck = serde_json::from_slice(&answer.payload).ok()?;
     let Some(refusal) = ack.error else {
-        return Some(Progress::Known(Ok(Receipt::stored(
-            ack.seq?,
-            ack.duplicate,
-        ))));
+        return Some(Progress::Known(match ack.seq? {
+            0 => Err(BrokerError::unavailable(UNSTORED_ID)),
+            sequence => Ok(Receipt::stored(sequence, ack.duplicate)),
+        }));
     };
     let cause = format!("the stream refused it: {}", refusal.description);
     Some(match UNAVAILABLE.contains(&refusal.err_code) {

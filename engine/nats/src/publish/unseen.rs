@@ -70,7 +70,15 @@ impl Unseen {
         if let Some(known) = self.0.borrow_mut().get_mut(subject) {
             match sign {
                 Sign::Receipt => known.is_stream = true,
-                Sign::Silence => known.ask_at = Some(Instant::now() + ASK_EVERY),
+                Sign::Silence => {
+                    let was_asking = known.ask_at.replace(Instant::now() + ASK_EVERY).is_none();
+                    if was_asking && known.is_likely {
+                        tracing::warn!(
+                            "no stream confirms replies to {subject:?}, so they count as sent once the \
+                             server has them; name the destination with `Destination::stream` or `subject`"
+                        );
+                    }
+                }
                 Sign::NoListener => known.ask_at = None,
             }
         }

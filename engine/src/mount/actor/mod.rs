@@ -13,6 +13,7 @@ use std::{
 
 use actix::{Actor, Handler, Recipient};
 use callboard_actors::Instance;
+use callboard_core::untimed;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::task::unconstrained;
@@ -162,7 +163,8 @@ where
         let mut choices = (after.iter().chain(before)).take(if key.is_some() { 1 } else { slots });
         let mut slot = match choices.find_map(Slot::try_take) {
             Some(slot) => slot,
-            None => self.slots[first].take().await,
+            // The call before it has a time limit of its own.
+            None => untimed(self.slots[first].take()).await,
         };
         let alive = slot
             .actor

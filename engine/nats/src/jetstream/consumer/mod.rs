@@ -229,6 +229,10 @@ impl Consumer {
         limit(self.config(), field)
     }
 
+    pub(super) fn max_deliveries(&self) -> Option<u32> {
+        Some(self.limit("max_deliver")?.try_into().unwrap_or(u32::MAX))
+    }
+
     /// The least time that the server waits for an acknowledgement.
     pub(super) fn lease(&self) -> Duration {
         let backoff = self.config()["backoff"]

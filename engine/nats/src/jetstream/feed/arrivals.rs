@@ -3,8 +3,8 @@
 use std::mem::take;
 
 use callboard_core::{
-    Outcome, Position,
-    broker::{Admission, BrokerSource, Concern, Delivery, Dispatcher, NoteUse, Verdict},
+    Position,
+    broker::{Admission, Concern, Delivery, Dispatcher, NoteUse, Verdict},
 };
 use tokio::time::Instant;
 
@@ -74,10 +74,7 @@ impl StreamFeed {
             }
             let mut delivery = Delivery::new(message, 0, stamp.deliveries);
             delivery.history = history;
-            if (self.narrower.as_ref()).is_some_and(|it| !it.reads(&delivery.message.subject)) {
-                let reason = "the durable has no filter, and the source does not name this subject";
-                delivery.defect = Some(Box::new(Outcome::Undecodable(reason.to_owned())));
-            }
+            delivery.defect = self.scope.defect(&delivery.message.subject).map(Box::new);
             let delivery = match &mut order {
                 Some(order) => order.admit(delivery),
                 None => Some(delivery),

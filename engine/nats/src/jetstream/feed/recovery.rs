@@ -17,6 +17,7 @@ use crate::{
         inquiry::Answer,
         leases::{Place, place},
         order::Order,
+        seek::time_of,
         settlements::ack_subject,
         unparsable::{Findings, Suspicion},
     },
@@ -45,6 +46,8 @@ pub(super) struct Recovery {
     is_denied: bool,
     /// Whether health shows what an inquiry found, which the next may find to be over.
     shows_inquiry: bool,
+    /// Whether the consumer is another one, whose stream has not been looked at.
+    is_remade: bool,
     suspicion: Suspicion,
     /// Above the ack floor, the messages that searches have found.
     unparsable: BTreeSet<Place>,
@@ -62,6 +65,7 @@ impl Recovery {
             was_ignored: false,
             is_denied: false,
             shows_inquiry: false,
+            is_remade: false,
             suspicion: Suspicion::default(),
             unparsable: BTreeSet::new(),
             failed_searches: Default::default(),
@@ -219,6 +223,7 @@ impl StreamFeed {
 
     fn forget(&mut self) {
         self.settlements.forget();
+        self.recovery.is_remade = true;
         self.retention.forget(&self.consumer);
         self.received = self.consumer.ack_floor;
         let floor = self.received;
@@ -236,7 +241,15 @@ impl StreamFeed {
         let intake = dispatcher.intake().clone();
         self.settlements.is_crowded = self.consumer.unacknowledged() > CROWD;
         intake.set_backlog(self.consumer.backlog());
-        intake.report(Concern::Flow, self.hindrance(has_delivered));
+        intake.set_max_deliveries(self.consumer.max_deliveries());
+        let filter = self.scope.review(&self.consumer);
+        intake.report(Concern::Flow, self.hindrance(has_delivered).or(filter));
+        if let Some(stream) = stream
+            .as_ref()
+            .filter(|_| take(&mut self.recovery.is_remade))
+        {
+            self.leases.end_before(time_of(&stream["created"]));
+        }
         let cause = self.crowded_out();
         let was_shown = std::mem::replace(&mut self.recovery.shows_inquiry, cause.is_some());
         if (was_shown || cause.is_some()) && !self.recovery.is_denied {
@@ -247,7 +260,8 @@ impl StreamFeed {
         (self.histories).trim(self.consumer.ack_floor, |place| {
             order.is_some_and(|it| it.awaits(place))
         });
-        self.retention.learn(stream, &self.consumer, &*intake);
+        self.retention
+            .learn(stream, &self.consumer, &self.leases, &*intake);
         let dropped = self.retention.take_dropped(&self.consumer, missing);
         if let Some(order) = self.order() {
             dropped
@@ -271,7 +285,17 @@ impl StreamFeed {
         dispatcher
             .intake()
             .report(Concern::Subscription, Some(cause));
+        let unfinished = self.consumer.backlog() + self.consumer.unacknowledged();
         let start = self.consumer.recreate().await?;
+        let info = &self.consumer.stream_info;
+        self.leases.end_before(time_of(&info["created"]));
+        if info["config"]["retention"] == "interest" {
+            let cause = format!(
+                "consumer {name:?} was deleted, so stream {stream:?} has dropped what only it wanted: \
+                 about {unfinished} messages, and all that came before it was made again"
+            );
+            self.retention.report(cause, &**dispatcher.intake());
+        }
         tracing::error!(
             "consumer {name:?} was deleted, and is made again from sequence {start} of {stream:?}; some messages may repeat"
         );

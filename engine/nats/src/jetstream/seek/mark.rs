@@ -57,7 +57,7 @@ pub(crate) struct Extent {
     now: u64,
 }
 
-pub(super) fn time_of(text: &Value) -> u64 {
+pub(crate) fn time_of(text: &Value) -> u64 {
     let time = text
         .as_str()
         .and_then(|it| it.parse::<jiff::Timestamp>().ok());

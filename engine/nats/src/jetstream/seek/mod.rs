@@ -12,9 +12,9 @@ use callboard_core::{
 };
 use serde_json::Value;
 
-use self::{mark::time_of, reader::StreamReader};
+use self::reader::StreamReader;
 pub(crate) use self::{
-    mark::{Extent, Mark, Standing},
+    mark::{Extent, Mark, Standing, time_of},
     ordered::Ordered,
 };
 use super::consumer::{Consumer, config, filters, stored_subjects};
