@@ -113,6 +113,16 @@ async fn increment(count: &Proto<Count>) -> Reply<Proto<Count>> {
     }))
 }
 
+#[test]
+fn a_null_value_is_no_empty_protobuf_message() {
+    let mut message = callboard::Message::new("in", "");
+    let decode =
+        |it: &_| <Proto<Count> as callboard::Payload>::decode(it, &Codec::Json).map(|it| it.value);
+    assert_eq!(decode(&message), Ok(0));
+    message.details_mut().null_value = true;
+    assert_eq!(decode(&message), Err("the value is null".into()));
+}
+
 #[tokio::test]
 async fn protobuf_goes_by_the_payload_s_type() {
     let app = test_app(|b| _ = b.include(increment).reply_to("out")).await;

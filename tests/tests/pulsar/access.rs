@@ -283,13 +283,15 @@ async fn a_token_file_is_read_again_when_the_token_expires() {
 }
 
 /// Serves short-lived tokens to the client with the secret `right`. Returns its URL and a count.
-async fn issuer() -> (String, Arc<AtomicUsize>) {
+/// It is out of order for the `failing` ones of its requests, counted from 0.
+async fn issuer(failing: std::ops::Range<usize>, seconds: u64) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let issued = Arc::<AtomicUsize>::default();
     let (endpoint, count) = (format!("{url}/token"), issued.clone());
     tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
+        for request in 0.. {
+            let (socket, _) = listener.accept().await.unwrap();
             let (mut socket, mut head) = (BufReader::new(socket), String::new());
             while socket.read_line(&mut head).await.unwrap() > 2 {}
             let length = head
@@ -299,13 +301,15 @@ async fn issuer() -> (String, Arc<AtomicUsize>) {
             socket.read_exact(&mut form).await.unwrap();
             let wanted =
                 "grant_type=client_credentials&client_id=me&client_secret=right&audience=pulsar";
-            let (status, body) = if head.starts_with("GET /.well-known/openid-configuration ") {
+            let (status, body) = if failing.contains(&request) {
+                (503, json!({}))
+            } else if head.starts_with("GET /.well-known/openid-configuration ") {
                 (200, json!({"token_endpoint": endpoint}))
             } else if head.starts_with("POST /token ") && form == wanted.as_bytes() {
                 count.fetch_add(1, Relaxed);
                 (
                     200,
-                    json!({"access_token": token("admin", 6), "expires_in": 6}),
+                    json!({"access_token": token("admin", seconds as _), "expires_in": seconds}),
                 )
             } else {
                 (401, json!({"error": "invalid_client"}))
@@ -320,7 +324,7 @@ async fn issuer() -> (String, Arc<AtomicUsize>) {
 #[tokio::test]
 async fn oauth2_tokens_are_renewed_on_the_same_connection() {
     let (topic, _) = guarded("oauth2");
-    let (url, issued) = issuer().await;
+    let (url, issued) = issuer(0..0, 6).await;
     let client = |secret| {
         guarded("")
             .1
@@ -340,6 +344,18 @@ async fn oauth2_tokens_are_renewed_on_the_same_connection() {
         let is_the_same = connected_since(&topic)? == since;
         is_the_same.then_some(()).ok_or("it reconnected".into())
     })
+    .await;
+    topic.send(1, &[]).await;
+    acked(&app, 1).await;
+}
+
+#[tokio::test]
+async fn start_up_waits_for_an_issuer_that_is_out_of_order() {
+    let ((topic, broker), (url, _)) = (guarded("issuer-away"), issuer(0..3, 3600).await);
+    let app = start(
+        broker.oauth2(OAuth2::new(&url, "me", "right").audience("pulsar")),
+        &topic,
+    )
     .await;
     topic.send(1, &[]).await;
     acked(&app, 1).await;

@@ -142,6 +142,20 @@ async fn an_output_that_could_never_be_sent_fails_its_call() {
 }
 
 #[tokio::test]
+async fn health_names_retries_from_before_the_mount_had_partitions() {
+    let topic = Topic::fresh("left");
+    let old = topic
+        .run(&Scripted::default(), topic.source(), |_| {})
+        .await;
+    topic
+        .send(1, &[callboard_tests::Step::RetryAfter(3_600_000)])
+        .await;
+    topic.backlog_is(0).await;
+    old.shutdown().await.unwrap();
+    cause(&start(&topic).await, "1 retries wait in").await;
+}
+
+#[tokio::test]
 async fn health_names_the_quota_that_outputs_and_answers_wait_for() {
     #[subscriber]
     async fn answer(to: &String) -> Response<u8> {

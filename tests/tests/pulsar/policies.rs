@@ -78,6 +78,44 @@ async fn with_the_admin_url_the_topics_that_the_engine_made_are_exempt_and_no_ot
 }
 
 #[tokio::test]
+async fn they_are_exempt_from_policies_that_come_later_and_from_a_quota_that_refuses_by_age() {
+    let refusal = r#"{"limitTime":600,"policy":"producer_exception"}"#;
+    let policies = [("backlogQuota?backlogQuotaType=message_age", refusal)];
+    let topic = Topic::in_namespace(Pulsar::shared(), "later", &policies);
+    let app = with_admin(&topic, &Scripted::default(), |_| {})
+        .start()
+        .await
+        .unwrap();
+    topic.send(0, &[Reject]).await;
+    dead_lettered(&app, 1).await;
+    until("the overrides", || {
+        let quotas = topic.dead().get("/backlogQuotaMap");
+        quotas["message_age"]["limitTime"] == -1
+            && quotas["destination_storage"]["limitSize"] == -1
+            && topic.dead().get("/messageTTL") == 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_letter_topic_of_a_schedule_is_watched_too() {
+    #[subscriber(Schedule::every(ms(HOUR)))]
+    async fn nightly(_: &Tick) {}
+    let topic = Topic::in_namespace(Pulsar::shared(), "ticks", &HARSH[..1]);
+    let letters = Topic::on(topic.broker, "public/ticks/nightly-schedule-test-DLQ");
+    letters.admin("PUT", "", "");
+    let broker = PulsarBroker::new(topic.broker.url()).admin_url(topic.broker.http_url());
+    let app = Engine::new(AppInfo::new("test", "1"))
+        .with_broker(broker.log_namespace("public/ticks"), |b| {
+            _ = b.include(nightly)
+        });
+    assert_mentions(
+        cause(&app.start().await.unwrap(), "set-message-ttl").await,
+        &[&letters.name],
+    );
+}
+
+#[tokio::test]
 async fn a_topic_that_another_made_is_left_alone_and_gets_no_retry_that_it_would_drop() {
     let topic = Topic::in_namespace(Pulsar::shared(), "theirs", &HARSH[..1]);
     let handler = Scripted::default();
@@ -159,6 +197,13 @@ async fn a_bad_admin_url_is_named_and_costs_no_letter() {
             "{error}"
         );
     }
+    let doubled = broker(&format!("{}/admin/v2", topic.broker.http_url()));
+    let report = app(doubled, &handler, topic.source()).check().await;
+    assert_mentions(
+        format!("{:?}", report.problems),
+        &["admin_url does not know"],
+    );
+
     let closed = format!("http://127.0.0.1:{}", test_brokers::free_port());
     let app = app(broker(&closed), &handler, topic.source());
     let app = app.start().await.unwrap();

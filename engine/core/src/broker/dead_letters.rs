@@ -1,6 +1,8 @@
 //! Where dead letters are kept.
 
-use std::{any::Any, collections::BinaryHeap};
+use std::{any::Any, collections::BinaryHeap, convert::Infallible};
+
+use futures_util::future::LocalBoxFuture;
 
 use super::BrokerFuture;
 use crate::{DeadLetter, Message};
@@ -17,6 +19,12 @@ pub trait DeadLetterStore {
     /// Keeps other processes from replaying or purging the letters. `None` if one is doing that.
     fn lock(&self) -> BrokerFuture<'_, Option<Lock>> {
         Box::pin(async { Ok(Some(Box::new(()) as _)) })
+    }
+
+    /// Runs beside a mount with a log, which has no feed of the broker's. It reports what threatens
+    /// the letters or has removed some, and with `None` that this is over.
+    fn watch<'a>(&'a self, _report: &'a dyn Fn(Option<String>)) -> LocalBoxFuture<'a, Infallible> {
+        Box::pin(std::future::pending())
     }
 }
 

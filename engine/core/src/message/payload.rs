@@ -131,6 +131,9 @@ mod protobuf {
 
     impl<T: prost::Message + Default> Payload for Proto<T> {
         fn decode(message: &Message, _: &Codec) -> Result<Self, String> {
+            if message.details.as_ref().is_some_and(|it| it.null_value) {
+                return Err("the value is null".to_owned());
+            }
             // `Bytes` fields can share a payload, but sharing a small one costs more than copying.
             let decoded = match message.payload.len() {
                 ..1024 => T::decode(&message.payload[..]),

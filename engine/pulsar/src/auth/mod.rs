@@ -6,7 +6,7 @@ pub(crate) mod tls;
 
 use std::{path::PathBuf, sync::Arc};
 
-use callboard_core::{BrokerError, broker::Concern};
+use callboard_core::{BrokerError, ErrorKind, broker::Concern};
 use pulsar::proto::AuthData;
 
 use self::tls::{Certificate, Tls};
@@ -50,10 +50,13 @@ impl Credentials {
             #[cfg(feature = "oauth2")]
             Self::OAuth2(client) => client.token().await,
         };
-        let token = token.map_err(|it| Fault::new(Concern::Permission, it.to_string()))?;
+        let token = token.map_err(|it| match it.kind() {
+            ErrorKind::Unavailable => Fault::connection(it.to_string()),
+            _ => Fault::new(Concern::Permission, it.to_string()),
+        })?;
         Ok(AuthData {
             auth_method_name: Some("token".to_owned()),
-            auth_data: Some(token.trim().into()),
+            auth_data: Some(token.trim_start_matches('\u{feff}').trim().into()),
         })
     }
 }

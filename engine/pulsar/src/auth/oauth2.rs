@@ -17,8 +17,13 @@ pub struct OAuth2 {
     issuer: String,
     form: Vec<(&'static str, String)>,
     http: OnceLock<Client>,
-    /// The last token, and when it is to be replaced.
-    token: Mutex<Option<(String, Instant)>>,
+    token: Mutex<Option<Token>>,
+}
+
+struct Token {
+    text: String,
+    renew_at: Instant,
+    expires_at: Instant,
 }
 
 impl OAuth2 {
@@ -67,16 +72,20 @@ impl OAuth2 {
 
     pub(crate) async fn token(&self) -> Result<String, BrokerError> {
         let mut last = self.token.lock().await;
-        match &*last {
-            Some((token, until)) if Instant::now() < *until => Ok(token.clone()),
-            _ => match self.fetch().await {
-                Ok(fresh) => Ok(last.insert(fresh).0.clone()),
-                Err(cause) => Err(cause.context("the OAuth2 issuer gave no token")),
-            },
+        if last.as_ref().is_none_or(|it| it.renew_at <= Instant::now()) {
+            match (self.fetch().await, &mut *last) {
+                (Ok(fresh), _) => *last = Some(fresh),
+                (Err(_), Some(old)) if Instant::now() < old.expires_at => {
+                    // Those that wait for the lock need not each try.
+                    old.renew_at = old.expires_at.min(Instant::now() + PATIENCE);
+                }
+                (Err(cause), _) => return Err(cause.context("the OAuth2 issuer gave no token")),
+            }
         }
+        Ok(last.as_ref().map(|it| it.text.clone()).unwrap_or_default())
     }
 
-    async fn fetch(&self) -> Result<(String, Instant), BrokerError> {
+    async fn fetch(&self) -> Result<Token, BrokerError> {
         let (http, asked_at) = (
             self.http
                 .get()
@@ -92,7 +101,11 @@ impl OAuth2 {
         let token = answer["access_token"].as_str();
         let token = token.ok_or_else(|| BrokerError::refused("its answer has no access token"))?;
         let lifetime = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or_default());
-        Ok((token.to_owned(), after(asked_at, lifetime / 2)))
+        Ok(Token {
+            text: token.to_owned(),
+            renew_at: after(asked_at, lifetime / 2),
+            expires_at: after(asked_at, lifetime),
+        })
     }
 }
 
@@ -110,10 +123,14 @@ async fn ask(request: RequestBuilder) -> Result<Value, BrokerError> {
     }
     // Only the code: the rest may quote the request.
     let code = one_line(answer["error"].as_str().unwrap_or("no reason given"), 40);
-    Err(BrokerError::denied(format!(
-        "it answered {} ({code})",
-        response.status()
-    )))
+    let (status, text) = (
+        response.status(),
+        format!("it answered {} ({code})", response.status()),
+    );
+    Err(match status.is_server_error() || status == 429 {
+        true => BrokerError::unavailable(text),
+        false => BrokerError::denied(text),
+    })
 }
 
 /// The innermost cause, which says the most and has no URL.

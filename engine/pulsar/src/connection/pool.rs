@@ -56,7 +56,10 @@ impl Pool {
                 }
                 Arc::new(link)
             });
-            link.boxed().shared()
+            let attempt = link.boxed().shared();
+            // One that its callers have left must still end, since it may hold the credentials' lock.
+            tokio::spawn(attempt.clone().map(drop));
+            attempt
         });
         attempt.clone()
     }

@@ -7,6 +7,7 @@ pub(crate) mod watch;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    convert::Infallible,
     time::Duration,
 };
 
@@ -14,7 +15,7 @@ use callboard_core::{
     BrokerError, DeadLetter, Message,
     broker::{BrokerFuture, BrokerSource, DeadLetterStore, LetterCursor, Plan},
 };
-use futures_util::TryFutureExt;
+use futures_util::{TryFutureExt, future::LocalBoxFuture};
 use pulsar::proto::ServerError;
 use tokio::{sync::Mutex, time::Instant};
 
@@ -151,6 +152,15 @@ impl TopicLetters {
 }
 
 impl DeadLetterStore for TopicLetters {
+    fn watch<'a>(&'a self, report: &'a dyn Fn(Option<String>)) -> LocalBoxFuture<'a, Infallible> {
+        Box::pin(watch::run(
+            &self.connection,
+            &self.plan,
+            &self.source,
+            report,
+        ))
+    }
+
     fn read(&self) -> BrokerFuture<'_, Vec<Box<dyn LetterCursor>>> {
         Box::pin(cursor::open(&self.connection, &self.plan, &self.source).err_into())
     }

@@ -81,6 +81,11 @@ impl Chunks {
         )
     }
 
+    /// How many messages are unfinished.
+    pub(crate) fn count(&self) -> usize {
+        self.by_uuid.len()
+    }
+
     /// The memory of the unfinished messages.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes

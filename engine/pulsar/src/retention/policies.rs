@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use callboard_core::broker::Concern;
 use serde_json::{Value, json};
 
 use super::{Content, MADE_TOPIC};
@@ -33,7 +34,8 @@ pub(crate) enum Action {
     Check,
 }
 
-/// A policy with a harmful value.
+/// A policy that has a harmful value, or could be given one for the namespace. The broker applies
+/// that at once, so it is overridden beforehand.
 struct Harm {
     /// Whether someone has set it on this very topic. That is never overridden.
     is_deliberate: bool,
@@ -75,14 +77,18 @@ pub(crate) async fn threats(
     let asking = async {
         let partitions = patiently(|| connection.lookup.existing_partitions(name)).await?;
         let (whole, namespace) = paths(topic::split(name).0);
-        let Some(first) = partitions.first() else {
-            // This shows whether the role may read policies at all.
-            return admin
-                .get(&format!("{namespace}/messageTTL"))
-                .await
-                .map(|_| Vec::new());
+        let stats = match partitions.first() {
+            Some(first) => admin.get(&format!("{}/stats", paths(first).0)).await?,
+            None => Value::Null,
         };
-        let stats = admin.get(&format!("{}/stats", paths(first).0)).await?;
+        // This also shows whether the role may read policies at all.
+        if !stats.is_object() && !admin.get(&namespace).await?.is_object() {
+            let text = "admin_url does not know its namespace; give the broker's address, without `/admin/v2`";
+            return Err(Fault::new(Concern::Subscription, text));
+        }
+        if partitions.is_empty() {
+            return Ok(Vec::new());
+        }
         let subscriptions = || {
             stats["subscriptions"]
                 .as_object()
@@ -142,15 +148,16 @@ async fn harms(
     let mut harms = Vec::new();
 
     let (ttl, is_deliberate) = first(levels("messageTTL").await?);
-    harms.extend(positive(&ttl).map(|seconds| Harm {
+    let removal = positive(&ttl).map(|seconds| Removal {
+        what: format!("a message TTL of {seconds} s"),
+        safe_for: Duration::from_secs(seconds),
+        command: NO_TTL.into(),
+    });
+    harms.push(Harm {
         is_deliberate,
         request: ("messageTTL?messageTTL=0".into(), Value::Null),
-        removal: Some(Removal {
-            what: format!("a message TTL of {seconds} s"),
-            safe_for: Duration::from_secs(seconds),
-            command: NO_TTL.into(),
-        }),
-    }));
+        removal,
+    });
 
     // Only a broker that has replicated subscriptions switched off needs this.
     let (expiry, is_deliberate) = first(levels("subscriptionExpirationTime").await?);
@@ -182,25 +189,31 @@ async fn harms(
         ("message_age", "limitTime"),
     ] {
         let (quota, is_deliberate) = first(quotas.iter().map(|it| it[kind].clone()).collect());
-        let Some(limit) = positive(&quota[field]).filter(|_| quota["policy"] == EVICTION) else {
+        let (limit, evicts) = (positive(&quota[field]), quota["policy"] == EVICTION);
+        // A limit on size stays. One on age would refuse all that is new for the sake of something old.
+        let size = limit.filter(|_| field == "limitSize");
+        if size.is_some() && !evicts {
             continue;
-        };
-        // The limit on size stays. One on age would refuse new letters for the sake of an old one.
-        let (what, safe_for, size, option) = match field {
-            "limitSize" => ("bytes", Duration::ZERO, json!(limit), "-l"),
-            _ => ("s", Duration::from_secs(limit), json!(-1), "-lt"),
-        };
+        }
+        let removal = limit.filter(|_| evicts).map(|limit| {
+            let (what, safe_for, option) = match size {
+                Some(_) => ("bytes", Duration::ZERO, format!("-l {limit}")),
+                None => ("s", Duration::from_secs(limit), "--limitTime=-1".to_owned()),
+            };
+            Removal {
+                what: format!("a backlog quota that evicts at {limit} {what}"),
+                safe_for,
+                command: format!("set-backlog-quota -t {kind} {option} -p {REFUSAL}"),
+            }
+        });
+        let size = size.map_or(json!(-1), Value::from);
         harms.push(Harm {
             is_deliberate,
             request: (
                 format!("backlogQuota?backlogQuotaType={kind}"),
                 json!({ "limitSize": size, "limitTime": -1, "policy": REFUSAL }),
             ),
-            removal: Some(Removal {
-                what: format!("a backlog quota that evicts at {limit} {what}"),
-                safe_for,
-                command: format!("set-backlog-quota -t {kind} {option} {limit} -p {REFUSAL}"),
-            }),
+            removal,
         });
     }
     Ok(harms)

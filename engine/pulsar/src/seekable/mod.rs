@@ -2,6 +2,7 @@
 //!
 //! Its named subscription is sent nothing. It keeps what the partitions' logs have not finished.
 
+mod left_retries;
 mod partition;
 mod reader;
 mod sequence;
@@ -19,7 +20,6 @@ use self::{partition::Partition, reader::PartitionReader};
 use crate::{
     PulsarSubscription,
     client::PulsarConnection,
-    dead_letters::watch,
     logs::source_name,
     position::{acknowledge, bounds, in_time},
     protocol::{fault::patiently, place::Place},
@@ -28,7 +28,7 @@ use crate::{
 pub(crate) struct SeekableTopic {
     shared: Rc<Shared>,
     partitions: Vec<Rc<Partition>>,
-    letter_watch: AbortHandle,
+    retry_watch: AbortHandle,
 }
 
 /// What its partitions have in common.
@@ -96,15 +96,12 @@ impl SeekableTopic {
         });
         let partitions = Vec::from_iter(shared.names.iter().map(|it| Partition::new(&shared, it)));
         connection.publisher.route_by(topic, source.key_hash);
-        let (watched, plan) = (shared.clone(), plan.clone());
-        let letter_watch = spawn_local(async move {
-            let report = |cause: Option<String>| cause.into_iter().for_each(|it| watched.lose(it));
-            match watch::run(&watched.connection, &plan, &watched.source, report).await {}
-        });
+        let watched = shared.clone();
+        let retry_watch = spawn_local(async move { match left_retries::watch(&watched).await {} });
         Ok(Self {
             shared,
             partitions,
-            letter_watch: letter_watch.abort_handle(),
+            retry_watch: retry_watch.abort_handle(),
         })
     }
 
@@ -198,6 +195,6 @@ impl Seekable for SeekableTopic {
 
 impl Drop for SeekableTopic {
     fn drop(&mut self) {
-        self.letter_watch.abort();
+        self.retry_watch.abort();
     }
 }

@@ -13,8 +13,8 @@ use std::{num::NonZeroU64, pin::pin, rc::Rc, time::Duration};
 use callboard_core::{
     BrokerError, MAX_DELAY,
     broker::{
-        DeadLetterStore, Dispatcher, Feed, Heard, Instruction, Membership, Offset, Settlement,
-        Trial, Verdict,
+        Concern, DeadLetterStore, Dispatcher, Feed, Heard, Instruction, Membership, Offset,
+        Settlement, Trial, Verdict,
     },
     settle::Capabilities,
 };
@@ -93,6 +93,7 @@ impl Feed for PartitionFeed {
 
     fn run(self: Box<Self>, dispatcher: Dispatcher) -> LocalBoxFuture<'static, ()> {
         let shared = Rc::new(Shared::new(self.setup, dispatcher.intake().clone()));
+        let (letters, intake) = (shared.setup.letters.clone(), shared.intake.clone());
         let partitions = 0..shared.setup.layout.partitions;
         let running = Running {
             slots: partitions.clone().map(|_| Slot::Free).collect(),
@@ -115,7 +116,15 @@ impl Feed for PartitionFeed {
             is_stopping: false,
             is_closing: false,
         };
-        Box::pin(running.run(self.requests))
+        let requests = self.requests;
+        Box::pin(async move {
+            let report = |cause| intake.report(Concern::LetterRetention, cause);
+            tokio::select! {
+                biased;
+                () = running.run(requests) => {}
+                never = letters.watch(&report) => match never {},
+            }
+        })
     }
 }
 

@@ -32,7 +32,7 @@ impl PulsarFeed {
         let (is_needed, mut is_awaited) = (self.keeps_chunks_together(), false);
         for (_, reader) in &mut self.readers {
             if is_needed && reader.session.expects_chunk() && reader.is_connected() {
-                reader.session.ask_for_chunk();
+                reader.session.grant(1);
                 is_awaited = true;
             }
         }

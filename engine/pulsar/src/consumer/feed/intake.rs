@@ -134,6 +134,9 @@ impl PulsarFeed {
             let reads_copies = reader.reads_copies();
             if reader.consumer.is_some() && reader.may_read() && !(reads_copies && reader.stands_by)
             {
+                if share > 0 {
+                    reader.session.beyond_room = 0;
+                }
                 let is_quiet = !reader.is_busy && (reads_copies || !has_one_source);
                 reader
                     .session

@@ -9,7 +9,9 @@ use crate::protocol::frame::{self, command};
 
 const IDS_PER_COMMAND: usize = 4096;
 /// Each request for a chunk may bring another entry instead, for which there is no room.
-const CHUNK_REQUESTS: u32 = 256;
+const BEYOND_ROOM: usize = 64 << 20;
+/// What an entry counts for at least, so that this is no more than 256 of them.
+pub(super) const LEAST_ENTRY: usize = BEYOND_ROOM / 256;
 
 impl Session {
     /// Acknowledges the finished messages of unfinished batches, so that no replica repeats them.
@@ -34,12 +36,7 @@ impl Session {
 
     /// Whether a message lacks a chunk that is still worth asking for.
     pub(crate) fn expects_chunk(&self) -> bool {
-        self.chunks.bytes() > 0 && self.chunk_requests < CHUNK_REQUESTS
-    }
-
-    pub(crate) fn ask_for_chunk(&mut self) {
-        self.chunk_requests += u32::from(!self.has_permits());
-        self.grant(1);
+        self.chunks.bytes() > 0 && self.beyond_room < BEYOND_ROOM
     }
 
     /// What to make of the broker's backlog: how many of its entries are here, and how many

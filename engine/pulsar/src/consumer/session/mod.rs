@@ -85,8 +85,8 @@ pub(crate) struct Session {
     /// The chunks that a new consumer may be sent again, and whether their message has finished since.
     /// One alone would be taken for a part of another message.
     resent_chunks: HashMap<EntryId, bool>,
-    /// How often it has asked for a chunk beyond its room, since the last one came.
-    chunk_requests: u32,
+    /// The bytes that have come since it last had room, or its only unfinished message got a chunk.
+    pub(crate) beyond_room: usize,
     waiting: TimerQueue<Waiting>,
     /// Those that wait here only until the retry topic takes them.
     leaving: TimerQueue<Waiting>,
@@ -127,7 +127,7 @@ impl Session {
             memos: BTreeMap::new(),
             chunks: Chunks::default(),
             resent_chunks: HashMap::default(),
-            chunk_requests: 0,
+            beyond_room: 0,
             waiting: TimerQueue::default(),
             leaving: TimerQueue::default(),
             handed_back: Vec::new(),
@@ -168,6 +168,7 @@ impl Session {
                 .sum::<i64>(),
         };
         self.used_permits |= self.permits <= 0;
+        self.beyond_room += entry.payload.len().max(commands::LEAST_ENTRY);
         if let Some(progress) = &mut self.progress {
             ack_set = progress.receive(id, &ack_set)?;
             if ack_set == FINISHED {
@@ -189,9 +190,12 @@ impl Session {
             self.open[slot].is_taken = false;
             self.rerun_doubted(slot, &entry, &ack_set, out);
         } else if Chunks::is_chunk(&entry) {
-            self.chunk_requests = 0;
+            let before = self.chunks.count();
             for entry in self.chunks.add(entry, self.rules.max_message_bytes) {
                 self.admit(entry, &[], out);
+            }
+            if before.max(self.chunks.count()) <= 1 {
+                self.beyond_room = 0;
             }
         } else {
             self.admit(entry, &ack_set, out);
