@@ -28,6 +28,7 @@ impl Mailbox {
                 + self.set_aside()
                 + letters.min(MAX_PREFETCH)
                 + passed_over.min(MAX_PREFETCH),
+            in_hand: self.queued() + self.running(),
         }
     }
 

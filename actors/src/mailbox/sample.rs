@@ -37,7 +37,7 @@ impl Mailbox {
             && (has_backlog || self.queued_bytes >= self.max_bytes.unwrap_or(MAX_BYTES));
         let mut sample = Sample {
             waiting: match self.gate.is_filling_batch(queued, now) {
-                true => parked as u64,
+                true => self.set_aside() as u64,
                 false => (queued + parked) as u64,
             },
             in_mailbox: (queued + parked) as u64,

@@ -23,11 +23,12 @@ use crate::mailbox::Finished;
 pub(crate) struct SubscriptionIntake(pub(crate) Arc<Subscription>);
 
 /// Whether it needs no worker. One that has killed the process holds up its key, if the feed has
-/// found that, until its letter is stored.
+/// found that, until its letter is stored. One that is left to another replica holds up its own.
 #[inline]
 fn skips_mailbox(delivery: &Delivery) -> bool {
     match delivery.defect.as_deref() {
         Some(callboard_core::Outcome::KilledProcess(_)) => delivery.key.is_none(),
+        Some(callboard_core::Outcome::Unavailable(_)) => false,
         defect => defect.is_some(),
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fmt,
+    future::ready,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -52,7 +53,7 @@ pub(crate) struct Shared {
     pools: Mutex<HashMap<String, Arc<Pool>>>,
     pool: OnceLock<PgPool>,
     pub(crate) status: Mutex<Status>,
-    pub(crate) orphans: Orphans,
+    pub(crate) orphans: Arc<Orphans>,
     /// A handler here has added to the outbox. `NOTIFY` would make all commits take turns.
     pub(crate) committed: Notify,
     /// Changes when the relay gets no answer, so that calls stop waiting for theirs.
@@ -86,7 +87,7 @@ impl Database {
             pools: Mutex::default(),
             pool: OnceLock::new(),
             status: Mutex::default(),
-            orphans: Orphans::new(),
+            orphans: Arc::new(Orphans::new()),
             committed: Notify::new(),
             silences: watch::Sender::new(()),
         };
@@ -118,16 +119,15 @@ impl Database {
     /// The first call must be within a tokio runtime. The only error is a malformed URL.
     pub fn pool(&self) -> Result<PgPool, Error> {
         let options = self.shared.options()?;
-        let shared = Arc::downgrade(&self.shared);
         let make = || {
-            let pool = PgPoolOptions::new().after_connect(move |connection, _| {
-                // Without an app there is no relay, and a marked session would seem orphaned.
-                let in_app = shared.upgrade().filter(|it| it.app().is_some());
-                let mark = in_app.map_or_else(String::new, |it| it.orphans.mark_session());
-                let setup = sql::run(connection, format!("{KEEPALIVES}; {mark}"));
-                Box::pin(setup.map_ok(drop))
-            });
-            pool.connect_lazy_with(options.clone())
+            let (marks, ages) = (self.shared.orphans.clone(), self.shared.orphans.clone());
+            PgPoolOptions::new()
+                .after_connect(move |connection, _| {
+                    let setup = format!("{KEEPALIVES}; {}", marks.mark_other());
+                    Box::pin(sql::run(connection, setup).map_ok(drop))
+                })
+                .before_acquire(move |_, it| Box::pin(ready(Ok(ages.is_current(it.age)))))
+                .connect_lazy_with(options.clone())
         };
         Ok(self.shared.pool.get_or_init(make).clone())
     }

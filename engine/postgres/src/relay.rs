@@ -19,7 +19,9 @@ use self::pass::{Passed, Slow, pass};
 use crate::{
     Database,
     database::Shared,
-    inbox, orphans, schema,
+    inbox,
+    orphans::Departed,
+    schema,
     sql::{self, describe, is_outage, is_silence, patiently},
     status::Backlog,
 };
@@ -43,6 +45,7 @@ pub(crate) async fn run(database: &Database, mut stopping: watch::Receiver<bool>
     let Some((app, publisher)) = shared.app() else {
         return;
     };
+    shared.orphans.set_relay_runs(true);
     loop {
         let ended = tokio::select! {
             ended = serve(database, &app, &publisher, stopping.clone()) => ended,
@@ -62,6 +65,7 @@ pub(crate) async fn run(database: &Database, mut stopping: watch::Receiver<bool>
             break;
         }
     }
+    shared.orphans.set_relay_runs(false);
     shared.close_idle(Duration::ZERO);
 }
 
@@ -83,12 +87,12 @@ async fn serve(
     let setup = format!("{SETTINGS}; {}", shared.orphans.mark_relay());
     patiently(sql::run(connection, setup)).await?;
     let (mut measure_at, mut expire_at) = (Instant::now(), Instant::now());
-    let mut slow = Slow::new();
+    let (mut slow, mut departed) = (Slow::new(), Departed::default());
     loop {
         let (began, is_last) = (Instant::now(), *stopping.borrow());
         let passed = pass(connection, app, publisher, &database.shared, &mut slow).await?;
         if began >= measure_at {
-            end_orphans(shared, connection).await?;
+            end_orphans(shared, &mut departed, connection).await?;
             let backlog = patiently(measure(connection, app)).await?;
             let mut status = shared.status.lock();
             status.backlog = backlog;
@@ -166,10 +170,14 @@ async fn measure(connection: &mut PgConnection, app: &str) -> Result<Backlog, Er
     })
 }
 
-async fn end_orphans(shared: &Shared, connection: &mut PgConnection) -> Result<(), Error> {
+async fn end_orphans(
+    shared: &Shared,
+    departed: &mut Departed,
+    connection: &mut PgConnection,
+) -> Result<(), Error> {
     let ended = patiently(async {
         shared.orphans.end_abandoned(connection).await?;
-        orphans::end_departed(connection).await
+        departed.end(connection).await
     });
     let refusal = match ended.await {
         Ok(0) => None,

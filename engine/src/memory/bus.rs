@@ -31,7 +31,9 @@ pub(super) struct Bus {
     queues_made: u64,
     routes: HashMap<Arc<str>, Vec<Choice>>,
     inboxes: HashMap<String, oneshot::Sender<Message>>,
-    pub(super) letters: Vec<DeadLetter>,
+    /// By the order in which they were stored.
+    pub(super) letters: BTreeMap<u64, DeadLetter>,
+    pub(super) letters_stored: u64,
     pub(super) streams: Streams,
     /// By subscription, the pending Core retries of one that has stopped.
     pub(super) copies: HashMap<Arc<str>, Vec<(Instant, Packed)>>,
@@ -69,6 +71,13 @@ impl Queue {
 }
 
 impl Bus {
+    /// Has every feed look again.
+    pub(super) fn wake_all(&self) {
+        self.queues
+            .values()
+            .for_each(|it| it.changed.notify_waiters());
+    }
+
     /// A new queue, or the one that is named `durable`.
     pub(super) fn open(
         &mut self,

@@ -1,6 +1,6 @@
 //! The memory broker's dead letters.
 
-use std::{collections::HashMap, sync::Arc, time::UNIX_EPOCH};
+use std::{collections::HashMap, sync::Arc};
 
 use callboard_core::{
     DeadLetter, Message,
@@ -30,7 +30,9 @@ impl DeadLetterStore for MemoryLetters {
                     None,
                 )?;
             }
-            bus.letters.push(letter.clone());
+            bus.letters_stored += 1;
+            let number = bus.letters_stored;
+            bus.letters.insert(number, letter.clone());
             Ok(())
         })
     }
@@ -55,11 +57,8 @@ impl MemoryCursor {
     fn new(bus: &Arc<Mutex<Bus>>, subscription: &str) -> Self {
         let letters = bus.lock().letters.clone().into_iter();
         let letters = letters
-            .filter(|it| *it.handler == *subscription)
-            .map(|letter| {
-                let time = letter.time.duration_since(UNIX_EPOCH).unwrap_or_default();
-                (format!("{:020}-{:.8}", time.as_nanos(), letter.id), letter)
-            });
+            .filter(|(_, it)| *it.handler == *subscription)
+            .map(|(number, letter)| (format!("{number:020}"), letter));
         Self {
             bus: bus.clone(),
             keys: SortedKeys::default(),
@@ -96,8 +95,9 @@ impl LetterCursor for MemoryCursor {
     }
 
     fn remove<'a>(&'a mut self, key: &'a str) -> BrokerFuture<'a, ()> {
-        let (letter, letters) = (&self.letters[key], &mut self.bus.lock().letters);
-        letters.retain(|it| !Arc::ptr_eq(&it.message, &letter.message) || it.id != letter.id);
+        if let Ok(number) = key.parse() {
+            self.bus.lock().letters.remove(&number);
+        }
         Box::pin(async { Ok(()) })
     }
 }

@@ -52,10 +52,7 @@ impl MemoryFeed {
             .source
             .get::<PulsarSubscription>()
             .map(|it| it.type_for(plan));
-        let is_shared = matches!(
-            kind,
-            Some(SubscriptionType::Shared | SubscriptionType::KeyShared)
-        );
+        let is_shared = kind == Some(SubscriptionType::Shared);
         let mut capabilities = plan.source.capabilities();
         capabilities.needs_owner = plan.is_keyed && plan.source.durable().is_some() && !is_shared;
         Self {
@@ -82,14 +79,6 @@ impl MemoryFeed {
             .queue(self.queue)
             .map(|queue| queue.changed.clone())
             .unwrap_or_default();
-        let left =
-            (self.copies.as_ref()).and_then(|it| self.bus.lock().copies.remove(&it.subscription));
-        if let Some(copies) = left {
-            let wait = |(due, copy): (Instant, _)| (due - Instant::now(), copy);
-            dispatcher
-                .intake()
-                .adopt(copies.into_iter().map(wait).collect());
-        }
         if self.capabilities.keeps {
             // Read on demand, since a feed with no room does not hear of new messages.
             let (bus, queue) = (self.bus.clone(), self.queue);
@@ -99,8 +88,12 @@ impl MemoryFeed {
                 Backlog { total, available }
             }));
         }
+        let mut adopts = self.copies.is_some();
         loop {
             let change = changed.notified();
+            if adopts {
+                self.adopt(&dispatcher);
+            }
             if dispatcher.is_paused() {
                 dispatcher.intake().hand_back_queue(false);
                 if dispatcher.unsettled() == 0 {
@@ -117,6 +110,7 @@ impl MemoryFeed {
                     Instruction::Recheck => {}
                     Instruction::StopIntake(_done) if self.capabilities.keeps => {}
                     Instruction::StopIntake(_done) => {
+                        adopts = false;
                         let mut bus = self.bus.lock();
                         let (deliveries, _) = self.take(&mut bus, usize::MAX);
                         bus.leave(self.queue);
@@ -128,6 +122,18 @@ impl MemoryFeed {
                 () = change => {}
                 () = until(next_due) => {}
             }
+        }
+    }
+
+    /// Takes the Core retries that a replica has left behind.
+    fn adopt(&self, dispatcher: &Dispatcher) {
+        let left =
+            (self.copies.as_ref()).and_then(|it| self.bus.lock().copies.remove(&it.subscription));
+        if let Some(copies) = left {
+            let wait = |(due, copy): (Instant, _)| (due - Instant::now(), copy);
+            dispatcher
+                .intake()
+                .adopt(copies.into_iter().map(wait).collect());
         }
     }
 
@@ -287,13 +293,12 @@ impl CopyPublisher for MemoryCopies {
             .iter()
             .map(|(wait, copy)| (after(Instant::now(), *wait), copy.clone()));
         if !copies.is_empty() {
-            (self
-                .bus
-                .lock()
-                .copies
+            let mut bus = self.bus.lock();
+            bus.copies
                 .entry(self.subscription.clone())
-                .or_default())
-            .extend(timed);
+                .or_default()
+                .extend(timed);
+            bus.wake_all();
         }
         Box::pin(async { vec![Taken::Saved; copies.len()] })
     }

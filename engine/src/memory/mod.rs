@@ -72,12 +72,14 @@ impl MemoryBroker {
 
     /// Every dead letter so far, oldest first.
     pub fn dead_letters(&self) -> Vec<DeadLetter> {
-        self.bus.lock().letters.clone()
+        self.bus.lock().letters.values().cloned().collect()
     }
 
     /// Removes and returns the dead letters, which are otherwise kept for good.
     pub fn take_dead_letters(&self) -> Vec<DeadLetter> {
         std::mem::take(&mut self.bus.lock().letters)
+            .into_values()
+            .collect()
     }
 }
 

@@ -156,7 +156,9 @@ impl Registry {
 
     /// Subscribes to all, or to none.
     pub(crate) async fn open(&self, new: Vec<Arc<Entry>>) -> Result<Opened, Vec<Problem>> {
-        let old = self.entries.lock().clone();
+        let mut old = self.entries.lock().clone();
+        // One that is being unmounted must not be given another's retries.
+        old.retain(|it| self.only_lists.get() || it.running.lock().is_some());
         let plans = self
             .brokers
             .plans(old.iter().chain(&new).map(|it| &it.placed));

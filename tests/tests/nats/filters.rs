@@ -1,7 +1,7 @@
 //! Durables that an operator made, whose filters may differ from the code's.
 
 use callboard::{Error, prelude::*, testing::TestApp};
-use callboard_tests::{Scripted, Server, Step::*, assert_mentions, cause, health};
+use callboard_tests::{Job, Scripted, Server, Step::*, assert_mentions, cause, health};
 use serde_json::{Value, json};
 use test_brokers::Nats;
 
@@ -251,4 +251,50 @@ async fn a_replica_leaves_a_subject_that_another_release_has_added_to_that_one()
     let _wide = server.run(mount).await;
     server.settled(1).await;
     assert_eq!((old.ids(), new.ids()), (vec![], vec![1]));
+}
+
+#[tokio::test]
+async fn an_unfinished_message_whose_subject_an_operator_has_removed_becomes_a_letter() {
+    let server = with_durable(vec![Nats::start()], "limits", json!({})).await;
+    let handler = Scripted::default();
+    let wide = start(&server, &handler, &["jobs.eu", "jobs.us"])
+        .await
+        .unwrap();
+    server.store("jobs.us", 1, &[RetryAfter(1000)]).await;
+    health(&wide, |it| it.counts.retried > 0).await;
+    wide.shutdown().await.unwrap();
+    let mut config = server.workers(|_| true).await.config;
+    (config.filter_subject, config.filter_subjects) = ("jobs.eu".into(), Vec::new());
+    server
+        .stream("JOBS")
+        .await
+        .update_consumer(config)
+        .await
+        .unwrap();
+    let _narrow = start(&server, &handler, &["jobs.eu"]).await.unwrap();
+    let letters = server.letters(Server::DEFAULT_STORE, 1).await;
+    assert_mentions(letters[0].fact("error"), &["was removed from the durable"]);
+}
+
+#[tokio::test]
+async fn a_message_that_is_left_to_another_release_holds_up_its_key() {
+    let server = with_durable(vec![Nats::start()], "limits", json!({})).await;
+    let handler = Scripted::default();
+    let run = |subjects: &'static [&str]| {
+        server.run(|b| {
+            _ = b
+                .include(handler.on(reading(subjects)))
+                .by_key_of(|_: &Job| 7)
+        })
+    };
+    let old = run(&["jobs.eu"]).await;
+    server.store("jobs.eu", 0, &[]).await;
+    server.settled(1).await;
+    let _new = run(&["jobs.eu", "jobs.us"]).await;
+    server.store("jobs.us", 1, &[]).await;
+    server.store("jobs.eu", 2, &[]).await;
+    cause(&old, "sends back").await;
+    old.shutdown().await.unwrap();
+    handler.wait_for(3).await;
+    assert_eq!(handler.ids(), [0, 1, 2]);
 }

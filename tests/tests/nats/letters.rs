@@ -159,6 +159,20 @@ async fn a_full_stream_of_the_oldest_cluster_confirms_no_repeat() {
 }
 
 #[tokio::test]
+async fn a_tick_whose_letter_cannot_be_stored_holds_up_no_other() {
+    #[subscriber(Schedule::every(callboard_tests::ms(1000)))]
+    async fn job(_: &Tick) -> HandlerOutcome {
+        HandlerOutcome::reject("no")
+    }
+    let server = Server::start().await;
+    let full = serde_json::json!({ "subjects": ["dead"], "max_msgs": 1, "discard": "new" });
+    server.create_stream("DEAD", full).await;
+    server.store("dead", 0, &[]).await;
+    let app = server.run(|b| _ = b.include(job).dead_letter("dead")).await;
+    health(&app, |it| it.pending_letters >= 3).await;
+}
+
+#[tokio::test]
 async fn a_store_that_is_deleted_mid_run_is_replaced() {
     let server = Server::with_jobs().await;
     server.jetstream.create_stream(dead_stream()).await.unwrap();

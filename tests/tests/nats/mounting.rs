@@ -131,6 +131,65 @@ async fn unmounting_lets_a_call_finish_and_shutdown_waits_for_it() {
 }
 
 #[tokio::test]
+async fn a_subscription_that_is_being_unmounted_is_given_no_retries() {
+    let (server, handler) = (Server::start().await, Scripted::default());
+    let app = server
+        .run(|b| _ = b.include(handler.on("b")).name("b"))
+        .await;
+    server.send("b", 1, &[Gate]).await;
+    handler.wait_for(1).await;
+    let mount = async {
+        health(&app, |it| it.status == callboard::Status::Stopping).await;
+        let mount = |b: &mut Mounts| _ = b.include(handler.on("a")).name("a").out_retry("b");
+        app.mount(mount).await.unwrap();
+        handler.open_gate();
+    };
+    tokio::join!(app.unmount("b"), mount).0.unwrap();
+    server.send("a", 2, &[RetryAfter(100), Ack]).await;
+    handler.wait_for(3).await;
+    assert_eq!(handler.calls()[1..], [(2, 1), (2, 2)]);
+}
+
+#[tokio::test]
+async fn retries_that_an_unmount_could_not_move_go_to_no_other_subscription() {
+    let (server, handler) = (Server::start().await, Scripted::default());
+    let on = |name: &'static str| {
+        let handler = handler.clone();
+        move |b: &mut Mounts| _ = b.include(handler.on(name)).name(name)
+    };
+    let app = server
+        .run(|b| _ = b.group(on("stays")).group(on("a")))
+        .await;
+    server.send("a", 1, &[RetryAfter(3_600_000)]).await;
+    crate::processes::written(&server, 1).await;
+    let [folder, away] = ["test", "away"].map(|it| server.state.path().join(it));
+    std::fs::rename(&folder, &away).unwrap();
+    std::fs::write(&folder, "").unwrap();
+    app.unmount("a").await.unwrap_err();
+    std::fs::remove_file(&folder).unwrap();
+    std::fs::rename(&away, &folder).unwrap();
+    app.mount(on("b")).await.unwrap();
+    server.send("b", 2, &[RetryAfter(3_600_000)]).await;
+    handler.wait_for(2).await;
+    let _ = app.shutdown().await;
+
+    let app = server.run(|b| _ = b.group(on("a")).group(on("b"))).await;
+    callboard_tests::eventually(async || {
+        match Vec::from_iter(
+            app.health()
+                .subscriptions
+                .iter()
+                .map(|it| it.pending_retries),
+        )[..]
+        {
+            [1, 1] => Ok(()),
+            ref found => Err(format!("{found:?}")),
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn pending_core_retries_wait_for_the_next_mount_or_the_next_run() {
     let (server, handler) = (Server::start().await, Scripted::default());
     let app = server

@@ -108,3 +108,18 @@ async fn sixteen_subscriptions_each_have_a_thread_and_more_share() {
     handler.open_gate();
     handler.wait_for(40).await;
 }
+
+#[tokio::test]
+async fn letters_of_one_instant_are_replayed_in_their_order() {
+    let handler = Scripted::default();
+    let test = crate::test_app(|b| _ = b.include(handler.on("jobs"))).await;
+    for id in 0..12 {
+        test.publish_raw("jobs", Job::bytes(id, &[Reject])).await;
+    }
+    let replay = test
+        .running()
+        .dead_letters()
+        .replay(Default::default(), Default::default());
+    test.run(replay.finished()).await;
+    assert_eq!(handler.ids()[12..], Vec::from_iter(0..12));
+}

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use callboard::{
-    Outcome, Source,
+    Outcome, Source, SubscriptionType,
     prelude::*,
     testing::{Fault, TestApp},
 };
-use callboard_tests::{Server, ms};
+use callboard_tests::{Job, Scripted, Server, Step, ms};
 use tokio::time::sleep;
 
 use crate::{engine, nats};
@@ -95,4 +95,41 @@ async fn a_reply_whose_receipt_is_lost_is_stored_once() {
     );
     assert!(test.history().contains("LostReceipt"));
     test.published("done").assert_count(1);
+}
+
+#[tokio::test]
+async fn a_replica_that_shuts_down_leaves_its_core_retries_to_another() {
+    let handler = Scripted::default();
+    let source = || CoreSubject::new("jobs").queue_group("all");
+    let app = || engine().with_broker(nats(), |b| _ = b.include(handler.on(source())));
+    let test = TestApp::start(app()).await.unwrap();
+    test.publish_raw(
+        "jobs",
+        Job::bytes(1, &[Step::RetryAfter(60_000), Step::Ack]),
+    )
+    .await;
+    test.add_replica(app()).await.unwrap();
+    test.replica(0).shutdown().await.unwrap();
+    test.advance(SECOND * 61).await;
+    assert_eq!(handler.calls(), [(1, 1), (1, 2)]);
+}
+
+#[tokio::test]
+async fn key_shared_keeps_a_key_in_order_over_replicas() {
+    let source =
+        PulsarSubscription::new("jobs", "workers").subscription_type(SubscriptionType::KeyShared);
+    let app = || {
+        engine().with_broker(PulsarBroker::new("pulsar://127.0.0.1:1"), |b| {
+            let mount = b.include(work).source(source.clone()).reply_to("done");
+            mount.by_key_of(|_: &u32| 7).mailbox(1);
+        })
+    };
+    let test = TestApp::start(app()).await.unwrap();
+    test.add_replica(app()).await.unwrap();
+    for _ in 0..6 {
+        test.publish("jobs", &10).await;
+    }
+    test.advance(SECOND * 100).await;
+    let ends = Vec::from_iter(calls(&test).iter().map(|it| it.2));
+    assert_eq!(ends, [10, 20, 30, 40, 50, 60]);
 }

@@ -33,7 +33,7 @@ async fn check(url: &str, settings: &[(&str, &str)]) -> Ran {
 #[tokio::test]
 async fn nats_takes_each_kind_of_credentials() {
     let (folder, key) = (TempDir::new().unwrap(), nkeys::KeyPair::new_user());
-    let secret = file(&folder, "secret", &format!("{SECRET}\r\n"));
+    let secret = file(&folder, "secret", &format!("\u{feff}{SECRET}\r\n"));
     let seed = file(&folder, "seed", &format!("{}\n", key.seed().unwrap()));
     let users = format!(
         "users: [{{ user: ann, password: {SECRET:?} }}, {{ nkey: {} }}]",

@@ -77,7 +77,11 @@ impl Keys {
             };
             match key {
                 Ok(key) => queued.key = key,
-                Err(reason) => queued.defect = Some(Box::new(Outcome::Undecodable(reason))),
+                Err(reason) => {
+                    _ = queued
+                        .defect
+                        .get_or_insert(Box::new(Outcome::Undecodable(reason)))
+                }
             }
             self.sort(queued, ready);
         }

@@ -161,6 +161,8 @@ pub struct Demand {
     pub max_bytes: usize,
     /// Unsettled messages that need no worker, and so must not hold up others.
     pub set_aside: usize,
+    /// Messages that wait for a worker, and calls that run.
+    pub in_hand: usize,
 }
 
 /// A feed's end of its subscription. It keeps the count of what is out, and so knows how much more

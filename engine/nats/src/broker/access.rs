@@ -115,7 +115,10 @@ impl Access {
 async fn read(key: &str, path: &str) -> Result<String, String> {
     let text = tokio::fs::read_to_string(path).await;
     let text = text.map_err(|error| format!("`{key}` cannot be read: {error}"))?;
-    match text.trim_end_matches(['\r', '\n']) {
+    match text
+        .trim_start_matches('\u{feff}')
+        .trim_end_matches(['\r', '\n'])
+    {
         "" => Err(format!("`{key}` is empty")),
         text => Ok(text.to_owned()),
     }

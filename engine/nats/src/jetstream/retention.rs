@@ -133,16 +133,13 @@ impl Retention {
             },
         };
         let is_here = |it: &u64| self.waiting.contains_key(it) || leases.has_sequence(*it);
+        self.samples.forget_own(is_here);
         let is_plain = stream["config"]["retention"] == "limits" && reads_all(&stream, consumer);
-        let unfinished = self
-            .samples
-            .dropped_unfinished
-            .take()
-            .filter(|it| is_plain && !is_here(it));
+        let unfinished = self.samples.dropped_unfinished.take().filter(|_| is_plain);
         let cause = cause.or(unfinished.map(|sequence| {
             format!(
                 "stream {source:?} has dropped message {sequence}, which consumer {name:?} had not \
-                 finished; unless another replica still held it or its copy, it is lost"
+                 finished; unless another replica had it or its copy, it is lost"
             )
         }));
         cause.into_iter().for_each(|it| self.report(it, intake));

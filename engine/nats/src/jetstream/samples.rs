@@ -76,6 +76,17 @@ impl Samples {
         }
     }
 
+    /// Stops following the messages that this replica has, since it learns what becomes of those.
+    pub(super) fn forget_own(&mut self, is_here: impl Fn(&u64) -> bool) {
+        for sequence in self
+            .lingering
+            .iter_mut()
+            .chain([&mut self.dropped_unfinished])
+        {
+            sequence.take_if(|it| is_here(it));
+        }
+    }
+
     /// Says how many more messages are known to be dropped. The stream and the consumer are asked
     /// apart, so the sample before may have shown a drop in only one of them.
     pub(super) fn add(&mut self, now: Option<Sample>, reads_all: bool) -> u64 {

@@ -3,7 +3,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use callboard_core::broker::{BrokerSource, Parameters, Plan, mistake};
+use callboard_core::broker::{BrokerSource, Parameters, Plan, Source, mistake};
 
 use super::{PROTOCOL, Retention, StreamSettings};
 use crate::subject;
@@ -168,6 +168,11 @@ impl BrokerSource for JetStreamSubject {
 
     fn reads(&self, subject: &str) -> bool {
         self.subjects.iter().any(|it| subject::covers(it, subject))
+    }
+
+    fn shared_durable(&self, other: &Source) -> Option<String> {
+        let is_same = |it: &&Self| (&it.stream, &it.durable) == (&self.stream, &self.durable);
+        BrokerSource::durable(other.get().filter(is_same)?)
     }
 
     fn durable(&self) -> Option<String> {

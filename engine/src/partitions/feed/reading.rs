@@ -218,8 +218,9 @@ impl Running {
         let may_read = match self.shared.setup.layout.source.is_read_ahead() {
             true => lane.chunks.len() < 2,
             false => {
-                let taken = self.dispatcher.unsettled() + deliveries.len();
-                lane.chunks.is_empty() && room > 0 && taken < self.shared.intake.demand().workers
+                let demand = self.shared.intake.demand();
+                let has_worker = demand.in_hand + deliveries.len() < demand.workers;
+                lane.chunks.is_empty() && has_worker && !demand.paused
             }
         };
         if may_read {

@@ -136,7 +136,10 @@ impl CopyWriter {
         let left = channel.ask(|answer| Request::Leave(number, answer)).await;
         let is_last = self.running.borrow_mut().as_mut().is_some_and(|running| {
             running.left += 1;
-            running.numbers.remove(&number);
+            // Copies that could not be moved are still under this number, which no other may get.
+            if left.is_ok() {
+                running.numbers.remove(&number);
+            }
             running.numbers.is_empty()
         });
         if is_last {

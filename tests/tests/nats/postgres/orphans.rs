@@ -6,6 +6,8 @@ use test_brokers::Proxy;
 
 use super::{Act, Order, World, insert, relay_health};
 
+const RELAYS: &str = "SELECT count(*) FROM pg_locks WHERE classid = x'63620001'::int \
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 const OPEN: &str = "SELECT count(*) FROM pg_stat_activity \
     WHERE datname = current_database() AND state = 'idle in transaction' AND backend_xid IS NOT NULL";
 
@@ -18,11 +20,13 @@ async fn the_transactions_of_a_replica_that_is_gone_are_ended_and_no_others() {
     let _second = world
         .start(alive.clone(), |it| _ = it.source("other"))
         .await;
+    world.until(RELAYS, &[2]).await;
     // These two are the oldest, so that they would be ended first.
     let mut slow = alive.pool().unwrap().begin().await.unwrap();
     insert(&mut slow, 2).await.unwrap();
-    let mut stranger = world.connect().await;
-    super::run(&mut stranger, "BEGIN; INSERT INTO orders VALUES (3)").await;
+    // As a migration is, before its app has started.
+    let mut early = world.database().pool().unwrap().begin().await.unwrap();
+    insert(&mut early, 3).await.unwrap();
 
     let mut route = gone.pool().unwrap().begin().await.unwrap();
     insert(&mut route, 4).await.unwrap();
@@ -39,7 +43,7 @@ async fn the_transactions_of_a_replica_that_is_gone_are_ended_and_no_others() {
     world.nats.settled(1).await;
     world.until(OPEN, &[2]).await;
     slow.commit().await.unwrap();
-    super::run(&mut stranger, "COMMIT").await;
+    early.commit().await.unwrap();
     assert_eq!(world.orders().await, [1, 2, 3]);
 }
 

@@ -74,7 +74,10 @@ impl StreamFeed {
             }
             let mut delivery = Delivery::new(message, 0, stamp.deliveries);
             delivery.history = history;
-            delivery.defect = self.scope.defect(&delivery.message.subject).map(Box::new);
+            delivery.defect = self
+                .scope
+                .defect(&delivery.message.subject, stamp.deliveries > 1)
+                .map(Box::new);
             let delivery = match &mut order {
                 Some(order) => order.admit(delivery),
                 None => Some(delivery),

@@ -1,6 +1,12 @@
 //! Which subjects a feed handles, whatever another replica or an operator makes of its durable's filter.
 
-use callboard_core::{Outcome, broker::BrokerSource};
+use std::time::Duration;
+
+use callboard_core::{
+    Outcome,
+    broker::{BrokerSource, Settlement, Verdict},
+};
+use tokio::time::Instant;
 
 use crate::{
     JetStreamSubject,
@@ -8,13 +14,28 @@ use crate::{
     subject,
 };
 
+/// How long a message for another release waits. Each return counts as a delivery.
+const SENT_BACK_FOR: Duration = Duration::from_secs(5);
+
+/// Sets that wait, if `settlement` is of such a message.
+#[inline]
+pub(super) fn delay_stranger(Settlement { delivery, verdict }: &mut Settlement) {
+    if let (Verdict::Retry(delay), Some(Outcome::Unavailable(_))) =
+        (verdict, delivery.defect.as_deref())
+    {
+        *delay = SENT_BACK_FOR;
+    }
+}
+
 pub(super) struct Scope {
     /// The durable's filter at start-up.
     filters: Vec<String>,
     /// The source, if that filter may let through more than it names.
     narrower: Option<JetStreamSubject>,
-    /// Whether a message from beyond that filter has come since the last review.
-    has_strangers: bool,
+    /// When a message from beyond that filter last came.
+    stranger_at: Option<Instant>,
+    /// The filter as a review has found it since such a message.
+    reviewed: Option<Vec<String>>,
 }
 
 impl Scope {
@@ -23,16 +44,27 @@ impl Scope {
         Self {
             narrower: (consumer.stream_info.is_null() && filters == [">"]).then(|| source.clone()),
             filters: filters.into_iter().map(str::to_owned).collect(),
-            has_strangers: false,
+            stranger_at: None,
+            reviewed: None,
         }
     }
 
     /// What becomes of a message on `subject` instead of a call, if it is not for the handler.
     #[inline]
-    pub(super) fn defect(&mut self, subject: &str) -> Option<Outcome> {
+    pub(super) fn defect(&mut self, subject: &str, is_repeat: bool) -> Option<Outcome> {
         let is_covered = |it: &String| it == subject || subject::covers(it, subject);
         if !self.filters.iter().any(is_covered) {
-            self.has_strangers = true;
+            self.stranger_at = Some(Instant::now());
+            // The server delivers again what is pending, whatever has become of the filter.
+            if is_repeat
+                && self
+                    .reviewed
+                    .as_ref()
+                    .is_some_and(|it| !it.iter().any(is_covered))
+            {
+                let reason = "its subject was removed from the durable while it was unfinished";
+                return Some(Outcome::Undecodable(reason.to_owned()));
+            }
             let reason = "its subject was added to the durable since this replica started";
             return Some(Outcome::Unavailable(reason.into()));
         }
@@ -48,7 +80,10 @@ impl Scope {
         let mut stored = stored_subjects(&consumer.stream_info);
         stored.extend(stored.is_empty().then_some(">"));
         let missed = filters::beyond(&before, &now, &stored);
-        let effect = match std::mem::take(&mut self.has_strangers) {
+        self.stranger_at
+            .take_if(|it| it.elapsed() > SENT_BACK_FOR * 3);
+        self.reviewed = (self.stranger_at).map(|_| now.iter().map(|it| (*it).to_owned()).collect());
+        let effect = match self.stranger_at.is_some() && now != before {
             _ if !missed.is_empty() => format!("misses what is stored on {missed:?}"),
             true => "sends back the messages that it does not read".to_owned(),
             false => return None,
