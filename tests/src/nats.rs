@@ -252,6 +252,17 @@ impl Server {
         .await;
     }
 
+    /// Changes the durable `workers`, as an operator would.
+    pub async fn change_workers(&self, change: impl FnOnce(&mut consumer::Config)) {
+        let mut config = self.workers(|_| true).await.config;
+        change(&mut config);
+        self.stream("JOBS")
+            .await
+            .update_consumer(config)
+            .await
+            .unwrap();
+    }
+
     /// Waits until an app has asked about a consumer this often. It asks again only once it has an answer.
     pub async fn await_inquiries(&self, count: usize) {
         let inquiries = self.client.subscribe("$JS.API.CONSUMER.INFO.>").await;

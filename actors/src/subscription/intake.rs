@@ -25,10 +25,10 @@ pub(crate) struct SubscriptionIntake(pub(crate) Arc<Subscription>);
 /// Whether it needs no worker. One that has killed the process holds up its key, if the feed has
 /// found that, until its letter is stored. One that is left to another replica holds up its own.
 #[inline]
-fn skips_mailbox(delivery: &Delivery) -> bool {
+fn skips_mailbox(delivery: &Delivery, is_keyed: bool) -> bool {
     match delivery.defect.as_deref() {
         Some(callboard_core::Outcome::KilledProcess(_)) => delivery.key.is_none(),
-        Some(callboard_core::Outcome::Unavailable(_)) => false,
+        Some(callboard_core::Outcome::Unavailable(_)) => !is_keyed,
         defect => defect.is_some(),
     }
 }
@@ -41,12 +41,13 @@ impl Intake for SubscriptionIntake {
         }
         subscription.monitor.stats.lock().counts.received += deliveries.len() as u64;
         subscription.feed.received(deliveries.len());
+        let skips_mailbox = |it: &Delivery| skips_mailbox(it, subscription.settings.key.is_some());
         if deliveries.whole().any(skips_mailbox) {
             let mut all = deliveries.into_vec();
             forget_retries(subscription, all.iter().filter(|it| skips_mailbox(it)));
             let defective = all.extract_if(.., |it| skips_mailbox(it));
             let finished = defective
-                .filter_map(|mut it| it.defect.take().map(|defect| Finished::new(it, *defect)));
+                .filter_map(|it| it.defect.clone().map(|defect| Finished::new(it, *defect)));
             settle(subscription, finished.collect());
             deliveries = all.into();
         }

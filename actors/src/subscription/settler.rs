@@ -3,7 +3,7 @@
 use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use callboard_core::{
-    Cause, Packed, after,
+    Cause, Outcome, Packed, after,
     broker::{Deliveries, Delivery, Settlement, Verdict},
     settle::{Action, decide},
 };
@@ -18,6 +18,9 @@ use super::{
     replies::send_replies,
 };
 use crate::{health::Counts, mailbox::Finished};
+
+/// How long a message waits that its feed leaves to other replicas. Each return counts as a delivery.
+const LEFT_TO_OTHERS: Duration = Duration::from_secs(5);
 
 /// Settles finished deliveries in order. One with a reply comes here again once that is confirmed.
 pub(crate) fn settle(subscription: &Arc<Subscription>, finished: Vec<Finished>) {
@@ -152,6 +155,11 @@ impl<'a> Settler<'a> {
             &subscription.feed.capabilities_now(),
             fastrand::f64,
         );
+        if let Action::Delay(delay) = &mut action
+            && matches!(delivery.defect.as_deref(), Some(Outcome::Unavailable(_)))
+        {
+            *delay = LEFT_TO_OTHERS;
+        }
         if matches!(action, Action::Copy(_)) && !self.has_room_for_copies() {
             action = Action::DeadLetter(Cause::RetriesFull);
         }

@@ -127,13 +127,20 @@ impl MemoryFeed {
 
     /// Takes the Core retries that a replica has left behind.
     fn adopt(&self, dispatcher: &Dispatcher) {
-        let left =
-            (self.copies.as_ref()).and_then(|it| self.bus.lock().copies.remove(&it.subscription));
-        if let Some(copies) = left {
-            let wait = |(due, copy): (Instant, _)| (due - Instant::now(), copy);
-            dispatcher
-                .intake()
-                .adopt(copies.into_iter().map(wait).collect());
+        let Some(name) = self.copies.as_ref().map(|it| &it.subscription) else {
+            return;
+        };
+        let Some(copies) = self.bus.lock().copies.remove(name) else {
+            return;
+        };
+        let wait = |(due, copy): &(Instant, Packed)| (*due - Instant::now(), copy.clone());
+        if !dispatcher.intake().adopt(copies.iter().map(wait).collect()) {
+            self.bus
+                .lock()
+                .copies
+                .entry(name.clone())
+                .or_default()
+                .extend(copies);
         }
     }
 

@@ -215,14 +215,7 @@ async fn a_max_deliver_that_is_set_later_ends_in_a_letter() {
     let _app = server
         .run(|b| _ = b.include(Scripted::default().on(Server::jobs())))
         .await;
-    let mut config = server.workers(|_| true).await.config;
-    config.max_deliver = 2;
-    server
-        .stream("JOBS")
-        .await
-        .update_consumer(config)
-        .await
-        .unwrap();
+    server.change_workers(|it| it.max_deliver = 2).await;
     server.await_inquiries(2).await;
     server.store("jobs", 0, &[RetryAfter(10)]).await;
     server.letters(Server::DEFAULT_STORE, 1).await;

@@ -263,14 +263,11 @@ async fn an_unfinished_message_whose_subject_an_operator_has_removed_becomes_a_l
     server.store("jobs.us", 1, &[RetryAfter(1000)]).await;
     health(&wide, |it| it.counts.retried > 0).await;
     wide.shutdown().await.unwrap();
-    let mut config = server.workers(|_| true).await.config;
-    (config.filter_subject, config.filter_subjects) = ("jobs.eu".into(), Vec::new());
     server
-        .stream("JOBS")
-        .await
-        .update_consumer(config)
-        .await
-        .unwrap();
+        .change_workers(|it| {
+            (it.filter_subject, it.filter_subjects) = ("jobs.eu".into(), Vec::new())
+        })
+        .await;
     let _narrow = start(&server, &handler, &["jobs.eu"]).await.unwrap();
     let letters = server.letters(Server::DEFAULT_STORE, 1).await;
     assert_mentions(letters[0].fact("error"), &["was removed from the durable"]);
@@ -290,10 +287,12 @@ async fn a_message_that_is_left_to_another_release_holds_up_its_key() {
     let old = run(&["jobs.eu"]).await;
     server.store("jobs.eu", 0, &[]).await;
     server.settled(1).await;
-    let _new = run(&["jobs.eu", "jobs.us"]).await;
+    let both = &["jobs.eu", "jobs.us"];
+    run(both).await.shutdown().await.unwrap();
     server.store("jobs.us", 1, &[]).await;
     server.store("jobs.eu", 2, &[]).await;
     cause(&old, "sends back").await;
+    let _new = run(both).await;
     old.shutdown().await.unwrap();
     handler.wait_for(3).await;
     assert_eq!(handler.ids(), [0, 1, 2]);

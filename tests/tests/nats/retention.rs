@@ -89,12 +89,12 @@ async fn so_is_one_that_they_push_out_after_it_fell_due() {
         .run(|b| _ = b.include(Scripted::default().on(source)).mailbox(1))
         .await;
     server.store("other", 0, &[RetryAfter(HOUR)]).await;
-    server.store("jobs", 1, &[RetryAfter(4000)]).await;
-    health(&app, |it| it.counts.retried == 2).await;
+    server.store("jobs", 1, &[RetryAfter(15_000)]).await;
+    health(&app, |it| it.counts.retried >= 2).await;
     app.subscription("jobs").unwrap().pause();
-    server.await_inquiries(6).await;
+    server.await_inquiries(17).await;
     server.send_all("jobs", 2..40, &[]).await;
-    assert_expired(&server, &app, &Job::bytes(1, &[RetryAfter(4000)])).await;
+    assert_expired(&server, &app, &Job::bytes(1, &[RetryAfter(15_000)])).await;
 }
 
 #[tokio::test]

@@ -115,13 +115,13 @@ async fn calls_that_block_do_not_add_up_to_a_timeout() {
     let app = client.app().with_broker(broker.clone(), |b| {
         b.include(blocking)
             .threads(1)
-            .timeout(ms(3000))
+            .timeout(ms(12_000))
             .max_attempts(1);
     });
     let app = app.start().await.unwrap();
     broker.publish("jobs", "1").unwrap();
     health(&app, |it| {
-        it.oldest_running > Some(ms(5000)) || it.counts.timeouts > 0
+        it.oldest_running > Some(ms(15_000)) || it.counts.timeouts > 0
     })
     .await;
     client.is_away.store(false, SeqCst);

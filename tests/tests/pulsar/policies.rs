@@ -90,9 +90,7 @@ async fn they_are_exempt_from_policies_that_come_later_and_from_a_quota_that_ref
     dead_lettered(&app, 1).await;
     until("the overrides", || {
         let quotas = topic.dead().get("/backlogQuotaMap");
-        quotas["message_age"]["limitTime"] == -1
-            && quotas["destination_storage"]["limitSize"] == -1
-            && topic.dead().get("/messageTTL") == 0
+        quotas["message_age"]["limitTime"] == -1 && topic.dead().get("/messageTTL") == 0
     })
     .await;
 }

@@ -255,7 +255,6 @@ impl StreamFeed {
         let now = Instant::now();
         let notes_waits = self.keyed.is_some() && self.consumer.is_durable;
         for mut settlement in settlements {
-            scope::delay_stranger(&mut settlement);
             if notes_waits {
                 keyed::note_wait(&mut settlement);
             }

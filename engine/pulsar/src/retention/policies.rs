@@ -34,8 +34,8 @@ pub(crate) enum Action {
     Check,
 }
 
-/// A policy that has a harmful value, or could be given one for the namespace. The broker applies
-/// that at once, so it is overridden beforehand.
+/// A policy with a harmful value. A limit on age counts before it has one, since the broker applies
+/// a namespace's new value at once.
 struct Harm {
     /// Whether someone has set it on this very topic. That is never overridden.
     is_deliberate: bool,
@@ -192,7 +192,7 @@ async fn harms(
         let (limit, evicts) = (positive(&quota[field]), quota["policy"] == EVICTION);
         // A limit on size stays. One on age would refuse all that is new for the sake of something old.
         let size = limit.filter(|_| field == "limitSize");
-        if size.is_some() && !evicts {
+        if field == "limitSize" && !(size.is_some() && evicts) {
             continue;
         }
         let removal = limit.filter(|_| evicts).map(|limit| {

@@ -1,15 +1,24 @@
 //! A proxy that keeps a lost client's session open does not keep its locks held.
 
 use callboard::prelude::*;
-use callboard_tests::{health, ms};
+use callboard_tests::{eventually, health, ms};
 use test_brokers::Proxy;
 
-use super::{Act, Order, World, insert, relay_health};
+use super::{Act, Order, World, insert};
 
-const RELAYS: &str = "SELECT count(*) FROM pg_locks WHERE classid = x'63620001'::int \
+const RELAY_PIDS: &str = "SELECT pid::bigint FROM pg_locks WHERE classid = x'63620001'::int \
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 const OPEN: &str = "SELECT count(*) FROM pg_stat_activity \
     WHERE datname = current_database() AND state = 'idle in transaction' AND backend_xid IS NOT NULL";
+
+/// Waits until the sessions of the relays satisfy `is_met`.
+async fn relays(world: &World, is_met: impl Fn(&[i64]) -> bool) -> Vec<i64> {
+    eventually(async || match world.numbers(RELAY_PIDS).await {
+        found if is_met(&found) => Ok(found),
+        found => Err(format!("the relays are {found:?}")),
+    })
+    .await
+}
 
 #[tokio::test]
 async fn the_transactions_of_a_replica_that_is_gone_are_ended_and_no_others() {
@@ -20,7 +29,7 @@ async fn the_transactions_of_a_replica_that_is_gone_are_ended_and_no_others() {
     let _second = world
         .start(alive.clone(), |it| _ = it.source("other"))
         .await;
-    world.until(RELAYS, &[2]).await;
+    relays(&world, |it| it.len() == 2).await;
     // These two are the oldest, so that they would be ended first.
     let mut slow = alive.pool().unwrap().begin().await.unwrap();
     insert(&mut slow, 2).await.unwrap();
@@ -55,10 +64,10 @@ async fn the_transaction_of_a_call_that_times_out_on_a_silent_link_is_ended() {
     // With no retry, no later call comes to do it.
     let app = world
         .start(database, |it| {
-            _ = it.source("orders").timeout(ms(3000)).max_attempts(1)
+            _ = it.source("orders").timeout(ms(8000)).max_attempts(1)
         })
         .await;
-    relay_health(&app, |it| it.metric("outbox_backlog") == Some(0.0)).await;
+    let first = relays(&world, |it| it.len() == 1).await[0];
     let order = Order {
         id: 1,
         act: Act::Gate,
@@ -67,10 +76,9 @@ async fn the_transaction_of_a_call_that_times_out_on_a_silent_link_is_ended() {
     world.until_waiting(1).await;
     proxy.swallow();
     proxy.restore();
-    health(&app, |it| it.counts.timeouts == 1).await;
+    health(&app, |it| it.counts.dead_lettered == 1).await;
     // It is still within its statement when the relay first looks.
-    relay_health(&app, |it| !it.is_ready).await;
-    relay_health(&app, |it| it.is_ready).await;
+    relays(&world, |it| it.iter().any(|it| *it != first)).await;
     drop(gate);
     let locks = "SELECT count(*) FROM pg_locks WHERE relation = 'orders'::regclass \
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";

@@ -6,7 +6,7 @@ use callboard::{
     prelude::*,
 };
 use callboard_tests::{assert_mentions, healthy};
-use futures_util::{StreamExt, future::join_all};
+use futures_util::{StreamExt, future::join_all, stream};
 use serde_json::json;
 
 use super::{Act, World, relay_health, run};
@@ -284,16 +284,24 @@ async fn a_row_whose_receipt_is_slow_holds_up_only_its_key() {
     add(&database, &mut connection, "events.a", "other", 3).await;
     world.nats.filled("EVENTS", 1).await;
 
-    let receipt = json!({ "stream": "SLOW", "seq": 1 }).to_string();
-    world
-        .nats
-        .client
-        .publish(held.reply.unwrap(), receipt.into())
-        .await
-        .unwrap();
-    assert_eq!(world.relayed("EVENTS").await, [3, 2]);
+    // It has not had to fail for that.
     assert_eq!(
         app.health().tasks[0].metric("outbox_failures_total"),
         Some(0.0)
     );
+
+    let client = world.nats.client.clone();
+    tokio::spawn(stream::iter([held]).chain(slow).for_each(move |request| {
+        let (client, receipt) = (
+            client.clone(),
+            json!({ "stream": "SLOW", "seq": 1 }).to_string(),
+        );
+        async move {
+            client
+                .publish(request.reply.unwrap(), receipt.into())
+                .await
+                .unwrap()
+        }
+    }));
+    assert_eq!(world.relayed("EVENTS").await, [3, 2]);
 }

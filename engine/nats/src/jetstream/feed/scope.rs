@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use callboard_core::{
-    Outcome,
-    broker::{BrokerSource, Settlement, Verdict},
-};
+use callboard_core::{Outcome, broker::BrokerSource};
 use tokio::time::Instant;
 
 use crate::{
@@ -14,18 +11,8 @@ use crate::{
     subject,
 };
 
-/// How long a message for another release waits. Each return counts as a delivery.
-const SENT_BACK_FOR: Duration = Duration::from_secs(5);
-
-/// Sets that wait, if `settlement` is of such a message.
-#[inline]
-pub(super) fn delay_stranger(Settlement { delivery, verdict }: &mut Settlement) {
-    if let (Verdict::Retry(delay), Some(Outcome::Unavailable(_))) =
-        (verdict, delivery.defect.as_deref())
-    {
-        *delay = SENT_BACK_FOR;
-    }
-}
+/// How long health tells of a message that was sent back.
+const SHOWN: Duration = Duration::from_secs(15);
 
 pub(super) struct Scope {
     /// The durable's filter at start-up.
@@ -80,10 +67,9 @@ impl Scope {
         let mut stored = stored_subjects(&consumer.stream_info);
         stored.extend(stored.is_empty().then_some(">"));
         let missed = filters::beyond(&before, &now, &stored);
-        self.stranger_at
-            .take_if(|it| it.elapsed() > SENT_BACK_FOR * 3);
         self.reviewed = (self.stranger_at).map(|_| now.iter().map(|it| (*it).to_owned()).collect());
-        let effect = match self.stranger_at.is_some() && now != before {
+        let effect = match self.stranger_at.is_some_and(|it| it.elapsed() < SHOWN) && now != before
+        {
             _ if !missed.is_empty() => format!("misses what is stored on {missed:?}"),
             true => "sends back the messages that it does not read".to_owned(),
             false => return None,

@@ -85,7 +85,7 @@ pub(crate) struct Session {
     /// The chunks that a new consumer may be sent again, and whether their message has finished since.
     /// One alone would be taken for a part of another message.
     resent_chunks: HashMap<EntryId, bool>,
-    /// The bytes that have come since it last had room, or its only unfinished message got a chunk.
+    /// The bytes that have come on a last permit since it last had room, or its only unfinished message got a chunk.
     pub(crate) beyond_room: usize,
     waiting: TimerQueue<Waiting>,
     /// Those that wait here only until the retry topic takes them.
@@ -168,7 +168,9 @@ impl Session {
                 .sum::<i64>(),
         };
         self.used_permits |= self.permits <= 0;
-        self.beyond_room += entry.payload.len().max(commands::LEAST_ENTRY);
+        if self.permits <= 0 {
+            self.beyond_room += entry.payload.len().max(commands::LEAST_ENTRY);
+        }
         if let Some(progress) = &mut self.progress {
             ack_set = progress.receive(id, &ack_set)?;
             if ack_set == FINISHED {
